@@ -1,0 +1,71 @@
+"""What the benchmarks share: model shapes, interleaved timing and the machine's description."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+Shape = tuple[int, ...]
+
+
+def llama_shapes(
+    layers: int = 12, hidden: int = 512, mlp: int = 1408, vocabulary: int = 26_000
+) -> list[Shape]:
+    """A Llama with tied embeddings; by default 110 tensors and 52M parameters."""
+    attention = [(hidden, hidden)] * 4
+    block = [*attention, (mlp, hidden), (mlp, hidden), (hidden, mlp), (hidden,), (hidden,)]
+    return [(vocabulary, hidden), *block * layers, (hidden,)]
+
+
+def parameters(shapes: list[Shape], dtype: torch.dtype) -> list[Tensor]:
+    """Seeded weights and gradients. The gradient norm is above 1, so clipping has work to do."""
+    generator = torch.Generator().manual_seed(0)
+    params: list[Tensor] = []
+    for shape in shapes:
+        param = nn.Parameter((torch.randn(shape, generator=generator) * 0.02).to(dtype))
+        param.grad = (torch.randn(shape, generator=generator) * 1e-3).to(dtype)
+        params.append(param)
+    return params
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    def __str__(self) -> str:
+        low, _, high = statistics.quantiles(self.seconds, n=4)
+        return f"{self.median * 1e3:.1f} ({low * 1e3:.1f}-{high * 1e3:.1f})"
+
+
+def side_by_side(
+    ways: Mapping[str, Callable[[], object]], rounds: int, pause: float = 0.0
+) -> dict[str, Timing]:
+    """Time each way once a round, so that all see the same machine. Two rounds warm up."""
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(rounds + 2):
+        for name, way in ways.items():
+            time.sleep(pause)
+            start = time.perf_counter()
+            way()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: Timing(times[2:]) for name, times in seconds.items()}
+
+
+def machine(*packages: str) -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    processor = names[0] if names else platform.processor()
+    capability = torch.backends.cpu.get_cpu_capability()
+    versions = ", ".join(f"{name} {version(name)}" for name in packages)
+    return f"{processor} ({capability}), {torch.get_num_threads()} threads; {versions}"

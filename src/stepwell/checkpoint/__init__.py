@@ -1,0 +1,1 @@
+"""Checkpoints: the format, the commit, finding and verifying them, and what to keep."""

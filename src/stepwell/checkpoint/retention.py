@@ -1,0 +1,44 @@
+"""Which checkpoints to keep. It decides without touching the disk."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from stepwell.errors import CheckpointError
+
+Metrics = Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Best:
+    """Keep the `count` checkpoints whose `metric` is lowest ("min") or highest ("max")."""
+
+    metric: str
+    mode: Literal["min", "max"] = "min"
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("min", "max"):
+            raise CheckpointError(f"mode={self.mode!r} is unknown; use 'min' or 'max'")
+        check_count("count", self.count)
+
+    def among(self, checkpoints: Mapping[int, Metrics]) -> list[int]:
+        """The best steps; of equals, the earlier. One without the metric is never among them."""
+        sign = 1 if self.mode == "min" else -1
+        values = {step: metrics.get(self.metric) for step, metrics in checkpoints.items()}
+        ranked = sorted((sign * value, step) for step, value in values.items() if value is not None)
+        return [step for _, step in ranked[: self.count]]
+
+
+def expired(checkpoints: Mapping[int, Metrics], keep: int | None, best: Best | None) -> list[int]:
+    """The steps to delete. The newest always stays, and with neither limit everything does."""
+    if keep is None and best is None:
+        return []
+    steps = sorted(checkpoints)
+    kept = {*steps[-(keep or 1) :], *(best.among(checkpoints) if best else ())}
+    return [step for step in steps if step not in kept]
+
+
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise CheckpointError(f"{name}={value!r} is not a count; give a whole number from 1 up")

@@ -1,0 +1,84 @@
+"""safetensors files, a piece at a time.
+
+The library reads them. Its writer needs every tensor contiguous and on the host at once, and gives
+no chance to hash what it writes, so the few lines of the format are written here.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from stepwell.errors import CheckpointError
+from stepwell.kernels.layout import pieces
+from stepwell.sharding import is_plain
+
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+_PIECE = 2**21
+
+
+def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
+    for key, tensor in tensors.items():
+        if tensor.dtype not in DTYPE_CODES:
+            problem = f"safetensors has no {tensor.dtype}; keep it in another dtype"
+        elif tensor.layout != torch.strided or not is_plain(tensor):
+            problem = "it is sparse, sharded or wrapped; keep it as a plain tensor"
+        elif tensor.is_meta:
+            problem = "it is on the meta device, and has no values; materialise it"
+        else:
+            continue
+        raise CheckpointError(f"cannot save {key} of {entry!r}: {problem}")
+
+
+def serialised(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """The bytes of a safetensors file. The same tensors always give the same bytes."""
+    order = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))  # for alignment
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for key in order:
+        tensor = tensors[key]
+        header[key] = {
+            "dtype": DTYPE_CODES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for key in order:
+        if tensors[key].numel():
+            for (piece,) in pieces([tensors[key].detach()], _PIECE):
+                dense = piece.resolve_conj().resolve_neg().contiguous().cpu()
+                # A contiguous tensor of one element may still claim any stride.
+                yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    """Each tensor is read into memory of its own, so none depends on the file afterwards."""
+    with safe_open(path, framework="pt", backend="pread") as file:
+        yield file

@@ -1,0 +1,1 @@
+"""The `stepwell` command, a client of the public interface."""

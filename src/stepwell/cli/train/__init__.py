@@ -1,0 +1,1 @@
+"""`stepwell train`: a causal language model, from text to checkpoints."""

@@ -1,0 +1,86 @@
+"""The command's options."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from stepwell import StepwellError
+from stepwell.cli.console import say
+from stepwell.cli.train.corpus import builtin_documents, read_documents
+from stepwell.cli.train.settings import DEFAULT_STEPS, DType, Settings, choose_recipe
+
+
+def train(
+    model: Annotated[
+        str | None, Option(help="A Hub name or a folder.  [default: a new byte-level Llama]")
+    ] = None,
+    data: Annotated[
+        Path | None, Option(help="Text, or JSON Lines (.jsonl).  [default: Python's own manual]")
+    ] = None,
+    recipe: Annotated[
+        Path | None, Option(help="YAML, JSON or TOML.  [default: AdamW, cosine, clip at 1]")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Change the recipe, as in optimizer.lr=1e-4."),
+    ] = None,
+    steps: Annotated[
+        int | None, Option(min=1, help=f"Updates.  [default: the recipe's, or {DEFAULT_STEPS}]")
+    ] = None,
+    out: Annotated[Path, Option(help="The run's folder. A run found there goes on.")] = Path(
+        "runs/train"
+    ),
+    save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 100,
+    keep: Annotated[int, Option(min=1, help="How many checkpoints to keep.")] = 3,
+    eval_every: Annotated[int, Option(min=1, help="Steps between evaluations.")] = 100,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For weights, order and dropout.")] = 0,
+    batch_size: Annotated[int, Option(min=1, help="Sequences in a micro-batch.")] = 16,
+    accumulate: Annotated[int, Option(min=1, help="Micro-batches in an update.")] = 1,
+    seq_len: Annotated[int, Option(min=2, help="Tokens in a sequence.")] = 128,
+    dtype: Annotated[
+        DType, Option(help="Of weights and gradients; auto is the model's own, or bfloat16.")
+    ] = DType.auto,
+    device: Annotated[str, Option(help="Such as cpu or cuda:1.")] = "auto",
+    tokenizer: Annotated[
+        str | None, Option(help="A Hub name, a folder, or 'bytes'.  [default: the model's]")
+    ] = None,
+    text_field: Annotated[str, Option(help="The key of the text in JSON Lines.")] = "text",
+    prompt: Annotated[str, Option(help="How the sample begins.")] = "The",
+    sample_tokens: Annotated[int, Option(min=0, help="The sample's length; 0 for none.")] = 200,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Train a causal language model. Run it again to resume, after any kill."""
+    chosen = choose_recipe(recipe, overrides or [], steps, pretrained=model is not None)
+    for note in chosen.notes:
+        say(f"note: {note}")
+    documents = builtin_documents() if data is None else read_documents(data, text_field)
+    if find_spec("transformers") is None:
+        raise StepwellError("stepwell train needs transformers; run: pip install 'transformers>=5'")
+    from stepwell.cli.train.run import run  # importing transformers is slow
+
+    settings = Settings(
+        model=model,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        device=device,
+        seq_len=seq_len,
+        batch_size=batch_size,
+        accumulate=accumulate,
+        seed=seed,
+        out=out.expanduser(),
+        save_every=save_every,
+        eval_every=eval_every,
+        keep=keep,
+        prompt=prompt,
+        sample_tokens=sample_tokens,
+    )
+    try:
+        result = run(settings, chosen, documents)
+    except KeyboardInterrupt:
+        say("interrupted; run the same command to go on from the last checkpoint")
+        raise typer.Exit(130) from None
+    print(json.dumps(result.to_dict()) if as_json else result)

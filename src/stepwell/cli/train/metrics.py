@@ -1,0 +1,65 @@
+"""`metrics.jsonl`: a line for each step, and none twice however often the run is resumed."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stepwell import StepwellError
+
+
+class MetricsLog:
+    def __init__(self, path: Path, step: int) -> None:
+        """Open the log of a run that goes on from `step`, dropping the lines after that."""
+        self._path = path
+        with self._errors():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a+b") as file:
+                file.seek(0)
+                end = 0
+                for number, line in enumerate(file, 1):
+                    if not line.endswith(b"\n") or self._step_of(line, number) > step:
+                        break
+                    end += len(line)
+                file.truncate(end)
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        with self._errors(), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(as_json(row)) + "\n")
+
+    def flush(self) -> None:
+        """Call before a save, so that no checkpoint is ahead of the log."""
+        with self._errors(), self._path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def _step_of(self, line: bytes, number: int) -> float:
+        if b"\0" in line:  # a block that a power cut left unwritten, which is after the last flush
+            return math.inf
+        try:
+            return int(json.loads(line)["step"])
+        except (ValueError, KeyError, TypeError):
+            raise StepwellError(
+                f"{self._path}, line {number}: this is not a step's record; move the file away, "
+                "or choose another --out"
+            ) from None
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as cause:
+            raise StepwellError(
+                f"cannot write {self._path}: {cause.strerror}. Earlier checkpoints are whole; "
+                "make room or choose another --out, and run again"
+            ) from cause
+
+
+def as_json(row: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so those become null."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in row.items()
+    }

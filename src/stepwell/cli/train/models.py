@@ -1,0 +1,143 @@
+"""The model and its tokenizer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from tokenizers import Tokenizer, decoders, models
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+
+from stepwell import StepwellError
+from stepwell.cli.console import say
+from stepwell.cli.train.settings import DType, Settings
+
+_DTYPES = {
+    DType.float32: torch.float32,
+    DType.bfloat16: torch.bfloat16,
+    DType.float16: torch.float16,
+}
+_BYTE_LEVEL_VOCABULARY = range(256, 513)
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
+
+
+def load(settings: Settings) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    transformers.logging.disable_progress_bar()
+    device = _device(settings.device)
+    if settings.model is None:
+        tokenizer = _tokenizer(settings.tokenizer or "bytes")
+        model = _small_llama(tokenizer, settings)
+    else:
+        name = str(Path(settings.model).expanduser()) if "~" in settings.model else settings.model
+        with _loading("--model", name):
+            dtype = _DTYPES.get(settings.dtype, "auto")
+            model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        tokenizer = _tokenizer(settings.tokenizer or _own_tokenizer(name, model))
+    if (limit := context_length(model)) is not None and settings.seq_len > limit:
+        raise StepwellError(
+            f"--seq-len {settings.seq_len} is more than the model's {limit} positions; lower it"
+        )
+    torch.nn.Module.to(model, device)
+    return model, tokenizer
+
+
+def context_length(model: PreTrainedModel) -> int | None:
+    config = model.config.get_text_config()
+    key = config.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+    limit: int | None = config.to_dict().get(key)
+    return limit if limit and limit > 0 else None
+
+
+def vocabulary_size(model: PreTrainedModel) -> int:
+    return len(model.get_input_embeddings().get_parameter("weight"))
+
+
+def forward(model: PreTrainedModel, **inputs: Any) -> Any:
+    """Call the model. On a CPU the products run in fp32, and weights and gradients stay 16-bit.
+
+    Most CPUs have no 16-bit matrix instructions, and are many times slower without them.
+    """
+    if model.device.type != "cpu" or model.dtype.itemsize > 2:
+        return model(**inputs)
+    widened = {name: param.float() for name, param in model.named_parameters()}
+    return torch.func.functional_call(model, widened, kwargs=inputs)
+
+
+def _small_llama(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> PreTrainedModel:
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=352,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        max_position_embeddings=max(settings.seq_len, 256),
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    dtype = _DTYPES.get(settings.dtype, torch.bfloat16)
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    return model
+
+
+def _own_tokenizer(name: str, model: PreTrainedModel) -> str:
+    folder = Path(name)
+    if not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+        return name
+    if vocabulary_size(model) not in _BYTE_LEVEL_VOCABULARY:
+        raise StepwellError(f"{name} has no tokenizer; name one with --tokenizer, or give 'bytes'")
+    say(f"note: {name} has no tokenizer and a byte-sized vocabulary, so the text is read as bytes")
+    return "bytes"
+
+
+def _tokenizer(name: str) -> PreTrainedTokenizerBase:
+    if name != "bytes":
+        with _loading("--tokenizer", name):
+            loaded: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                name, trust_remote_code=False
+            )
+        return loaded
+    # A token for each byte of UTF-8. NUL, which text does not hold, ends a document.
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    core = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    core.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<0x00>", split_special_tokens=True
+    )
+
+
+def _device(name: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    present = ["cpu"]
+    if accelerator is not None:
+        count = torch.accelerator.device_count()
+        present += [accelerator.type, *(f"{accelerator.type}:{index}" for index in range(count))]
+    if name not in present:
+        raise StepwellError(f"--device {name} is not available; choose from {', '.join(present)}")
+    return torch.device(name)
+
+
+@contextmanager
+def _loading(option: str, name: str) -> Iterator[None]:
+    if not Path(name).is_dir() and (name.startswith((".", "/")) or Path(name).exists()):
+        raise StepwellError(f"{option} {name} is not a folder; give a folder or a Hub name")
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError) as cause:
+        reason = str(cause).strip().partition("\n")[0]
+        raise StepwellError(
+            f"cannot load {option} {name}: {reason} (give a Hub name, or a folder such as "
+            "runs/train/checkpoint-300)"
+        ) from cause

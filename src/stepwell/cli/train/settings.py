@@ -1,0 +1,58 @@
+"""What a run is asked to do."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from stepwell import Recipe, RecipeError, load_recipe
+
+DEFAULT_STEPS = 300
+
+
+class DType(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str | None
+    tokenizer: str | None
+    dtype: DType
+    device: str
+    seq_len: int
+    batch_size: int
+    accumulate: int
+    seed: int
+    out: Path
+    save_every: int
+    eval_every: int
+    keep: int
+    prompt: str
+    sample_tokens: int
+
+
+def choose_recipe(
+    path: Path | None, overrides: list[str], steps: int | None, *, pretrained: bool
+) -> Recipe:
+    default: dict[str, Any] = {
+        "optimizer": {
+            "lr": 5e-5 if pretrained else 3e-3,
+            "betas": [0.9, 0.95],
+            "weight_decay": 0.1,
+        },
+        "schedule": {
+            "name": "cosine",
+            "total_steps": DEFAULT_STEPS,
+            "warmup_ratio": 0.05,
+            "min_lr_ratio": 0.1,
+        },
+        "clip": {"norm": 1.0},
+    }
+    recipe = load_recipe(path or default, total_steps=steps, overrides=overrides)
+    if recipe.schedule.total_steps is None:
+        raise RecipeError("the recipe has no schedule.total_steps; give --steps")
+    return recipe

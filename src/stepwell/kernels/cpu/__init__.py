@@ -1,0 +1,1 @@
+"""The Numba backend: vectorised kernels, compiled on first use."""

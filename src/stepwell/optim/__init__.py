@@ -1,0 +1,1 @@
+"""The optimizers, and gradient utilities that work alone."""

@@ -1,0 +1,175 @@
+"""Measuring gradients, and deciding from one reading how to clip them and whether to skip."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from stepwell.errors import OptimizerError, TrainingError
+from stepwell.kernels.backends import backend_for
+from stepwell.kernels.program import widest_float
+from stepwell.optim.checks import check_gradient, number
+from stepwell.optim.deferred import Deferred
+
+_CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+class Outcome:
+    """What a step found in the gradients. Reading a field waits for the device."""
+
+    def __init__(self, numbers: Deferred, params: Sequence[Tensor]) -> None:
+        self._numbers, self._params = numbers, params
+
+    @property
+    def ready(self) -> bool:
+        """Whether the fields can be read without waiting."""
+        return self._numbers.ready
+
+    @property
+    def grad_norm(self) -> float:
+        """The global L2 norm, before clipping and without any loss scale."""
+        return self._numbers.values[0]
+
+    @property
+    def max_grad(self) -> float:
+        """The largest magnitude of any element, likewise."""
+        return self._numbers.values[1]
+
+    @property
+    def skipped(self) -> bool:
+        return bool(self._numbers.values[2])
+
+    @property
+    def culprit(self) -> Tensor | None:
+        """For a skipped step, a parameter whose gradient was not finite."""
+        return self._params[int(self._numbers.values[3])] if self.skipped else None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One pass over the gradients of `params`. Everything in it stays on the device."""
+
+    params: Sequence[Tensor]
+    squares: Tensor
+    """Each gradient's sum of squares, as it is in memory."""
+    norm: Tensor
+    peak: Tensor
+    skip: Tensor
+    scale: Tensor | None
+    """The loss scale that the gradients carry. `norm` and `peak` are free of it."""
+
+    @property
+    def grads(self) -> list[Tensor]:
+        return [param.grad for param in self.params if param.grad is not None]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype in which to hand a result to the user."""
+        wide = any(param.dtype == torch.float64 for param in self.params)
+        return torch.float64 if wide else torch.float32
+
+    def factor(self, max_norm: float | None) -> Tensor:
+        """What to multiply the gradients by, to unscale them and clip them. 0 is no limit."""
+        if max_norm:
+            factor = (max_norm / (self.norm + _CLIP_EPS)).clamp(max=1)
+        else:
+            factor = torch.ones_like(self.norm)
+        return factor if self.scale is None else factor / self.scale
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        worst = self.squares.argmax()  # NaN ranks highest
+        numbers = [self.norm, self.peak, self.skip, worst]
+        return Outcome(Deferred(torch.stack(numbers)), self.params)
+
+
+class Meter:
+    """Measures the gradients of `params` for as long as they keep the layout of `grads`."""
+
+    def __init__(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], backend: str = "auto"
+    ) -> None:
+        by_device: dict[torch.device, list[int]] = {}
+        for index, grad in enumerate(grads):
+            by_device.setdefault(grad.device, []).append(index)
+        self._home = next(iter(by_device), torch.device("cpu"))
+        self._params = [params[index] for indices in by_device.values() for index in indices]
+        self._launches = [
+            (indices, backend_for(backend, device).prepare_measure([grads[i] for i in indices]))
+            for device, indices in by_device.items()
+        ]
+
+    def read(self, grads: Sequence[Tensor], scale: Tensor | None = None) -> Reading:
+        """The result is on the device of the first gradient."""
+        tables = [
+            measure([grads[index] for index in indices]).to(self._home, widest_float(self._home))
+            for indices, measure in self._launches
+        ] or [torch.zeros(1, 2)]
+        squares, peaks = (torch.cat(tables) if len(tables) > 1 else tables[0]).unbind(1)
+        # On the CPU a running sum is serial, whereas a long .sum() is split between threads.
+        norm = (squares.cumsum(0)[-1] if squares.is_cpu else squares.sum()).sqrt()
+        peak = peaks.amax()
+        if scale is not None:
+            scale = scale.to(norm).reshape(())
+            norm, peak = norm / scale, peak / scale
+        return Reading(self._params, squares, norm, peak, ~(norm < math.inf), scale)
+
+
+def read_gradients(params: Tensor | Iterable[Tensor], scale: Tensor | None = None) -> Reading:
+    """Check and measure the gradients of those `params` that have one."""
+    owners, grads = [], []
+    for index, param in enumerate(
+        dict.fromkeys([params] if isinstance(params, Tensor) else params)
+    ):
+        if (grad := param.grad) is not None:
+            if problem := check_gradient(grad):
+                raise OptimizerError(f"parameter {index} (shape {list(param.shape)}) {problem}")
+            owners.append(param)
+            grads.append(grad)
+    return Meter(owners, grads).read(grads, scale)
+
+
+@torch.no_grad()
+def gradient_norm(params: Tensor | Iterable[Tensor]) -> Tensor:
+    """The L2 norm of all the gradients as one vector, summed in double precision."""
+    reading = read_gradients(params)
+    return reading.norm.to(reading.dtype)
+
+
+@torch.no_grad()
+def max_gradient(params: Tensor | Iterable[Tensor]) -> Tensor:
+    """The largest magnitude in any gradient; NaN if there is one."""
+    reading = read_gradients(params)
+    return reading.peak.to(reading.dtype)
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    params: Tensor | Iterable[Tensor], max_norm: float, *, error_if_nonfinite: bool = False
+) -> Tensor:
+    """Scale the gradients in place to a global L2 norm of at most `max_norm`; 0 is no limit.
+
+    Returns the norm before clipping. If that is not finite the gradients are left as they are,
+    so that one bad tensor does not spoil the others.
+    """
+    limit = number("max_norm", max_norm, finite=False)
+    reading = read_gradients(params)
+    if error_if_nonfinite and (culprit := reading.outcome.culprit) is not None:
+        raise TrainingError(
+            f"the gradient of a parameter of shape {list(culprit.shape)} is not finite; "
+            "skip this step, or lower the learning rate"
+        )
+    scale_(reading.grads, reading.factor(limit).where(~reading.skip, 1.0))
+    return reading.norm.to(reading.dtype)
+
+
+def scale_(grads: Iterable[Tensor], factor: Tensor) -> None:
+    """Multiply `grads` in place."""
+    if factor.is_cpu and factor == 1:
+        return
+    for grad in grads:
+        # A Python number keeps its precision in a 16-bit product; a CPU tensor would be rounded.
+        grad.mul_(factor.item() if factor.is_cpu else factor.to(grad.device))

@@ -1,0 +1,73 @@
+"""Any torch optimizer's state dict, keyed by parameter name rather than by position."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.errors import CheckpointError, listing
+from stepwell.optim.base import Optimizer
+
+Names = Mapping[Tensor, str]
+
+
+def group_names(optimizer: torch.optim.Optimizer, names: Names) -> list[list[str]]:
+    """Each group's parameters by name. One that `names` lacks is named for its place."""
+    known = dict(names)
+    return [
+        [known.setdefault(p, f"group{g}.param{i}") for i, p in enumerate(group["params"])]
+        for g, group in enumerate(optimizer.param_groups)
+    ]
+
+
+def named_state_dict(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, Any]:
+    state_dict = optimizer.state_dict()
+    by_key: dict[object, str] = {}
+    groups = []
+    for group, named in zip(state_dict["param_groups"], group_names(optimizer, names), strict=True):
+        by_key.update(zip(group["params"], named, strict=True))
+        options = {key: value for key, value in group.items() if key != "param_names"}
+        groups.append({**options, "params": named})
+    state = {by_key.get(key, key): value for key, value in state_dict["state"].items()}
+    return {**state_dict, "state": state, "param_groups": groups}
+
+
+def check_same_parameters(
+    optimizer: torch.optim.Optimizer, names: Names, saved: Mapping[str, Any]
+) -> None:
+    """Raise unless `saved`, a named state dict, covers exactly the optimizer's parameters."""
+    now = {name for group in group_names(optimizer, names) for name in group}
+    then = {name for group in saved["param_groups"] for name in group["params"]}
+    problems = [f"has no state for {listing(sorted(now - then))}"] if now - then else []
+    problems += [f"trained {listing(sorted(then - now))} as well"] if then - now else []
+    if problems:
+        raise CheckpointError(
+            f"the saved optimizer {' and '.join(problems)}; train the same parameters, or start "
+            "a new run from these weights with weights_only=True"
+        )
+
+
+def check_same_groups(
+    optimizer: torch.optim.Optimizer, names: Names, saved: Mapping[str, Any]
+) -> None:
+    """Raise unless each group has the same parameters as in `saved`, in any order."""
+    now = list(map(set, group_names(optimizer, names)))
+    if now != [set(group["params"]) for group in saved["param_groups"]]:
+        raise CheckpointError(
+            "the saved optimizer sorts its parameters into other groups; build the same groups, "
+            "or use a Stepper, which can regroup them"
+        )
+
+
+def load_named_state_dict(
+    optimizer: torch.optim.Optimizer, names: Names, saved: Mapping[str, Any], *, assign: bool
+) -> None:
+    """Load a named state dict that has the same groups."""
+    live = group_names(optimizer, names)
+    groups = [{**g, "params": named} for g, named in zip(saved["param_groups"], live, strict=True)]
+    state_dict = {**saved, "param_groups": groups}
+    if isinstance(optimizer, Optimizer):
+        optimizer.load_state_dict(state_dict, assign=assign)
+    else:
+        optimizer.load_state_dict(state_dict)

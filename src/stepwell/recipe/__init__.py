@@ -1,0 +1,1 @@
+"""Recipes: their schema, reading them, and building an optimizer from one."""

@@ -1,0 +1,78 @@
+"""Reading YAML, JSON and TOML into plain data."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stepwell.errors import RecipeError
+from stepwell.text import read_text
+
+MAX_BYTES = 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and leaves numbers as text for the schema to convert.
+
+    YAML 1.1 would read 010 as 8 and 1:30 as 90.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=_repeated(key.value), problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: str(node.value))
+
+
+def read_file(path: str | os.PathLike[str]) -> object:
+    """The file's data. A name that does not end in .json or .toml is read as YAML."""
+    text = read_text(path, RecipeError, MAX_BYTES)
+    suffix = Path(path).suffix.lower()
+    try:
+        if suffix == ".json":
+            return json.loads(text, object_pairs_hook=_unique)
+        if suffix == ".toml":
+            return tomllib.loads(text)
+        return parse_yaml(text)
+    except ValueError as cause:
+        raise RecipeError(f"cannot parse {path}: {cause}") from cause
+    except RecursionError:
+        raise RecipeError(f"{path} is nested too deeply to be a recipe") from None
+
+
+def parse_yaml(text: str) -> object:
+    """Raises `ValueError` with a one-line message."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as cause:
+        line = f"line {cause.problem_mark.line + 1}: " if cause.problem_mark else ""
+        hint = "; quote a pattern that begins with *" if "alias" in str(cause) else ""
+        raise ValueError(f"{line}{cause.problem}{hint}") from cause
+    except yaml.YAMLError as cause:
+        raise ValueError(" ".join(str(cause).split())) from cause
+
+
+def _unique(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    data: dict[str, object] = {}
+    for key, value in pairs:
+        if key in data:
+            raise ValueError(_repeated(key))
+        data[key] = value
+    return data
+
+
+def _repeated(key: str) -> str:
+    return f"the key {key!r} appears twice; keep one"

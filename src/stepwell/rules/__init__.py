@@ -1,0 +1,1 @@
+"""Each optimizer's maths, written once, and the state that it declares."""

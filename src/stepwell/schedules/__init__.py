@@ -1,0 +1,1 @@
+"""Pure functions of the update count. The first update is 0."""

@@ -1,0 +1,1 @@
+"""One training step: accumulation, scaling, rates, the update and its report."""

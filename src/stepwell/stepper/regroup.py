@@ -1,0 +1,58 @@
+"""Resuming an optimizer's groups under a recipe that may have changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from stepwell.optim.named import Names, group_names
+
+Options = dict[str, Any]
+
+
+def group_options(optimizer: torch.optim.Optimizer) -> list[Options]:
+    """Each group's options as they are now, but for the rate, which the schedule decides."""
+    return [
+        {key: value for key, value in group.items() if key not in ("params", "param_names", "lr")}
+        for group in optimizer.param_groups
+    ]
+
+
+def regrouped(
+    optimizer: torch.optim.Optimizer,
+    names: Names,
+    saved: Mapping[str, Any],
+    built_then: Sequence[Options],
+    built_now: Sequence[Options],
+) -> dict[str, Any]:
+    """`saved`, a named state dict, with the optimizer's present groups.
+
+    An option that the new recipe builds differently takes the new value. Any other keeps its saved
+    value, which the run may have edited.
+    """
+    earlier = {
+        frozenset(group["params"]): (group, _at(built_then, index))
+        for index, group in enumerate(saved["param_groups"])
+    }
+    groups = []
+    for index, params in enumerate(group_names(optimizer, names)):
+        now = _at(built_now, index)
+        if match := earlier.get(frozenset(params)):
+            group, then = match
+            changed = {key: now[key] for key in now if not _same(then.get(key), now[key])}
+            groups.append({**group, **changed})
+        else:
+            live = optimizer.param_groups[index]
+            groups.append({**saved["param_groups"][0], **live, **now, "params": params})
+    return {**saved, "param_groups": groups}
+
+
+def _at(built: Sequence[Options], index: int) -> Options:
+    """A group that was added during a run was never built by a recipe."""
+    return built[index] if index < len(built) else {}
+
+
+def _same(first: object, second: object) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first.cpu(), second.cpu())
+    return first == second

@@ -1,0 +1,291 @@
+"""`Stepper`: everything between the loss and the next forward pass."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from fractions import Fraction
+from typing import Any, Literal, SupportsFloat
+
+import torch
+from torch import Tensor, nn
+
+from stepwell.errors import CheckpointError, RecipeError, TrainingError, warn
+from stepwell.names import named_parameters
+from stepwell.optim.backlog import Backlog
+from stepwell.optim.checks import number
+from stepwell.optim.deferred import Deferred
+from stepwell.optim.named import check_same_parameters, load_named_state_dict, named_state_dict
+from stepwell.recipe.building import build_optimizer
+from stepwell.recipe.loading import Source, load_recipe
+from stepwell.recipe.schema import Recipe
+from stepwell.sharding import world_size
+from stepwell.stepper.loss_scale import LossScale
+from stepwell.stepper.rates import Rates
+from stepwell.stepper.regroup import group_options, regrouped
+from stepwell.stepper.report import StepReport
+from stepwell.stepper.updates import parameters_of, update_for
+from stepwell.stepper.window import Batch, Window, counts
+
+
+class Stepper:
+    """Accumulates, scales, clips, schedules and updates, as a recipe says.
+
+    Args:
+        model: The module to train.
+        recipe: A `Recipe`, or anything that `load_recipe` reads.
+        optimizer: Any torch optimizer, in place of the recipe's. The recipe still sets the rate,
+            the schedule and the clipping.
+        batches_per_epoch: The number of micro-batches in one pass over the data, for `epoch`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Source,
+        *,
+        optimizer: torch.optim.Optimizer | None = None,
+        batches_per_epoch: int | None = None,
+    ) -> None:
+        if world_size() > 1:
+            raise TrainingError(
+                "Stepper runs in one process, and this run has several; "
+                "step stepwell's optimizer from your own loop"
+            )
+        if batches_per_epoch is not None and batches_per_epoch < 1:
+            raise TrainingError(f"batches_per_epoch={batches_per_epoch}; make it 1 or more")
+        self.model = model
+        self.recipe = recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+        if optimizer is None:
+            optimizer = build_optimizer(model, recipe)
+        elif recipe.groups and not all("lr_scale" in group for group in optimizer.param_groups):
+            raise RecipeError(
+                "the recipe's groups cannot apply to an optimizer that was built without them; "
+                "leave out one of the two, or use build_optimizer"
+            )
+        self.optimizer: torch.optim.Optimizer = optimizer
+        self._rates = Rates(optimizer, recipe.optimizer.lr)
+        self._update = update_for(optimizer, recipe.clip)
+        self._built = group_options(optimizer)
+
+        params = parameters_of(optimizer)
+        scaled = recipe.loss_scale.enabled
+        if scaled is None:
+            scaled = any(param.dtype == torch.float16 for param in params)
+        self._loss_scale = LossScale(recipe.loss_scale, params[0].device) if scaled else None
+
+        self._batches_per_epoch = batches_per_epoch
+        self._step_count = self._schedule_step = self._tokens_seen = 0
+        self._skipped_steps = self._skipped_in_a_row = 0
+        self._epoch = Fraction(0)
+        self._backlog: Backlog[StepReport] = Backlog()
+        self._window: Window | None = None
+        self._loss: Tensor | None = None
+        self._rates.write(self.lr)
+
+    @property
+    def step_count(self) -> int:
+        """The number of calls to `step`, skipped or not."""
+        return self._step_count
+
+    @property
+    def schedule_step(self) -> int:
+        """The number of those that advanced the schedule."""
+        return self._schedule_step
+
+    @property
+    def done(self) -> bool:
+        """Whether the schedule has reached `total_steps`. Without that it never has."""
+        total = self.recipe.schedule.total_steps
+        return total is not None and self._schedule_step >= total
+
+    @property
+    def lr(self) -> float:
+        """The base rate of the next step."""
+        return self.recipe.lr_at(self._schedule_step)
+
+    @property
+    def syncing(self) -> bool:
+        """False only while `accumulate` has more micro-batches to come."""
+        return self._window is None or self._window.on_last
+
+    @property
+    def tokens_seen(self) -> int:
+        """The tokens in every window that `accumulate` has finished."""
+        return self._tokens_seen
+
+    @property
+    def epoch(self) -> float | None:
+        """The passes over the data so far, as a fraction. None without `batches_per_epoch`."""
+        return None if self._batches_per_epoch is None else float(self._epoch)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were skipped, loss-scale back-offs included. Waits for the device."""
+        self._count_skips(wait=True)
+        return self._skipped_steps
+
+    def accumulate(
+        self,
+        batches: Iterable[Batch],
+        weight: Callable[[Batch], SupportsFloat] | None = None,
+        *,
+        tokens: Callable[[Batch], SupportsFloat] | None = None,
+    ) -> Iterator[Batch]:
+        """Read all of `batches`, then yield each; their update is that of one joined batch.
+
+        Args:
+            weight: How many terms a micro-batch's loss averages over. By default they are equal.
+            tokens: What a micro-batch adds to `tokens_seen`. By default, its `weight` if given.
+        """
+        if self._window is not None:
+            raise TrainingError("accumulate() is already running; finish its loop first")
+        window = list(batches)
+        if not window:
+            raise TrainingError("accumulate() got no batches; start the next epoch, or stop")
+        weights = counts("weight", weight, window) if weight else []
+        token_counts = counts("tokens", tokens, window) if tokens else weights
+        self._window = Window(weights or [1.0] * len(window))
+        try:
+            for self._window.position, batch in enumerate(window):
+                yield batch
+        finally:
+            self._window = None
+        self._tokens_seen += round(math.fsum(token_counts))
+        if self._batches_per_epoch is not None:
+            self._epoch += Fraction(len(window), self._batches_per_epoch)
+
+    def backward(self, loss: Tensor, *, reduction: Literal["mean", "sum"] = "mean") -> None:
+        """Add the gradients of a micro-batch's mean or summed loss, at its share of the window.
+
+        Outside `accumulate` they are added unweighted.
+        """
+        if reduction not in ("mean", "sum"):
+            raise TrainingError(f"reduction={reduction!r} is unknown; use 'mean' or 'sum'")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r}"
+            raise TrainingError(f"the loss {found}; give a tensor of one element")
+        share = 1.0 if self._window is None else self._window.share(reduction)
+        if share == 0:
+            return  # a mean over no tokens is NaN, and 0 times that would be too
+        part = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
+        scale = self._loss_scale
+        (part if scale is None else part * scale.value.to(part.device)).backward()
+        self._loss = part.detach() if self._loss is None else self._loss + part.detach()
+
+    def step(self, *, lr: float | None = None, advance: bool = True) -> StepReport:
+        """Set the rates, clip, update and clear the gradients.
+
+        Args:
+            lr: The base rate of this step, in place of the schedule's.
+            advance: Whether the schedule moves on.
+        """
+        if self._window is not None:
+            raise TrainingError("step() was called inside accumulate()'s loop; call it after")
+        if self._loss_scale is not None and self._loss is None and self._has_gradients():
+            raise TrainingError(
+                "these gradients lack the loss scale; call stepper.backward(loss), "
+                "not loss.backward()"
+            )
+        self._rates.check()
+        rate = self.lr if lr is None else number("lr", lr)
+        scale = None if self._loss_scale is None else self._loss_scale.value
+        self._rates.write(rate)
+        reading = self._update(scale)
+        if self._loss_scale is not None:
+            self._loss_scale.update(reading.skip)
+
+        loss = torch.full_like(reading.norm, math.nan) if self._loss is None else self._loss
+        used_scale = torch.ones_like(loss) if scale is None else scale.to(loss)
+        self.zero_grad()
+        self._step_count += 1
+        self._schedule_step += bool(advance)
+        self._rates.write(self.lr)
+        numbers = Deferred(torch.stack([loss, used_scale]))
+        report = StepReport(
+            self._step_count, rate, self._tokens_seen, self.epoch, reading.outcome, numbers
+        )
+        self._backlog.add(reading.outcome, report)
+        self._count_skips(wait=False)
+        return report
+
+    def zero_grad(self) -> None:
+        """Drop the gradients gathered since the last step, as after running out of memory."""
+        self.optimizer.zero_grad(set_to_none=True)
+        self._loss = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything but the weights. The optimizer's state is keyed by parameter name."""
+        if self._window is not None or self._loss is not None:
+            raise TrainingError(
+                "the Stepper holds gradients, which are not saved; save after step()"
+            )
+        self._count_skips(wait=True)
+        return {
+            "step_count": self._step_count,
+            "schedule_step": self._schedule_step,
+            "tokens_seen": self._tokens_seen,
+            "epoch": list(self._epoch.as_integer_ratio()),
+            "skipped_steps": self._skipped_steps,
+            "skipped_in_a_row": self._skipped_in_a_row,
+            "loss_scale": None if self._loss_scale is None else self._loss_scale.state_dict(),
+            "recipe": self.recipe.to_dict(),
+            "built_groups": self._built,
+            "optimizer": named_state_dict(self.optimizer, self._names()),
+        }
+
+    def check_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raise if `state` is not that of a Stepper over the same parameters."""
+        if "step_count" not in state or "optimizer" not in state:
+            raise CheckpointError(
+                "this is not a Stepper's state; load an optimizer's into stepper.optimizer"
+            )
+        check_same_parameters(self.optimizer, self._names(), state["optimizer"])
+
+    def load_state_dict(self, state: Mapping[str, Any], *, assign: bool = False) -> None:
+        """Go on from `state`. Where the recipe has changed, the new one applies, with a warning.
+
+        With `assign`, the state's tensors are taken over rather than copied.
+        """
+        self.check_state_dict(state)
+        if changes := self.recipe.differences(state["recipe"]):
+            warn(
+                f"the recipe has changed, and the new one applies: {'; '.join(changes)}",
+            )
+        names = self._names()
+        saved = regrouped(
+            self.optimizer, names, state["optimizer"], state["built_groups"], self._built
+        )
+        load_named_state_dict(self.optimizer, names, saved, assign=assign)
+        self._step_count, self._schedule_step = state["step_count"], state["schedule_step"]
+        self._tokens_seen, self._epoch = state["tokens_seen"], Fraction(*state["epoch"])
+        self._skipped_steps = state["skipped_steps"]
+        self._skipped_in_a_row = state["skipped_in_a_row"]
+        if self._loss_scale is not None and state["loss_scale"] is not None:
+            self._loss_scale.load_state_dict(state["loss_scale"])
+        self._backlog = Backlog()
+        self.zero_grad()
+        self._rates.write(self.lr)
+
+    def _names(self) -> dict[Tensor, str]:
+        return {param: name for name, param in named_parameters(self.model)}
+
+    def _has_gradients(self) -> bool:
+        return any(param.grad is not None for param in parameters_of(self.optimizer))
+
+    def _count_skips(self, *, wait: bool) -> None:
+        for outcome, report in self._backlog.take(wait=wait):
+            if (culprit := outcome.culprit) is None:
+                self._skipped_in_a_row = 0
+                continue
+            self._skipped_steps += 1
+            if self._loss_scale and self._loss_scale.can_back_off_from(report.loss_scale):
+                continue
+            self._skipped_in_a_row += 1
+            limit = self.recipe.skip.max_consecutive
+            if limit is not None and self._skipped_in_a_row >= limit:
+                name = self._names().get(culprit, f"a parameter of shape {list(culprit.shape)}")
+                raise TrainingError(
+                    f"{self._skipped_in_a_row} steps in a row were skipped, up to step "
+                    f"{report.step}, where the gradient of {name} was not finite (loss "
+                    f"{report.loss:g}); check the data, lower the rate, or raise "
+                    "skip.max_consecutive"
+                )

@@ -1,0 +1,69 @@
+"""Unscale, clip, and update or skip: in one pass with our optimizers, in turn with any other."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from stepwell.errors import TrainingError, warn
+from stepwell.optim.base import Optimizer
+from stepwell.optim.gradients import Reading, read_gradients, scale_
+from stepwell.recipe.schema import ClipConfig
+
+
+class Update(Protocol):
+    def __call__(self, loss_scale: Tensor | None) -> Reading: ...
+
+
+def update_for(optimizer: torch.optim.Optimizer, clip: ClipConfig) -> Update:
+    if isinstance(optimizer, Optimizer):
+        return _Folded(optimizer, clip)
+    return _InTurn(optimizer, clip)
+
+
+class _Folded:
+    def __init__(self, optimizer: Optimizer, clip: ClipConfig) -> None:
+        self._optimizer = optimizer
+        groups = [optimizer.defaults, *optimizer.param_groups]
+        limits = {"max_grad_norm": clip.norm, "max_grad_value": clip.value}
+        limits = {name: limit for name, limit in limits.items() if limit}
+        for name, limit in limits.items():
+            if others := {group[name] for group in groups if group[name]} - {limit}:
+                raise TrainingError(
+                    f"the optimizer has {name}={others.pop()}, but the recipe clips at {limit}; "
+                    "set it in one place"
+                )
+        for group in groups:
+            group.update(limits)
+
+    def __call__(self, loss_scale: Tensor | None) -> Reading:
+        return self._optimizer._scaled_step(loss_scale)
+
+
+class _InTurn:
+    """This waits for the device, since only the host can leave out a foreign `step`."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, clip: ClipConfig) -> None:
+        self._optimizer, self._clip = optimizer, clip
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        if is_torchs and any(param.element_size() == 2 for param in parameters_of(optimizer)):
+            warn(
+                f"torch.optim.{type(optimizer).__name__} keeps no master for 16-bit weights, so "
+                "small updates are lost; use stepwell's optimizer, or fp32 weights",
+            )
+
+    def __call__(self, loss_scale: Tensor | None) -> Reading:
+        with torch.no_grad():
+            reading = read_gradients(parameters_of(self._optimizer), loss_scale)
+            if reading.skip:
+                return reading
+            scale_(reading.grads, reading.factor(self._clip.norm))
+            if limit := self._clip.value:
+                for grad in reading.grads:
+                    grad.clamp_(-limit, limit)
+        self._optimizer.step()
+        return reading
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
