@@ -3,7 +3,7 @@
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -47,14 +47,11 @@ class Timing:
         return f"{self.median * 1e3:.1f} ({low * 1e3:.1f}-{high * 1e3:.1f})"
 
 
-def side_by_side(
-    ways: Mapping[str, Callable[[], object]], rounds: int, pause: float = 0.0
-) -> dict[str, Timing]:
+def side_by_side(ways: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
     """Time each way once a round, so that all see the same machine. Two rounds warm up."""
     seconds: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(rounds + 2):
         for name, way in ways.items():
-            time.sleep(pause)
             start = time.perf_counter()
             way()
             seconds[name].append(time.perf_counter() - start)
@@ -69,3 +66,10 @@ def machine(*packages: str) -> str:
     capability = torch.backends.cpu.get_cpu_capability()
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     return f"{processor} ({capability}), {torch.get_num_threads()} threads; {versions}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print Markdown, as the manual has it."""
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()

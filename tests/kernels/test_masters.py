@@ -8,6 +8,7 @@ from support import assert_same_bits
 from torch import nn
 
 import stepwell
+from stepwell.kernels.cpu import half
 from stepwell.storage.masters import SplitMaster
 
 EVERY_BF16 = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.bfloat16)
@@ -64,3 +65,13 @@ def test_compiled_formats_match_on_every_weight(dtype):
         optimizer.step()
         results.append([param.detach(), optimizer.master(param)])
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+def test_fp16_conversions_without_hardware_are_torchs():
+    exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+    every = EVERY_BF16.view(torch.float16)
+    torch.testing.assert_close(half.widen(every), every.float(), **exactly)
+    nudges = torch.tensor([0, 0xFFF, 0x1000, 0x1001], dtype=torch.int32)
+    near_ties = (every.float().view(torch.int32)[:, None] | nudges).view(torch.float32)
+    for values in (near_ties, edge_masters()):
+        torch.testing.assert_close(half.narrow(values), values.half(), **exactly)

@@ -25,8 +25,9 @@ def compare(name, params, backend, *, steps=100, clip=None, **options):
         set_gradients(step, params, copies, scale=0.01 if step % 3 else 1.0)  # some steps unclipped
         ours.step()
         if clip:
-            norm = nn.utils.clip_grad_norm_(copies, clip)
-            assert ours.last_step.grad_norm == pytest.approx(norm.item(), rel=1e-5)
+            norm = torch.cat([copy.grad.flatten().double() for copy in copies]).norm()
+            assert ours.last_step.grad_norm == pytest.approx(norm.item(), rel=1e-11)
+            nn.utils.clip_grad_norm_(copies, clip)
         theirs.step()
     assert_tracks(ours, params, copies)
     return ours

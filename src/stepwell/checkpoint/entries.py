@@ -57,7 +57,7 @@ def state_files(stem: str, state: object) -> Files:
 def read_state(folder: Path, stem: str) -> Any:
     data = json.loads((folder / f"{stem}.json").read_bytes())
     if not (path := folder / f"{stem}.safetensors").exists():
-        return decode(data, {}.__getitem__)
+        return decode(data, dict[str, Tensor]().__getitem__)
     with open_tensors(path) as file:
         return decode(data, file.get_tensor)
 

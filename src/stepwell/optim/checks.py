@@ -48,12 +48,12 @@ def check_gradient(grad: Tensor) -> str | None:
     """Why `grad` cannot be read, as the end of a sentence about its parameter."""
     if grad.layout != torch.strided:
         return "has a sparse gradient; build its module with sparse=False, or use SparseAdam for it"
-    return check_parameter(grad) or _check_memory(grad)
+    return check_parameter(grad) or check_memory(grad)
 
 
 def check_pair(param: Tensor, grad: Tensor) -> str | None:
     """Why `param` cannot be updated from `grad` now."""
-    if problem := check_parameter(param) or check_gradient(grad) or _check_memory(param):
+    if problem := check_parameter(param) or check_gradient(grad) or check_memory(param):
         return problem
     if grad.shape != param.shape or grad.device != param.device:
         return (
@@ -67,7 +67,7 @@ def check_pair(param: Tensor, grad: Tensor) -> str | None:
     return None
 
 
-def _check_memory(tensor: Tensor) -> str | None:
+def check_memory(tensor: Tensor) -> str | None:
     if tensor.is_meta or (tensor.untyped_storage().nbytes() == 0 and tensor.numel()):
         return "has no memory (it is on the meta device, or was freed); materialise it first"
     return None

@@ -27,7 +27,7 @@ def named_state_dict(optimizer: torch.optim.Optimizer, names: Names) -> dict[str
     groups = []
     for group, named in zip(state_dict["param_groups"], group_names(optimizer, names), strict=True):
         by_key.update(zip(group["params"], named, strict=True))
-        options = {key: value for key, value in group.items() if key != "param_names"}
+        options = {key: group[key] for key in sorted(group) if key != "param_names"}
         groups.append({**options, "params": named})
     state = {by_key.get(key, key): value for key, value in state_dict["state"].items()}
     return {**state_dict, "state": state, "param_groups": groups}

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.optim.checks import check_memory
+
 State = dict[str, Any]
 
 
@@ -18,6 +20,8 @@ def misfit(
         if tensor is not None and (not isinstance(tensor, Tensor) or tensor.shape != param.shape):
             found = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
             return f"has shape {list(param.shape)}, but its {name} is {found}"
+        if tensor is not None and (problem := check_memory(tensor)):
+            return f"has an {name} that {problem}"
     return None
 
 

@@ -48,7 +48,7 @@ class Section(BaseModel):
         if data is None:  # a heading with nothing under it
             return {}
         if isinstance(data, dict) and cls.model_config["extra"] == "forbid":
-            known = [name for name, field in cls.model_fields.items() if not field.exclude]
+            known = list(cls.model_fields)
             for key in data:
                 if key not in known:
                     raise UnknownKeyError(str(key), known)
@@ -61,5 +61,5 @@ class Section(BaseModel):
 
 class UnknownKeyError(ValueError):
     def __init__(self, key: str, known: list[str]) -> None:
-        super().__init__(f"is not a known key; {suggestion(key, known)}")
+        super().__init__(f"is not a known key; {suggestion(key.rpartition('.')[2], known)}")
         self.key = key

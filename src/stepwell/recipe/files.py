@@ -13,6 +13,7 @@ from stepwell.errors import RecipeError
 from stepwell.text import read_text
 
 MAX_BYTES = 2**20
+MAX_VALUES = 100_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -20,6 +21,21 @@ class _Loader(yaml.SafeLoader):
 
     YAML 1.1 would read 010 as 8 and 1:30 as 90.
     """
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Merge keys copy their aliases while the document is built, so count them first."""
+        waiting = [node]
+        for _ in range(MAX_VALUES):
+            match waiting.pop():
+                case yaml.MappingNode(value=pairs):
+                    waiting += [value for _, value in pairs]
+                case yaml.SequenceNode(value=items):
+                    waiting += items
+            if not waiting or len(waiting) > MAX_VALUES:
+                break
+        if waiting:
+            raise ValueError(f"it has over {MAX_VALUES:,} values, aliases expanded")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -3,7 +3,6 @@
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import count
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,7 +15,6 @@ from stepwell.recipe.schema import GroupError, Recipe
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
-_MAX_VALUES = 100_000
 _MAX_DEPTH = 32
 
 _PLAIN_WORDS = {
@@ -55,7 +53,7 @@ def load_recipe(
         raw = read_file(source)
     else:
         raw = source.to_dict() if isinstance(source, Recipe) else source
-    data = _section(_copied(raw, origin, count()), section, origin)
+    data = _section(_copied(raw, origin), section, origin)
 
     for override in [overrides] if isinstance(overrides, str) else overrides:
         apply_override(data, override)
@@ -68,17 +66,14 @@ def load_recipe(
         raise RecipeError(f"{origin}: {problems}" if is_path else problems) from None
 
 
-def _copied(value: object, origin: str, budget: Iterator[int], depth: int = 0) -> Any:
+def _copied(value: object, origin: str, depth: int = 0) -> Any:
     """A copy in dicts and lists, so an override edits one place and never the caller's data."""
-    if next(budget) > _MAX_VALUES or depth > _MAX_DEPTH:
-        raise RecipeError(
-            f"{origin} has over {_MAX_VALUES:,} values or {_MAX_DEPTH} levels, aliases expanded; "
-            "is it the right file?"
-        )
+    if depth > _MAX_DEPTH:
+        raise RecipeError(f"{origin} is nested too deeply: over {_MAX_DEPTH} levels")
     if isinstance(value, Mapping):
-        return {str(key): _copied(item, origin, budget, depth + 1) for key, item in value.items()}
+        return {str(key): _copied(item, origin, depth + 1) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_copied(item, origin, budget, depth + 1) for item in value]
+        return [_copied(item, origin, depth + 1) for item in value]
     return value
 
 

@@ -23,6 +23,7 @@ from stepwell.recipe.fields import (
     Positive,
     PositiveCount,
     Section,
+    UnknownKeyError,
 )
 from stepwell.recipe.optimizers import OptimizerConfig, optimizer_config
 from stepwell.schedules.curves import SHAPES, warm_up_and_decay
@@ -183,6 +184,9 @@ def _typed(group: GroupConfig, index: int, optimizer: OptimizerConfig) -> GroupC
         )
     if shared := group.options.keys() & {"name", "backend"}:
         raise ValueError(f"sets {min(shared)} in entry {index}; it belongs under optimizer")
+    known = [*GroupConfig.model_fields, *optimizer.options()]
+    if unknown := [key for key in group.options if key not in known]:
+        raise UnknownKeyError(f"{index}.{unknown[0]}", known)
     try:
         typed = optimizer.changed(**group.options).options()
     except ValidationError as errors:

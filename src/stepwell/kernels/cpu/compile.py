@@ -47,27 +47,25 @@ class _Table:
 @cache
 def measure_kernel(dtype: torch.dtype) -> Kernel:
     """Writes each chunk's sum of squares and largest magnitude to its row of `numbers`."""
-    wide, bits = (
-        (torch.float64, torch.int64) if dtype == torch.float64 else (torch.float32, torch.int32)
-    )
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
 
     def emit(builder: Any, chunk: Any, chunks: Any, addresses: Any, numbers: Any) -> None:
         tensor, start, stop = _Table(builder, chunks, torch.int64, 3).read(chunk)
         (address,) = _Table(builder, addresses, torch.int64, 1).read(tensor)
-        squares = Accumulator(builder, torch.float64, operator.add)
-        peak = Accumulator(builder, bits, Lanes.maximum)
+        squares = Accumulator(builder, torch.float64)
+        peak = Accumulator(builder, bits)
 
         def body(window: Window) -> None:
-            grad = window.load(address, dtype).to(wide)
-            peak.add(grad.abs().view(bits))  # as integers, NaN ranks above infinity
-            grad = grad.to(torch.float64)
-            squares.add(grad * grad)
+            grad = window.load(address, dtype)
+            size = grad.view(bits) & torch.iinfo(bits).max  # as integers, NaN ranks highest
+            peak.lanes = peak.lanes.maximum(size)
+            squares.lanes = squares.lanes.plus_square(grad)
 
         sweep(builder, start, stop, body, streams=4)
-        results = squares.total(), peak.total().view(wide).to(torch.float64)
+        results = squares.lanes.reduce(operator.add), peak.lanes.reduce(Lanes.maximum).view(dtype)
         cells = _Table(builder, numbers, torch.float64, 2).cells(chunk)
         for result, cell in zip(results, cells, strict=True):
-            builder.store(builder.extract_element(result.value, _I64(0)), cell)
+            builder.store(builder.extract_element(result.to(torch.float64).value, _I64(0)), cell)
 
     return _compile(emit)
 

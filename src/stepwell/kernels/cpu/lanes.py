@@ -17,13 +17,16 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder as Builder
 from numba.core import cgutils
 
+from stepwell.kernels.cpu import half
+
 Operand: TypeAlias = "Lanes | float"
 
+# 16-bit floats are only converted and stored, so they are held as their bits.
 ELEMENTS: dict[torch.dtype, Any] = {
     torch.float64: ir.DoubleType(),
     torch.float32: ir.FloatType(),
-    torch.float16: ir.HalfType(),
-    torch.bfloat16: ir.IntType(16),  # only ever widened or viewed, so its bits will do
+    torch.float16: ir.IntType(16),
+    torch.bfloat16: ir.IntType(16),
     torch.int64: ir.IntType(64),
     torch.int32: ir.IntType(32),
     torch.int16: ir.IntType(16),
@@ -39,8 +42,7 @@ def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
 
 def mangled(vector: Any) -> str:
     """A vector type as the names of intrinsics spell it."""
-    element = "f16" if vector.element == ir.HalfType() else vector.element.intrinsic_name
-    return f"v{vector.count}{element}"
+    return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +133,10 @@ class Lanes:
             return (self.view(torch.int16).to(torch.int32) << 16).view(torch.float32).to(dtype)
         if dtype == torch.bfloat16 or dtype.is_floating_point != self._is_float:
             raise TypeError(f"a kernel cannot convert {self.dtype} to {dtype}")
+        if self.dtype == torch.float16:
+            return self._from_half().to(dtype)
+        if dtype == torch.float16:
+            return self.to(torch.float32)._to_half()
         builder, wider = self.builder, dtype.itemsize > self.dtype.itemsize
         if dtype.is_floating_point:
             convert = builder.fpext if wider else builder.fptrunc
@@ -138,15 +144,36 @@ class Lanes:
             convert = builder.sext if wider else builder.trunc
         return self._new(convert(self.value, self._vector(dtype)), dtype)
 
-    def halves(self) -> tuple[Lanes, Lanes]:
-        """The lower and the upper lanes."""
-        half = self.width // 2
-        indices = ir.VectorType(ir.IntType(32), half)
+    def plus_square(self, other: Lanes) -> Lanes:
+        """The square of a narrower float is exact, so fusing it with the sum changes no bit."""
+        wide, vector = other.to(self.dtype), self.value.type
+        if other.dtype == self.dtype:
+            return self + wide * wide
+        name = f"llvm.fmuladd.{mangled(vector)}"
+        return self._new(call(self.builder, name, vector, wide.value, wide.value, self.value))
+
+    def reduce(self, merge: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+        """All lanes merged into one, half with half."""
+        if not (middle := self.width // 2):
+            return self
+        indices = ir.VectorType(ir.IntType(32), middle)
         low, high = (
-            self.builder.shuffle_vector(self.value, self.value, indices(list(lanes)))
-            for lanes in (range(half), range(half, self.width))
+            self._new(self.builder.shuffle_vector(self.value, self.value, indices(list(lanes))))
+            for lanes in (range(middle), range(middle, self.width))
         )
-        return self._new(low), self._new(high)
+        return merge(low, high).reduce(merge)
+
+    def _from_half(self) -> Lanes:
+        if not half.in_hardware():
+            return half.widen(self)
+        halves = self.builder.bitcast(self.value, ir.VectorType(ir.HalfType(), self.width))
+        return self._new(self.builder.fpext(halves, self._vector(torch.float32)), torch.float32)
+
+    def _to_half(self) -> Lanes:
+        if not half.in_hardware():
+            return half.narrow(self)
+        halves = self.builder.fptrunc(self.value, ir.VectorType(ir.HalfType(), self.width))
+        return self._new(self.builder.bitcast(halves, self._vector(torch.float16)), torch.float16)
 
     def _new(self, value: Any, dtype: torch.dtype | None = None) -> Lanes:
         return Lanes(self.builder, value, dtype or self.dtype)

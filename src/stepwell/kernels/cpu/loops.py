@@ -72,22 +72,15 @@ def sweep(
 class Accumulator:
     """Lanes that last from one turn of a loop to the next. They start at zero."""
 
-    def __init__(
-        self, builder: Any, dtype: torch.dtype, merge: Callable[[Lanes, Lanes], Lanes]
-    ) -> None:
-        self._builder, self._dtype, self._merge = builder, dtype, merge
+    def __init__(self, builder: Any, dtype: torch.dtype) -> None:
+        self._builder, self._dtype = builder, dtype
         vector = ir.VectorType(ELEMENTS[dtype], WIDTH)
         self._slot = cgutils.alloca_once_value(builder, vector(None))
 
-    def add(self, lanes: Lanes) -> None:
-        self._builder.store(self._merge(self._lanes(), lanes).value, self._slot)
-
-    def total(self) -> Lanes:
-        """All lanes merged into one, pairwise."""
-        lanes = self._lanes()
-        while lanes.width > 1:
-            lanes = self._merge(*lanes.halves())
-        return lanes
-
-    def _lanes(self) -> Lanes:
+    @property
+    def lanes(self) -> Lanes:
         return Lanes(self._builder, self._builder.load(self._slot), self._dtype)
+
+    @lanes.setter
+    def lanes(self, lanes: Lanes) -> None:
+        self._builder.store(lanes.value, self._slot)

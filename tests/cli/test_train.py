@@ -1,0 +1,155 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from stepwell.cli.train.corpus import builtin_documents
+
+SMALL = ["--seq-len", 24, "--batch-size", 4, "--sample-tokens", 5, "--data", "text.txt"]
+TEXT = builtin_documents()[0][:1200]
+
+
+@pytest.fixture
+def train(cli):
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
+
+    def run(*arguments):
+        code, out, err = cli("train", *SMALL, "--json", *arguments)
+        assert code == 0, err
+        return json.loads(out), err
+
+    return run
+
+
+def metrics(folder="runs/train"):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_the_demo_learns_offline_and_prints_a_sample(cli):
+    code, out, err = cli("train", "--steps", 40, "--batch-size", 4, "--seq-len", 64)
+    assert code == 0
+    assert "sample:\nThe" in out
+    assert "tokens/s" in err
+    rows = metrics()
+    assert [row["step"] for row in rows] == list(range(1, 41))
+    assert rows[0]["loss"] == pytest.approx(math.log(256), abs=0.3)
+    assert rows[-1]["eval_loss"] < 3.3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_transformers_opens_the_result_and_finds_the_same_held_out_loss(train, dtype):
+    result, _ = train("--steps", 8, "--dtype", dtype, "--seq-len", 64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(result["checkpoint"])
+    assert str(model.dtype) == f"torch.{dtype}"
+    ids = transformers.AutoTokenizer.from_pretrained(result["checkpoint"]).encode(TEXT)
+    assert bytes(ids) == TEXT.encode()
+    held_out = torch.tensor([[*ids, 0][-((len(ids) + 1) // 20) :]])
+    loss = model.float()(held_out, labels=held_out).loss.item()
+    assert loss == pytest.approx(result["eval_loss"], rel=1e-5)
+
+
+def test_an_epoch_sees_every_token_once_however_it_is_accumulated(train):
+    common = ["--steps", 7, "--dtype", "float32", "--set", "optimizer.eps=1e-3"]
+    train(*common, "--batch-size", 8, "--out", "whole")
+    train(*common, "--batch-size", 2, "--accumulate", 4, "--out", "parts")
+    tokens = len(TEXT.encode()) + 1
+    for folder in ("whole", "parts"):
+        last = metrics(folder)[-1]
+        assert (last["epoch"], last["tokens_seen"]) == (1, tokens - tokens // 20 - 1)
+    assert_close(*(load_file(f"{f}/checkpoint-7/model.safetensors") for f in ("whole", "parts")))
+
+
+def test_a_recipe_file_and_overrides_set_the_rates(train):
+    Path("r.yaml").write_text("optimizer: {lr: 1e-3}\nschedule: {name: linear, total_steps: 4}")
+    train("--recipe", "r.yaml", "--set", "optimizer.lr=4e-3", "--save-every", 1, "--keep", 2)
+    assert [row["lr"] for row in metrics()] == pytest.approx([4e-3, 3e-3, 2e-3, 1e-3])
+    assert sorted(p.name for p in Path("runs/train").glob("ch*")) == [
+        "checkpoint-3",
+        "checkpoint-4",
+    ]
+
+
+def test_a_finished_run_is_left_alone_or_extended(train):
+    first, _ = train("--steps", 3)
+    again, err = train("--steps", 3)
+    assert (again, len(metrics())) == (first, 3)
+    assert "the run is complete" in err
+    _, err = train("--steps", 5)
+    assert "schedule.total_steps: 3 -> 5" in err
+    assert [row["step"] for row in metrics()] == [1, 2, 3, 4, 5]
+
+
+def test_a_checkpoint_serves_as_the_model_of_a_new_run(train):
+    first, _ = train("--steps", 3)
+    second, _ = train(
+        "--model", first["checkpoint"], "--out", "b", "--steps", 1, "--set", "optimizer.lr=0"
+    )
+    assert second["eval_loss"] == first["eval_loss"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (["--seed", 1], "another --seed (0, not 1)"),
+        (["--seq-len", 30], "another --seq-len"),
+        (["--data", "other.txt"], "another --data"),
+        (["--dtype", "float32"], "saved as BF16"),
+    ],
+)
+def test_a_different_run_is_not_resumed(cli, train, change, message):
+    train("--steps", 2)
+    Path("other.txt").write_text(TEXT[::-1], encoding="utf-8")
+    code, _, err = cli("train", *SMALL, "--steps", 4, *change)
+    assert (code, len(metrics())) == (1, 2)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "[red]absent[/red].txt"], "cannot read [red]absent[/red].txt: No such file"),
+        (["--data", "empty.txt"], "empty.txt has no text"),
+        (["--data", "short.txt"], "only 3 tokens"),
+        (["--data", "."], "Is a directory"),
+        (["--recipe", "absent.yaml"], "cannot read absent.yaml"),
+        (["--recipe", "endless.yaml"], "give --steps"),
+        (["--set", "optimizer.lrr=1"], "did you mean 'lr'"),
+        (["--set", "groups=[{match: nothing}]"], "'nothing' matches no parameter"),
+        (["--model", "./absent"], "--model ./absent is not a folder"),
+        (["--model", "."], "cannot load --model ."),
+        (["--device", "tpu"], "--device tpu is not available"),
+        (["--out", "empty.txt"], "empty.txt is a file"),
+        (["--set", "optimizer.lr=1e30", "--set", "skip.max_consecutive=2"], "2 steps in a row"),
+    ],
+    ids=str,
+)
+def test_a_mistake_gives_one_message_and_no_traceback(cli, train, arguments, message):
+    for name, text in {"empty.txt": " \n", "short.txt": "hi", "endless.yaml": "clip:"}.items():
+        Path(name).write_text(text)
+    code, out, err = cli("train", *SMALL, *arguments)
+    assert (code, out, err.count("error: ")) == (1, "", 1)
+    assert message in err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_named_and_the_run_goes_on_later(cli, train, monkeypatch):
+    train("--steps", 2)
+    real_open = Path.open
+
+    def full(path, mode="r", *rest, **options):
+        if path.suffix == ".safetensors" and mode == "xb":
+            return real_open(Path("/dev/full"), "wb")
+        return real_open(path, mode, *rest, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", full)
+        code, _, err = cli("train", *SMALL, "--steps", 4, "--keep", 1)
+    assert code == 1
+    assert "checkpoint-4: No space left on device" in err
+    assert "resumed from step 2" in train("--steps", 4)[1]
+    assert [row["step"] for row in metrics()] == [1, 2, 3, 4]

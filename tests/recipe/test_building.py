@@ -1,0 +1,72 @@
+import pytest
+import torch
+from support import TinyModel
+
+import stepwell
+
+
+def settings(model, *groups, keys=("lr", "weight_decay")):
+    recipe = stepwell.load_recipe({"optimizer": {"lr": 1, "weight_decay": 0.1}, "groups": groups})
+    pairs = [
+        (name, tuple(group[key] for key in keys))
+        for group in stepwell.build_optimizer(model, recipe).param_groups
+        for name in group["param_names"]
+    ]
+    assert len(dict(pairs)) == len(pairs)
+    return dict(pairs)
+
+
+def test_by_default_only_matrices_decay_tied_appear_once_and_frozen_not_at_all():
+    model = TinyModel()
+    model.block[2].bias.requires_grad_(False)
+    assert settings(model) == {
+        "embed.weight": (1, 0.1),
+        "block.0.weight": (1, 0.1),
+        "block.0.bias": (1, 0),
+        "block.2.weight": (1, 0),
+    }
+
+
+def test_the_first_match_wins_under_canonical_and_tied_names():
+    model = TinyModel()
+    model.block = torch.compile(model.block, backend="eager")
+    assert settings(
+        torch.compile(model, backend="eager"),
+        {"match": ["head.*", "block.2.bias"], "weight_decay": 0.7},
+        {"match": "block.*", "lr_scale": 0.5},
+    ) == {
+        "embed.weight": (1, 0.7),
+        "block.2.bias": (1, 0.7),
+        "block.0.weight": (0.5, 0.1),
+        "block.0.bias": (0.5, 0),
+        "block.2.weight": (0.5, 0),
+    }
+
+
+def test_a_group_sets_any_optimizer_option():
+    found = settings(TinyModel(), {"match": "embed*", "betas": ["0.5", 0.6]}, keys=["betas"])
+    assert (found["embed.weight"], found["block.0.bias"]) == (((0.5, 0.6),), ((0.9, 0.999),))
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        ([{"match": "*attn*"}], r"groups.0.match: '\*attn\*' matches no parameter.*embed.weight"),
+        ([{"match": ["embed*", "bias"]}], r"try '\*bias\*'"),
+        ([{"match": "*"}, {"match": "embed*"}], "groups.1.match.*first match wins"),
+        ([{"match": "block.2.*"}], "only frozen"),
+    ],
+)
+def test_a_pattern_that_selects_nothing_is_an_error(groups, message):
+    model = TinyModel()
+    model.block[2].requires_grad_(False)
+    with pytest.raises(stepwell.RecipeError, match=message):
+        settings(model, *groups)
+
+
+def test_the_optimizer_is_the_recipes_with_its_clip():
+    recipe = stepwell.load_recipe({"optimizer": {"name": "adam"}, "clip": {"norm": 2}})
+    optimizer = stepwell.build_optimizer(TinyModel(), recipe)
+    assert (type(optimizer), optimizer.param_groups[0]["max_grad_norm"]) == (stepwell.Adam, 2)
+    with pytest.raises(stepwell.RecipeError, match="no trainable parameters"):
+        stepwell.build_optimizer(TinyModel().requires_grad_(False), recipe)

@@ -1,0 +1,29 @@
+import re
+from pathlib import Path
+
+import pytest
+from support import python
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+def test_importing_loads_no_extra_and_no_compiler():
+    loaded = python("import sys, stepwell; print(*sys.modules)").split()
+    assert not {"numba", "transformers", "typer", "torch._dynamo", "triton"} & set(loaded)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
+    """A page's blocks are one program, and say what they expect in assertions of their own."""
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text(encoding="utf-8")
+    for name, content in re.findall(r"```yaml\n# (\S+)\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(content)
+    program = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    assert "assert " in program
+    exec(compile(program, str(page), "exec"), {"__name__": __name__})
