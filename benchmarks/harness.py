@@ -1,5 +1,6 @@
 """What the benchmarks share: model shapes, interleaved timing and the machine's description."""
 
+import argparse
 import platform
 import statistics
 import time
@@ -32,6 +33,25 @@ def parameters(shapes: list[Shape], dtype: torch.dtype) -> list[Tensor]:
         param.grad = (torch.randn(shape, generator=generator) * 1e-3).to(dtype)
         params.append(param)
     return params
+
+
+def clip_then_step(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+
+    def step() -> None:
+        nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+
+    return step
+
+
+def timing_options(description: str | None, rounds: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=rounds)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    return options
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Clipping and one AdamW update on a 52M-parameter Llama's tensors, beside torch's ways."""
 
-import argparse
 import subprocess
 import sys
 from collections.abc import Callable
@@ -9,14 +8,22 @@ import torch
 from torch import Tensor
 
 import stepwell
-from benchmarks.harness import llama_shapes, machine, parameters, side_by_side, table
+from benchmarks.harness import (
+    clip_then_step,
+    llama_shapes,
+    machine,
+    parameters,
+    side_by_side,
+    table,
+    timing_options,
+)
 
 # The norm reads the gradient. The update reads it again, and reads and writes all the rest.
 BF16_TRAFFIC = 2 + 2 + 2 * (2 + 2 + 4 + 4)
 
 FIRST_STEP = """
 import time, torch, stepwell
-from benchmarks.harness import llama_shapes, parameters
+from benchmarks.harness import clip_then_step, timing_options, llama_shapes, parameters
 optimizer = stepwell.AdamW(parameters(llama_shapes(), torch.bfloat16), max_grad_norm=1.0)
 start = time.perf_counter()
 optimizer.step()
@@ -24,22 +31,12 @@ print(time.perf_counter() - start)
 """
 
 
-def clip_then_step(params: list[Tensor], fused: bool | None) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(params, fused=fused)
-
-    def step() -> None:
-        torch.nn.utils.clip_grad_norm_(params, 1.0)
-        optimizer.step()
-
-    return step
-
-
 def master_copies(
     params: list[Tensor], fused: bool | None, reuse: bool = False
 ) -> Callable[[], None]:
     """The usual bf16 recipe. With `reuse` it keeps its fp32 gradients, for 4 more bytes each."""
     masters = [param.detach().float().requires_grad_() for param in params]
-    update = clip_then_step(masters, fused)
+    update = clip_then_step(torch.optim.AdamW(masters, fused=fused))
 
     @torch.no_grad()
     def step() -> None:
@@ -58,11 +55,7 @@ def master_copies(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=40)
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
+    options = timing_options(__doc__, rounds=40)
     first_step = float(subprocess.check_output([sys.executable, "-c", FIRST_STEP]))
 
     shapes = llama_shapes()
@@ -77,7 +70,9 @@ def main() -> None:
             "bf16: master copies, fused AdamW": master_copies(bf16(), True),
             "bf16: the same, fp32 gradients reused": master_copies(bf16(), True, reuse=True),
             "fp32: stepwell": stepwell.AdamW(fp32(), max_grad_norm=1.0).step,
-            "fp32: clip_grad_norm_, fused AdamW": clip_then_step(fp32(), True),
+            "fp32: clip_grad_norm_, fused AdamW": clip_then_step(
+                torch.optim.AdamW(fp32(), fused=True)
+            ),
             "memory: copy 512 MiB": lambda: target.copy_(source),
             "memory: rewrite 512 MiB in place": source.neg_,
         },

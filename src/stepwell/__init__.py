@@ -14,7 +14,12 @@ from stepwell.errors import (
     TrainingError,
 )
 from stepwell.optim.adam import Adam, AdamW
+from stepwell.optim.apollo import Apollo
+from stepwell.optim.came import CAME
 from stepwell.optim.gradients import clip_grad_norm_, gradient_norm, max_gradient
+from stepwell.optim.muon import Muon
+from stepwell.optim.optimi import Lion, StableAdamW
+from stepwell.optim.sgd import SGD
 from stepwell.recipe.building import build_optimizer
 from stepwell.recipe.loading import load_recipe
 from stepwell.recipe.schema import Recipe
@@ -24,14 +29,20 @@ from stepwell.stepper.stepper import Stepper
 __version__ = "0.1.0"
 
 __all__ = [
+    "CAME",
+    "SGD",
     "Adam",
     "AdamW",
+    "Apollo",
     "Best",
     "CheckpointError",
     "Checkpoints",
+    "Lion",
+    "Muon",
     "OptimizerError",
     "Recipe",
     "RecipeError",
+    "StableAdamW",
     "StepReport",
     "Stepper",
     "StepwellError",

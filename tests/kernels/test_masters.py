@@ -10,6 +10,7 @@ from torch import nn
 import stepwell
 from stepwell.kernels.cpu import half
 from stepwell.storage.masters import SplitMaster
+from stepwell.storage.rounding import nearest
 
 EVERY_BF16 = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.bfloat16)
 FINITE_BF16 = EVERY_BF16[EVERY_BF16.isfinite()]
@@ -24,7 +25,7 @@ def edge_masters():
 
 def test_splitting_is_exact_and_nan_stays_nan():
     masters = edge_masters()
-    weights, remainders = SplitMaster().store(masters)
+    weights, remainders = SplitMaster().store(masters, nearest)
     loaded, numbers = SplitMaster().load([weights, remainders]), ~masters.isnan()
     assert_same_bits(loaded[numbers], masters[numbers])
     assert weights[~numbers].isnan().all()
@@ -34,7 +35,7 @@ def test_splitting_is_exact_and_nan_stays_nan():
 def test_the_weight_is_the_nearest_bf16():
     masters = edge_masters()
     masters = masters[masters.abs() < 3e38]
-    weights, _ = SplitMaster().store(masters)
+    weights, _ = SplitMaster().store(masters, nearest)
     error, least = ((w.double() - masters.double()).abs() for w in (weights, masters.bfloat16()))
     assert torch.equal(error, least)
 

@@ -6,7 +6,7 @@ import torch
 
 from stepwell.errors import OptimizerError
 from stepwell.kernels.cpu import threads  # noqa: F401  (it must load before any fork)
-from stepwell.kernels.program import Backend
+from stepwell.kernels.protocol import Backend
 from stepwell.kernels.reference import ReferenceBackend
 
 BACKENDS = ("auto", "reference", "numba")

@@ -1,76 +1,146 @@
-"""The one pass over a parameter, and what a backend must do to run it."""
+"""One pass over a parameter: load, call one of the rule's functions, and store or sum up."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwell.kernels.store import Store
 from stepwell.rules.base import Rule
-from stepwell.storage.masters import WEIGHT_FORMATS, WeightFormat
-
-Row = Sequence[Tensor]
-"""One parameter's tensors: its gradient, its weight, then `Program.state` in order."""
+from stepwell.storage.fields import Field, as_matrix
+from stepwell.storage.masters import WeightFormat, weight_format
+from stepwell.storage.rounding import Noise
 
 
 @dataclass(frozen=True)
 class Program:
-    """A rule wrapped in gradient scaling and a storage format."""
+    """A rule wrapped in gradient scaling and storage formats."""
 
     rule: Rule
     weight_dtype: torch.dtype
     grad_dtype: torch.dtype
+    state_bits: int = 32
+    master_bits: int = 32
     clamp: bool = False
     """Clip each gradient element to a limit, after scaling."""
 
     @cached_property
     def weights(self) -> WeightFormat:
-        return WEIGHT_FORMATS[self.weight_dtype]
+        return weight_format(self.weight_dtype, self.master_bits)
 
     @cached_property
-    def state(self) -> Mapping[str, torch.dtype]:
-        """The name and dtype of each state tensor."""
-        return {**self.weights.hidden, **dict.fromkeys(self.rule.moments, self.weights.dtype)}
+    def moments(self) -> Store:
+        return Store(self.rule.moments, self.state_bits, self.weights.dtype)
 
-    def __call__(self, row: Row, scalars: Sequence[Tensor]) -> list[Tensor]:
-        """The next value of everything in `row` but the gradient.
+    @cached_property
+    def state(self) -> Mapping[str, Field]:
+        """The state tensors that a pass reads and writes."""
+        return {**self.weights.hidden, **self.moments.fields}
 
-        `scalars` are the gradient's factor, its limit, and then the rule's coefficients.
+    @cached_property
+    def fields(self) -> Sequence[Field]:
+        """All of a parameter's tensors: its gradient, its weight, and then `state`."""
+        return [Field(self.grad_dtype), Field(self.weight_dtype), *self.state.values()]
+
+    @property
+    def noisy(self) -> bool:
+        return self.weights.noisy or self.state_bits < 32
+
+    @property
+    def ordered(self) -> bool:
+        """Whether an element's place matters. If not, tensors may be walked in memory order."""
+        return self.noisy or self.rule.shaped
+
+
+class Result(Enum):
+    """What becomes of a function's values."""
+
+    STORED = auto()
+    TOTAL = auto()
+    MARGINS = auto()
+    """Sums along each row and down each column."""
+    VALUES = auto()
+
+    def shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
+        """Those of the outputs for one parameter of `shape`."""
+        rows, columns = as_matrix(shape)
+        match self:
+            case Result.STORED:
+                return []
+            case Result.TOTAL:
+                return [()]
+            case Result.MARGINS:
+                return [(rows,), (columns,)]
+            case Result.VALUES:
+                return [(rows, columns)]
+
+
+class Extent(Enum):
+    """An input has a number for each of these."""
+
+    PARAMETER = auto()
+    ROW = auto()
+    COLUMN = auto()
+    ELEMENT = auto()
+
+
+@dataclass(frozen=True)
+class Pass:
+    program: Program
+    function: Callable[..., Any]
+    """A method of the rule, unbound: bound ones are equal only if their objects are identical."""
+    result: Result
+    extents: tuple[Extent, ...]
+    """Those of the gradient's factor, of its limit, and then of the function's own inputs."""
+
+    def __call__(
+        self,
+        tensors: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        noise: Noise,
+        padded: Callable[[Tensor], Tensor],
+    ) -> Sequence[Tensor]:
+        """Run on blocks of `program.fields`. `padded` zeroes whatever lies past a row's end.
+
+        Returns the next value of every field but the gradient, or else the function's one value.
         """
-        factor, limit, *coefficients = scalars
-        first_moment = 2 + len(self.weights.hidden)
-        grad = row[0].to(self.weights.dtype) * factor
-        if self.clamp:
-            grad = grad.clamp(-limit, limit)
-        weight = self.weights.load(row[1:first_moment])
-        weight, moments = self.rule.update(weight, grad, row[first_moment:], coefficients)
-        return [*self.weights.store(weight), *moments]
+        program = self.program
+        result = self.function(program.rule, _Element(program, tensors, *inputs[:2]), *inputs[2:])
+        if self.result is not Result.STORED:
+            return [padded(result)]
+        weight, *moments = result
+        if program.state_bits <= 8:
+            moments = list(map(padded, moments))
+        stored = program.moments.store(moments, noise)
+        return [
+            *program.weights.store(weight, noise),
+            *map(stored.__getitem__, program.moments.fields),
+        ]
 
 
-Columns = Sequence[Sequence[Tensor]]
-"""Many parameters' rows, transposed: all the gradients, all the weights, and so on."""
+class _Element:
+    def __init__(
+        self, program: Program, tensors: Sequence[Tensor], factor: Tensor, limit: Tensor
+    ) -> None:
+        self._program, self._tensors, self._factor, self._limit = program, tensors, factor, limit
+        self._stored = dict(zip(program.state, tensors[2:], strict=True))
+        self._moments: dict[str, Tensor] = {}
 
-Measure = Callable[[Sequence[Tensor]], Tensor]
-"""Gives a row for each gradient: its sum of squares and its largest magnitude (NaN if any is)."""
+    @cached_property
+    def grad(self) -> Tensor:
+        grad = self._tensors[0].to(self._program.weights.dtype) * self._factor
+        return grad.clamp(-self._limit, self._limit) if self._program.clamp else grad
 
-Update = Callable[[Columns, Tensor, Tensor], None]
-"""Runs a program in place, given the tensors, a row of scalars for each, and whether to skip."""
+    @cached_property
+    def weight(self) -> Tensor:
+        weights = self._program.weights
+        return weights.load(self._tensors[1 : 2 + len(weights.hidden)])
 
-
-class Backend(Protocol):
-    """Prepares launches on one device. No result may depend on the number of threads.
-
-    A launch serves for as long as its weights and state stay where they are, and its gradients
-    keep their dtypes, shapes and strides. It keeps no tensor alive.
-    """
-
-    def prepare_measure(self, grads: Sequence[Tensor]) -> Measure: ...
-
-    def prepare_update(self, program: Program, columns: Columns) -> Update: ...
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    """The dtype for sums and coefficients."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._moments:
+            self._moments[name] = self._program.moments.load(name, self._stored)
+        return self._moments[name]

@@ -1,33 +1,19 @@
 """Adam and AdamW, with torch's arguments and defaults."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepwell.errors import OptimizerError
-from stepwell.optim.base import Group, Optimizer
-from stepwell.optim.checks import number
+from stepwell.optim.base import Optimizer
+from stepwell.optim.options import Extras, Group, number, several
 from stepwell.rules.adam import AdamRule
+from stepwell.rules.base import is_slow
 
 
 class Adam(Optimizer):
-    """A drop-in for `torch.optim.Adam`: weight decay is added to the gradient.
-
-    Beyond torch's arguments:
-
-    Args:
-        max_grad_norm: Clip the global L2 norm of all groups' gradients. None or 0 is off.
-        max_grad_value: Clip each gradient element, after the norm. None or 0 is off.
-        state_bits: The precision of the moments.
-        master_bits: The precision of the value behind a bf16 weight.
-        backend: "numba" (CPU), "reference" (plain torch, any device), or "auto" for the faster.
-
-    `foreach` and `fused` have no effect. A step whose gradients are not all finite is skipped.
-    """
-
-    _REQUIRED_STATE = ("step", "exp_avg", "exp_avg_sq")
+    """A drop-in for `torch.optim.Adam`, with stepwell's `Extras`. Decay joins the gradient."""
 
     def __init__(
         self,
@@ -44,11 +30,7 @@ class Adam(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        max_grad_norm: float | None = None,
-        max_grad_value: float | None = None,
-        state_bits: int = 32,
-        master_bits: int = 32,
-        backend: str = "auto",
+        **extras: Unpack[Extras],
     ) -> None:
         defaults = {
             "lr": lr,
@@ -62,26 +44,19 @@ class Adam(Optimizer):
             "differentiable": differentiable,
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
-            "max_grad_norm": max_grad_norm,
-            "max_grad_value": max_grad_value,
-            "state_bits": state_bits,
-            "master_bits": master_bits,
-            "backend": backend,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, extras)
 
     def _rule_options(self, group: Group) -> dict[str, Any]:
-        betas = group["betas"]
-        if not isinstance(betas, Sequence | Tensor) or len(betas) != 2:
-            raise OptimizerError(f"betas={betas!r} is not a pair; give two, such as (0.9, 0.999)")
         return {
-            "betas": [number(f"betas[{index}]", betas[index], below=1) for index in (0, 1)],
+            "betas": several("betas", group["betas"], 2, below=1),
             "eps": number("eps", group["eps"]),
+            "amsgrad": bool(group["amsgrad"]),
+            "l2": not group["decoupled_weight_decay"] and bool(group["weight_decay"]),
         }
 
-    def _rule(self, group: Group) -> AdamRule:
-        l2 = not group["decoupled_weight_decay"] and bool(group["weight_decay"])
-        return AdamRule(amsgrad=bool(group["amsgrad"]), l2=l2)
+    def _rule(self, options: Mapping[str, Any]) -> AdamRule:
+        return AdamRule(is_slow(options["betas"][0]), options["amsgrad"], options["l2"])
 
 
 class AdamW(Adam):
@@ -101,11 +76,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        max_grad_value: float | None = None,
-        state_bits: int = 32,
-        master_bits: int = 32,
-        backend: str = "auto",
+        **extras: Unpack[Extras],
     ) -> None:
         super().__init__(
             params,
@@ -120,11 +91,7 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
-            max_grad_norm=max_grad_norm,
-            max_grad_value=max_grad_value,
-            state_bits=state_bits,
-            master_bits=master_bits,
-            backend=backend,
+            **extras,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

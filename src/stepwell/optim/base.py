@@ -9,50 +9,54 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
-from stepwell.errors import OptimizerError, listing, suggestion, warn
-from stepwell.kernels.backends import BACKENDS
-from stepwell.kernels.program import Program
+from stepwell.errors import OptimizerError, suggestion, warn
+from stepwell.names import canonical
 from stepwell.optim.backlog import Backlog
-from stepwell.optim.checks import check_parameter, number
-from stepwell.optim.gradients import Outcome, Reading
-from stepwell.optim.plan import Demand, Plan
-from stepwell.optim.state import State, conformed, misfit
+from stepwell.optim.checks import check_parameter
+from stepwell.optim.gradients import NO_CONTROLS, Controls, Outcome, Reading
+from stepwell.optim.loading import foreign, merged_groups
+from stepwell.optim.options import DEFAULT_EXTRAS, Extras, Group, common_options, global_clip
+from stepwell.optim.plan import Plan
+from stepwell.optim.release import Release
+from stepwell.optim.state import Demand, State
 from stepwell.rules.base import Rule
-from stepwell.storage.masters import WEIGHT_FORMATS
-
-Group = dict[str, Any]
-
-_OWN_OPTIONS = (
-    *("backend", "state_bits", "master_bits", "param_names"),
-    *("foreach", "fused", "capturable", "differentiable"),
-)
-"""These say how this optimizer runs, not where a run has got to, so loading leaves them alone."""
 
 
 class Optimizer(torch.optim.Optimizer, ABC):
     """The base of stepwell's optimizers. A subclass gives the options and picks the rule."""
 
-    _REQUIRED_STATE: ClassVar[tuple[str, ...]]
-    """What a loaded parameter's state must hold, unless it is empty."""
+    _NEEDS_STEP: ClassVar[bool] = True
+    """Whether a loaded state must hold its count of updates."""
 
-    _plan: Plan | None
+    _plans: dict[int | None, Plan]
+    """One for the whole step, under None; with gradient release, one for each parameter's id."""
     _reading: Reading | None
+    _controls: Controls | None = None
+    _release: Release | None = None
 
-    def __init__(self, params: ParamsT, defaults: Group) -> None:
-        self._options(defaults)
-        super().__init__(params, defaults)
+    def __init__(self, params: ParamsT, defaults: Group, extras: Extras) -> None:
+        for name in extras.keys() - DEFAULT_EXTRAS.keys():
+            hint = suggestion(name, [*defaults, *DEFAULT_EXTRAS])
+            raise TypeError(f"{type(self).__name__} has no argument {name!r}; {hint}")
+        defaults = {**defaults, **DEFAULT_EXTRAS, **extras}
+        self._options(self._completed(dict(defaults)))
         self._start_afresh(skipped_steps=0)
+        super().__init__(params, defaults)
 
     @abstractmethod
     def _rule_options(self, group: Group) -> dict[str, Any]:
-        """The group's options for `Rule.coefficients`, checked, but for the rate and the decay."""
+        """The group's options for the rule, checked. The rate and the decay are there already."""
 
     @abstractmethod
-    def _rule(self, group: Group) -> Rule: ...
+    def _rule(self, options: Mapping[str, Any]) -> Rule: ...
+
+    def _completed(self, group: Group) -> Group:
+        """A new group, with whatever follows from the options that it starts with."""
+        return group
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were skipped for a gradient that was not finite. Waits for the device."""
+        """How many steps were skipped. Waits for the device."""
         self._count_skips(wait=True)
         return self._skipped_steps
 
@@ -63,25 +67,29 @@ class Optimizer(torch.optim.Optimizer, ABC):
 
     def master(self, param: Tensor) -> Tensor:
         """A copy of the full-precision value of `param`: fp32, or fp64 for an fp64 weight."""
-        if self._locate(param) is None:
+        if (place := self._locate(param)) is None:
             raise OptimizerError("this tensor is not one of the optimizer's parameters")
         self._require(param, check_parameter(param))
-        weights, state = WEIGHT_FORMATS[param.dtype], self.state.get(param, {})
-        self._require(param, misfit(state, param, weights.hidden))
-        hidden = conformed(state, param, weights.hidden, copy=False)
-        return weights.load([param.detach(), *(hidden[name] for name in weights.hidden)]).clone()
+        group, state = self.param_groups[place[0]], self.state.get(param, {})
+        layout = self._demand(group, self._options(group)).layout(param)
+        self._require(param, layout.misfit(state))
+        weights, hidden = layout.program.weights, layout.hidden(state, param)
+        if len(hidden) < len(weights.hidden):
+            return param.detach().to(weights.dtype, copy=True)
+        return weights.load([param.detach(), *hidden.values()]).clone()
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         try:
-            self._options(param_group)
-            self._shared_options()
+            self._options(self._completed(param_group))
+            global_clip(self.param_groups)
             for param in param_group["params"]:
                 if param.requires_grad:
                     self._require(param, check_parameter(param))
         except OptimizerError:
             self.param_groups.pop()
             raise
+        self._hook_parameters()
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -91,28 +99,30 @@ class Optimizer(torch.optim.Optimizer, ABC):
 
     @_disable_dynamo  # torch.compiler.disable would import the compiler along with stepwell
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Measure the gradients, then update in one pass. `.grad` is left as it is."""
+        """Measure the gradients, then update in one pass. `.grad` is left as it is.
+
+        With `gradient_release`, backward has done that already, and this only takes stock.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         # torch.amp.GradScaler hands its scale over as an attribute that it deletes afterwards.
-        loss_scale: Tensor | None = vars(self).get("grad_scale")
-        with torch.no_grad():
-            max_norm, backend = self._shared_options()
-            options = [self._options(group) for group in self.param_groups]
-            reading = self._current_plan(backend).run(options, max_norm, loss_scale)
-            self._record(reading, announce=not self._watched and loss_scale is None)
+        controls = self._controls or Controls(vars(self).get("grad_scale"))
+        if self._release is None:
+            params = [group["params"] for group in self.param_groups]
+            self._record(self._run(None, self.param_groups, params, controls), controls)
+        else:
+            self._finish_release(self._release, controls)
         return loss
 
-    def _scaled_step(self, loss_scale: Tensor | None) -> Reading:
-        """`step`, hooks and all, for a Stepper: it scales the loss, and reports skips itself."""
-        self.grad_scale, self._watched = loss_scale, True
+    def _controlled_step(self, controls: Controls) -> Reading:
+        """`step`, hooks and all, for a Stepper, which reports skips itself."""
+        self._controls = controls
         try:
             self.step()
         finally:
-            del self.grad_scale
-            self._watched = False
+            self._controls = None
         assert self._reading is not None
         return self._reading
 
@@ -133,9 +143,10 @@ class Optimizer(torch.optim.Optimizer, ABC):
         return state_dict
 
     def load_state_dict(self, state_dict: StateDict, *, assign: bool = False) -> None:
-        """Load this optimizer's state dict or its torch original's, keeping every bit.
+        """Load this optimizer's state dict or its torch original's.
 
-        With `assign`, tensors that already fit are taken over rather than copied.
+        Every bit is kept, unless it was saved at another precision than this optimizer's. With
+        `assign`, tensors that already fit are taken over rather than copied.
         """
         states: dict[Tensor, State] = {}
         skipped_steps = 0
@@ -144,8 +155,8 @@ class Optimizer(torch.optim.Optimizer, ABC):
         # it: out after the user's pre-hooks, and back in before their post-hooks.
         def take_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
             nonlocal skipped_steps
-            groups = self._loaded_groups(saved["param_groups"])
-            skipped_steps = max((group.pop("skipped_steps", 0) for group in groups), default=0)
+            groups = merged_groups(self.param_groups, saved["param_groups"])
+            skipped_steps = max(group.pop("skipped_steps", 0) for group in groups)
             states.update(self._loaded_states(groups, saved["state"], copy=not assign))
             return {"state": {}, "param_groups": groups}
 
@@ -165,112 +176,107 @@ class Optimizer(torch.optim.Optimizer, ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._start_afresh(self._skipped_steps)
+        self._hook_parameters()
 
     def _options(self, group: Group) -> dict[str, Any]:
-        """The group's options as plain numbers. They are read, and so checked, at every step."""
-        for name in ("capturable", "differentiable"):
-            if group.get(name):
-                raise OptimizerError(f"{name}=True is not supported; use torch.optim for that")
-        for name in ("state_bits", "master_bits"):
-            if group[name] != 32:
-                raise OptimizerError(f"{name}={group[name]!r} is not supported; use 32")
-        if group["backend"] not in BACKENDS:
+        return {**common_options(group), **self._rule_options(group)}
+
+    def _demand(self, group: Group, options: Mapping[str, Any]) -> Demand:
+        bits, clamp = (group["state_bits"], group["master_bits"]), options["max_grad_value"] > 0
+        return Demand(self._rule(options), *bits, clamp, group["backend"], options["seed"])
+
+    @torch.no_grad()
+    def _run(
+        self,
+        key: int | None,
+        groups: Sequence[Group],
+        params: Sequence[Sequence[Tensor]],
+        controls: Controls,
+    ) -> Reading:
+        """Update `params`, which has a list for each of `groups`, by the plan kept under `key`."""
+        max_norm = global_clip(self.param_groups or [self.defaults])
+        options = [self._options(group) for group in groups]
+        demands = list(map(self._demand, groups, options))
+        plan = self._plans.pop(key, None)
+        if plan is None or not plan.refresh(demands, params, self.state):
+            del plan  # it may hold state that is about to be replaced
+            plan = Plan(demands, params, self.state, self._labels_for(params), self._require)
+        self._plans[key] = plan
+        return plan.run(options, max_norm, controls)
+
+    def _hook_parameters(self) -> None:
+        if any(group["gradient_release"] for group in self.param_groups):
+            self._release = self._release or Release(self._update_and_release)
+            self._release.hook(self.param_groups)
+
+    @_disable_dynamo
+    def _update_and_release(self, param: Tensor, group: int) -> None:
+        release = self._release
+        assert release is not None
+        if param.grad is None:
+            self._require(param, "was released by another optimizer; delete the earlier one")
+        if param in release.readings:
+            release.repeated = param
+            self._record(release.take(), NO_CONTROLS)
+        groups = [self.param_groups[group]]
+        release.readings[param] = self._run(id(param), groups, [[param]], NO_CONTROLS)
+        param.grad = None
+
+    def _finish_release(self, release: Release, controls: Controls) -> None:
+        self._hook_parameters()
+        for index, group in enumerate(self.param_groups):
+            for param in group["params"]:
+                if param.grad is not None:  # set by hand, or unfrozen since the last step
+                    self._update_and_release(param, index)
+        self._record(release.take(), controls)
+        repeated, release.repeated = release.repeated, None
+        if repeated is not None:
             raise OptimizerError(
-                f"backend={group['backend']!r} is not available; "
-                + suggestion(str(group["backend"]), BACKENDS)
+                f"{self._describe(repeated)} was updated more than once since the last step(), as "
+                "gradient_release cannot accumulate; step after each backward, or turn it off"
             )
-        for name in ("max_grad_norm", "max_grad_value"):
-            number(name, group[name] or 0, finite=False)
-        return {
-            # torch's recursive schedulers can undershoot zero by a rounding error.
-            "lr": number("lr", group["lr"], least=-1e-15),
-            "weight_decay": number("weight_decay", group["weight_decay"]),
-            "max_grad_value": float(group["max_grad_value"] or 0),
-            "maximize": bool(group.get("maximize")),
-            **self._rule_options(group),
-        }
 
-    def _shared_options(self) -> tuple[float, str]:
-        """The clipping limit and the backend, which belong to the whole optimizer."""
-        groups = self.param_groups or [self.defaults]
-        limits = {number("max_grad_norm", g["max_grad_norm"] or 0, finite=False) for g in groups}
-        backends = {group["backend"] for group in groups}
-        for name, values in (("max_grad_norm", limits), ("backend", backends)):
-            if len(values) > 1:
-                raise OptimizerError(
-                    f"{name} holds for all groups at once, but they have "
-                    f"{listing(sorted(map(str, values)))}; give every group the same value"
-                )
-        return limits.pop(), backends.pop()
-
-    def _current_plan(self, backend: str) -> Plan:
-        """The last step's plan if it still holds, or else a new one."""
-        demands = [
-            Demand(self._rule(group), bool(group["max_grad_value"]), backend)
-            for group in self.param_groups
-        ]
-        params = [group["params"] for group in self.param_groups]
-        if self._plan is None or not self._plan.refresh(demands, params, self.state):
-            self._plan = None
-            self._plan = Plan(demands, params, self.state, self._require)
-        return self._plan
-
-    def _record(self, reading: Reading, *, announce: bool) -> None:
+    def _record(self, reading: Reading, controls: Controls) -> None:
         self._reading = reading
-        self._backlog.add(reading.outcome, announce)
+        self._backlog.add(reading.outcome, self._controls is None and controls.loss_scale is None)
         self._count_skips(wait=False)
 
     def _count_skips(self, *, wait: bool) -> None:
         for outcome, announce in self._backlog.take(wait=wait):
-            if (culprit := outcome.culprit) is not None:
-                self._skipped_steps += 1
-                if announce:
-                    warn(
-                        f"skipped a step: the gradient of {self._describe(culprit)} is not finite",
-                    )
+            self._skipped_steps += outcome.skipped
+            if announce and (culprit := outcome.culprit) is not None:
+                what = "a step" if self._release is None else "a parameter's update"
+                warn(f"skipped {what}: the gradient of {self._describe(culprit)} is not finite")
 
     def _start_afresh(self, skipped_steps: int) -> None:
         self._skipped_steps = skipped_steps
-        self._plan = None
-        self._reading = None
-        self._watched = False
+        self._plans, self._reading = {}, None
+        self._labels: dict[Tensor, str] = {}
         self._backlog: Backlog[bool] = Backlog()
-
-    def _loaded_groups(self, saved_groups: Sequence[Group]) -> list[Group]:
-        sizes = [len(group["params"]) for group in self.param_groups]
-        saved_sizes = [len(group["params"]) for group in saved_groups]
-        if sizes != saved_sizes:
-            raise OptimizerError(
-                f"the state dict has parameter groups of sizes {saved_sizes}, but this optimizer's "
-                f"are {sizes}; build it with the same groups"
-            )
-        groups = []
-        for own, saved in zip(self.param_groups, saved_groups, strict=True):
-            kept = {name: own[name] for name in _OWN_OPTIONS if name in own}
-            groups.append({**self.defaults, **_without_params(own), **saved, **kept})
-            self._options(groups[-1])
-        return groups
 
     def _loaded_states(
         self, groups: Sequence[Group], saved: Mapping[Any, State], *, copy: bool
     ) -> dict[Tensor, State]:
+        global_clip(groups)
         states = {}
         for own, group in zip(self.param_groups, groups, strict=True):
+            demand = self._demand(group, self._options(group))
             for param, key in zip(own["params"], group["params"], strict=True):
-                if not (state := saved.get(key)):
-                    continue
-                self._require(param, check_parameter(param))
-                dtypes = Program(self._rule(group), param.dtype, param.dtype).state
-                if missing := [name for name in self._REQUIRED_STATE if name not in state]:
-                    self._require(
-                        param,
-                        f"has no {listing(missing)} in the state dict, which holds "
-                        f"{listing(map(str, state))}; was it saved by another kind of optimizer?",
-                    )
-                if problem := misfit(state, param, dtypes):
-                    self._require(param, f"{problem}; was the state dict saved for another model?")
-                states[param] = conformed(state, param, dtypes, copy=copy)
+                if state := {k: v for k, v in saved.get(key, {}).items() if v is not None}:
+                    self._require(param, check_parameter(param))
+                    layout = demand.layout(param)
+                    self._require(param, foreign(state, layout, needs_step=self._NEEDS_STEP))
+                    states[param] = layout.conformed(state, param, copy=copy)
         return states
+
+    def _labels_for(self, wanted: Sequence[Sequence[Tensor]]) -> dict[Tensor, str]:
+        """A name for each parameter that is the same in every process and after a resume."""
+        if not all(param in self._labels for params in wanted for param in params):
+            params = [param for group in self.param_groups for param in group["params"]]
+            names = [name for group in self.param_groups for name in group.get("param_names", ())]
+            labels = names if len(names) == len(params) else map(str, range(len(params)))
+            self._labels = dict(zip(params, map(canonical, labels), strict=True))
+        return self._labels
 
     def _require(self, param: Tensor, problem: str | None) -> None:
         if problem is not None:
@@ -290,7 +296,3 @@ class Optimizer(torch.optim.Optimizer, ABC):
         if names := self.param_groups[group_index].get("param_names"):
             return str(names[index])
         return f"parameter {index} of group {group_index} (shape {list(param.shape)})"
-
-
-def _without_params(group: Group) -> Group:
-    return {name: value for name, value in group.items() if name != "params"}

@@ -1,36 +1,15 @@
 """What an optimizer refuses. Kernels write through raw pointers and trust these checks."""
 
-import math
-import numbers
-
 import torch
 from torch import Tensor
 
-from stepwell.errors import OptimizerError
 from stepwell.sharding import is_plain
-from stepwell.storage.masters import WEIGHT_FORMATS
-
-
-def number(
-    name: str, value: object, *, least: float = 0.0, below: float = math.inf, finite: bool = True
-) -> float:
-    """The option `name` as a float, from a number or a tensor of one element."""
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.item()
-    if not isinstance(value, numbers.Real):
-        raise OptimizerError(f"{name}={value!r} is a {type(value).__name__}; give a number")
-    result = float(value)
-    if not (least <= result < below or (result == math.inf and not finite)):
-        upper = f"below {below:g}" if below < math.inf else "finite"
-        raise OptimizerError(
-            f"{name}={value!r} is out of range; make it {least:g} or more, {upper}"
-        )
-    return result
+from stepwell.storage.masters import WEIGHT_DTYPES
 
 
 def check_parameter(param: Tensor) -> str | None:
     """Why `param` cannot be trained, as the end of a sentence about it; None if it can."""
-    if param.dtype not in WEIGHT_FORMATS:
+    if param.dtype not in WEIGHT_DTYPES:
         if param.is_complex():
             return "is complex; store it as torch.view_as_real(...), or use torch.optim"
         return f"has dtype {param.dtype}; use float32, float64, bfloat16 or float16, or freeze it"

@@ -4,17 +4,30 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from stepwell.errors import OptimizerError, TrainingError
 from stepwell.kernels.backends import backend_for
-from stepwell.kernels.program import widest_float
-from stepwell.optim.checks import check_gradient, number
+from stepwell.optim.checks import check_gradient
 from stepwell.optim.deferred import Deferred
+from stepwell.optim.options import limit
 
 _CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+@dataclass(frozen=True)
+class Controls:
+    """What a loss scaler or a Stepper adds to one step."""
+
+    loss_scale: Tensor | None = None
+    spike_limit: Tensor | None = None
+    """A gradient norm from this up skips the step."""
+
+
+NO_CONTROLS = Controls()
 
 
 class Outcome:
@@ -43,9 +56,14 @@ class Outcome:
         return bool(self._numbers.values[2])
 
     @property
+    def spike(self) -> bool:
+        """Whether it was skipped for a norm that was finite, but too high."""
+        return self.skipped and math.isfinite(self.grad_norm)
+
+    @property
     def culprit(self) -> Tensor | None:
-        """For a skipped step, a parameter whose gradient was not finite."""
-        return self._params[int(self._numbers.values[3])] if self.skipped else None
+        """A parameter whose gradient was not finite, if there was one."""
+        return None if math.isfinite(self.grad_norm) else self._params[int(self._numbers.values[3])]
 
 
 @dataclass(frozen=True)
@@ -53,13 +71,39 @@ class Reading:
     """One pass over the gradients of `params`. Everything in it stays on the device."""
 
     params: Sequence[Tensor]
-    squares: Tensor
-    """Each gradient's sum of squares, as it is in memory."""
+    table: Tensor
+    """Each gradient's sum of squares and largest magnitude, as it is in memory."""
     norm: Tensor
     peak: Tensor
     skip: Tensor
     scale: Tensor | None
     """The loss scale that the gradients carry. `norm` and `peak` are free of it."""
+
+    @classmethod
+    def of(
+        cls,
+        params: Sequence[Tensor],
+        tables: list[Tensor],
+        controls: Controls = NO_CONTROLS,
+    ) -> Self:
+        """The result is on the device of the first table."""
+        table, *others = tables or [torch.zeros(1, 2)]
+        if others:
+            table = torch.cat([table, *(other.to(table) for other in others)])
+        squares, peaks = table.unbind(1)
+        # On the CPU a running sum is serial, whereas a long .sum() is split between threads.
+        norm = (squares.cumsum(0)[-1] if squares.is_cpu else squares.sum()).sqrt()
+        peak = peaks.amax()
+        scale, spike_limit = controls.loss_scale, controls.spike_limit
+        if scale is not None:
+            scale = scale.to(norm).reshape(())
+            norm, peak = norm / scale, peak / scale
+        skip = ~(norm < (math.inf if spike_limit is None else spike_limit.to(norm)))
+        return cls(params, table, norm, peak, skip, scale)
+
+    @classmethod
+    def merged(cls, readings: Sequence[Self]) -> Self:
+        return cls.of([p for r in readings for p in r.params], [r.table for r in readings])
 
     @property
     def grads(self) -> list[Tensor]:
@@ -81,7 +125,7 @@ class Reading:
 
     @cached_property
     def outcome(self) -> Outcome:
-        worst = self.squares.argmax()  # NaN ranks highest
+        worst = self.table[:, 0].argmax()  # NaN ranks highest
         numbers = [self.norm, self.peak, self.skip, worst]
         return Outcome(Deferred(torch.stack(numbers)), self.params)
 
@@ -95,30 +139,18 @@ class Meter:
         by_device: dict[torch.device, list[int]] = {}
         for index, grad in enumerate(grads):
             by_device.setdefault(grad.device, []).append(index)
-        self._home = next(iter(by_device), torch.device("cpu"))
         self._params = [params[index] for indices in by_device.values() for index in indices]
         self._launches = [
             (indices, backend_for(backend, device).prepare_measure([grads[i] for i in indices]))
             for device, indices in by_device.items()
         ]
 
-    def read(self, grads: Sequence[Tensor], scale: Tensor | None = None) -> Reading:
-        """The result is on the device of the first gradient."""
-        tables = [
-            measure([grads[index] for index in indices]).to(self._home, widest_float(self._home))
-            for indices, measure in self._launches
-        ] or [torch.zeros(1, 2)]
-        squares, peaks = (torch.cat(tables) if len(tables) > 1 else tables[0]).unbind(1)
-        # On the CPU a running sum is serial, whereas a long .sum() is split between threads.
-        norm = (squares.cumsum(0)[-1] if squares.is_cpu else squares.sum()).sqrt()
-        peak = peaks.amax()
-        if scale is not None:
-            scale = scale.to(norm).reshape(())
-            norm, peak = norm / scale, peak / scale
-        return Reading(self._params, squares, norm, peak, ~(norm < math.inf), scale)
+    def read(self, grads: Sequence[Tensor], controls: Controls) -> Reading:
+        tables = [measure([grads[i] for i in indices]) for indices, measure in self._launches]
+        return Reading.of(self._params, tables, controls)
 
 
-def read_gradients(params: Tensor | Iterable[Tensor], scale: Tensor | None = None) -> Reading:
+def read_gradients(params: Tensor | Iterable[Tensor], controls: Controls = NO_CONTROLS) -> Reading:
     """Check and measure the gradients of those `params` that have one."""
     owners, grads = [], []
     for index, param in enumerate(
@@ -129,7 +161,7 @@ def read_gradients(params: Tensor | Iterable[Tensor], scale: Tensor | None = Non
                 raise OptimizerError(f"parameter {index} (shape {list(param.shape)}) {problem}")
             owners.append(param)
             grads.append(grad)
-    return Meter(owners, grads).read(grads, scale)
+    return Meter(owners, grads).read(grads, controls)
 
 
 @torch.no_grad()
@@ -155,14 +187,14 @@ def clip_grad_norm_(
     Returns the norm before clipping. If that is not finite the gradients are left as they are,
     so that one bad tensor does not spoil the others.
     """
-    limit = number("max_norm", max_norm, finite=False)
+    max_norm = limit("max_norm", max_norm)
     reading = read_gradients(params)
     if error_if_nonfinite and (culprit := reading.outcome.culprit) is not None:
         raise TrainingError(
             f"the gradient of a parameter of shape {list(culprit.shape)} is not finite; "
             "skip this step, or lower the learning rate"
         )
-    scale_(reading.grads, reading.factor(limit).where(~reading.skip, 1.0))
+    scale_(reading.grads, reading.factor(max_norm).where(~reading.skip, 1.0))
     return reading.norm.to(reading.dtype)
 
 

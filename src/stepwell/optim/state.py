@@ -1,51 +1,152 @@
-"""A parameter's state: allocated on first use, and kept in step with the parameter."""
+"""A parameter's state: what it consists of, and making what is there fit that."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwell.kernels.program import Program
+from stepwell.kernels.store import SMALL, Store
 from stepwell.optim.checks import check_memory
+from stepwell.rules.base import Rule, Statistics
+from stepwell.storage.fields import Field
+from stepwell.storage.masters import resized_remainder
+from stepwell.storage.rounding import nearest
 
 State = dict[str, Any]
 
-
-def misfit(
-    state: Mapping[str, Any], param: Tensor, dtypes: Mapping[str, torch.dtype]
-) -> str | None:
-    """Why `state` cannot be made to fit `param`, as the end of a sentence about the parameter."""
-    for name in dtypes:
-        tensor = state.get(name)
-        if tensor is not None and (not isinstance(tensor, Tensor) or tensor.shape != param.shape):
-            found = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
-            return f"has shape {list(param.shape)}, but its {name} is {found}"
-        if tensor is not None and (problem := check_memory(tensor)):
-            return f"has an {name} that {problem}"
-    return None
+_BITS = {torch.int8: 8, torch.uint8: 4, torch.bfloat16: 16}
 
 
-def conformed(
-    state: Mapping[str, Any], param: Tensor, dtypes: Mapping[str, torch.dtype], *, copy: bool
-) -> State:
-    """`state` on the parameter's device, in its layout and in `dtypes`; zeros where it has none.
+@dataclass(frozen=True)
+class Demand:
+    """Those of a group's options that decide its state and its kernels."""
 
-    Hidden weight bits that belong to another dtype are dropped: the weight has been cast since.
-    """
-    step = torch.as_tensor(state.get("step", 0)).detach().reshape(())
-    result: State = {"step": step.to(param.device, torch.float32, copy=True)}
-    strides = torch.empty_like(param, device="meta").stride()
-    for name, dtype in dtypes.items():
-        tensor = state.get(name)
-        # torch.optim casts all state to floats as it loads, which ruins integer bit patterns.
-        if tensor is None or tensor.is_floating_point() != dtype.is_floating_point:
-            result[name] = torch.zeros_like(param, dtype=dtype)
-        elif copy or (tensor.dtype, tensor.device, tensor.stride()) != (
-            dtype,
-            param.device,
-            strides,
-        ):
-            result[name] = torch.empty_like(param, dtype=dtype).copy_(tensor.detach())
-        else:
+    rule: Rule
+    state_bits: int
+    master_bits: int
+    clamp: bool
+    backend: str
+    seed: int
+
+    def layout(self, param: Tensor, grad_dtype: torch.dtype | None = None) -> "Layout":
+        rule = self.rule.for_shape(param.shape)
+        program = Program(
+            rule,
+            param.dtype,
+            grad_dtype or param.dtype,
+            self.state_bits if param.numel() >= SMALL and rule.moments else 32,
+            self.master_bits if param.dtype == torch.bfloat16 else 32,
+            self.clamp,
+        )
+        return Layout(program, param.shape, self.state_bits)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The state of a parameter of one shape under one program."""
+
+    program: Program
+    shape: torch.Size
+    state_bits: int
+
+    @cached_property
+    def statistics(self) -> Mapping[Statistics, Store]:
+        return {
+            kept: Store(
+                kept.moments,
+                32 if kept.exact or prod(kept.shape) < SMALL else self.state_bits,
+                self.program.weights.dtype,
+            )
+            for kept in self.program.rule.statistics(self.shape)
+        }
+
+    @property
+    def moment_names(self) -> list[str]:
+        return [moment.name for store, _ in self._stores() for moment in store.moments]
+
+    def misfit(self, state: Mapping[str, Any]) -> str | None:
+        """Why `state` cannot be made to fit, as the end of a sentence about the parameter."""
+        shapes = {name: tuple(self.shape) for name in self.program.weights.hidden if name in state}
+        for store, shape in self._stores():
+            if found := _as_found(store, state):
+                shapes |= {name: field.shape(shape) for name, field in found.fields.items()}
+        for name, shape in shapes.items():
+            if not isinstance(tensor := state.get(name), Tensor) or tensor.shape != shape:
+                found_shape = list(tensor.shape) if isinstance(tensor, Tensor) else tensor
+                return f"needs a {name} of shape {list(shape)}, but its {name} is {found_shape}"
+            if problem := check_memory(tensor):
+                return f"has a {name} that {problem}"
+        return None
+
+    def conformed(self, state: Mapping[str, Any], param: Tensor, *, copy: bool) -> State:
+        """`state` at this precision and on the parameter's device, with zeros where it has none."""
+        # torch's SGD and Muon keep no count, and their first step is over once they have state.
+        step = torch.as_tensor(state.get("step", 1 if state else 0)).detach().reshape(())
+        result: State = {"step": step.to(param.device, torch.float32, copy=True)}
+        tensors = self.hidden(state, param)
+        for store, shape in self._stores():
+            tensors |= _converted(store, shape, state, param.device)
+        # Where a kernel may walk in memory order, state is laid out as the parameter is.
+        like = torch.contiguous_format if self.program.ordered else torch.preserve_format
+        strides = torch.empty_like(param, device="meta", memory_format=like).stride()
+        for name, field, shape in self._fields():
+            tensor, size = tensors.get(name), field.shape(shape)
+            follows = name in self.program.state and field.per == 1
+            stride = strides if follows else torch.empty(size, device="meta").stride()
+            wanted = field.dtype, param.device, stride
+            if tensor is None or copy or (tensor.dtype, tensor.device, tensor.stride()) != wanted:
+                fresh = torch.empty_strided(size, stride, dtype=field.dtype, device=param.device)
+                tensor = fresh.zero_() if tensor is None else fresh.copy_(tensor.detach())
             result[name] = tensor
-    return result
+        return result
+
+    def hidden(self, state: Mapping[str, Any], param: Tensor) -> dict[str, Tensor]:
+        """What `state` has of the weight's hidden bits, in their present dtypes."""
+        tensors = {}
+        for name, field in self.program.weights.hidden.items():
+            tensor = state.get(name)
+            # torch.optim casts all state to floats as it loads, which ruins a remainder.
+            if tensor is None or tensor.is_floating_point() != field.dtype.is_floating_point:
+                continue
+            if not tensor.is_floating_point() and tensor.dtype != field.dtype:
+                tensor = resized_remainder(tensor, field.dtype)
+            tensors[name] = tensor.to(param.device, field.dtype)
+        return tensors
+
+    def _stores(self) -> list[tuple[Store, tuple[int, ...]]]:
+        others = [(store, kept.shape) for kept, store in self.statistics.items()]
+        return [(self.program.moments, tuple(self.shape)), *others]
+
+    def _fields(self) -> Iterator[tuple[str, Field, tuple[int, ...]]]:
+        for name, field in self.program.weights.hidden.items():
+            yield name, field, tuple(self.shape)
+        for store, shape in self._stores():
+            yield from ((name, field, shape) for name, field in store.fields.items())
+
+
+def _as_found(store: Store, state: Mapping[str, Any]) -> Store | None:
+    """Those of `store`'s moments that `state` has, at the precision that their dtype shows."""
+    present = tuple(moment for moment in store.moments if state.get(moment.name) is not None)
+    if not present:
+        return None
+    first = state[present[0].name]
+    bits = _BITS.get(first.dtype, 32) if isinstance(first, Tensor) else 32
+    return replace(store, moments=present, bits=bits)
+
+
+def _converted(
+    store: Store, shape: tuple[int, ...], state: Mapping[str, Any], device: torch.device
+) -> dict[str, Tensor]:
+    if (found := _as_found(store, state)) is None:
+        return {}
+    tensors = {name: state[name] for name in found.fields}
+    if found.bits == store.bits or (found.bits > 8 and store.bits == 32):
+        return tensors
+    values = found.unpack({name: t.detach().to(device)[None] for name, t in tensors.items()}, shape)
+    packed = replace(found, bits=store.bits).pack(values, nearest)
+    return {name: tensor[0] for name, tensor in packed.items()}

@@ -103,7 +103,7 @@ def _problems(errors: ValidationError, within: tuple[str | int, ...] = ()) -> It
         if error["type"] == "missing":
             yield f"{key} is missing; add it"
         elif cause is not None and isinstance(value, dict | list):
-            yield f"{key} {cause}"
+            yield f"{key} {cause}".lstrip()
         else:
             words = _PLAIN_WORDS.get(error["type"], cause or error["msg"].removeprefix("Input "))
             yield f"{key} is {reprlib.repr(value)}, but {str(words).replace('Tuple ', '')}"

@@ -107,6 +107,14 @@ class LossScaleConfig(Section):
 class SkipConfig(Section):
     max_consecutive: PositiveCount | None = 10
     """This many skipped steps in a row stop the run. None never does."""
+    spike_sigmas: Positive | None = None
+    """Skip a step whose log norm is this many deviations above the recent mean."""
+    spike_window: Annotated[Count, Field(ge=2)] = 128
+
+
+class AccumulationConfig(Section):
+    fp32: bool = False
+    """Keep the gradients of 16-bit weights in fp32."""
 
 
 class Recipe(Section):
@@ -120,6 +128,7 @@ class Recipe(Section):
     groups: tuple[GroupConfig, ...] = ()
     loss_scale: LossScaleConfig = Field(default_factory=LossScaleConfig)
     skip: SkipConfig = Field(default_factory=SkipConfig)
+    accumulation: AccumulationConfig = Field(default_factory=AccumulationConfig)
 
     @field_validator("groups", mode="before")
     @classmethod
@@ -135,6 +144,27 @@ class Recipe(Section):
         if (optimizer := info.data.get("optimizer")) is None:
             return groups  # the optimizer's own error is reported
         return tuple(_typed(group, index, optimizer) for index, group in enumerate(groups))
+
+    @model_validator(mode="after")
+    def _release_is_possible(self) -> Self:
+        if self.optimizer.gradient_release and (problem := self.why_no_release()):
+            raise ValueError(problem)
+        return self
+
+    def why_no_release(self) -> str | None:
+        """Why gradients cannot be released under this recipe, if they cannot."""
+        conflicts = {
+            "clip.norm": (self.clip.norm, "use clip.value or stableadamw instead"),
+            "skip.spike_sigmas": (self.skip.spike_sigmas, "use stableadamw instead"),
+            "accumulation.fp32": (self.accumulation.fp32, "use one micro-batch a step"),
+        }
+        for key, (value, way_out) in conflicts.items():
+            if value:
+                return (
+                    f"{key} needs gradients that gradient_release frees during backward; "
+                    f"{way_out}, or turn gradient_release off"
+                )
+        return None
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -182,7 +212,7 @@ def _typed(group: GroupConfig, index: int, optimizer: OptimizerConfig) -> GroupC
         raise ValueError(
             f"sets lr in entry {index}; give lr_scale, a factor on the schedule's rate"
         )
-    if shared := group.options.keys() & {"name", "backend"}:
+    if shared := group.options.keys() & {"name", "backend", "gradient_release"}:
         raise ValueError(f"sets {min(shared)} in entry {index}; it belongs under optimizer")
     known = [*GroupConfig.model_fields, *optimizer.options()]
     if unknown := [key for key in group.options if key not in known]:

@@ -1,38 +1,142 @@
-"""What a rule is."""
+"""What a rule is, and what it is given to work with."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
+Options = Mapping[str, Any]
 
-class Rule(Protocol):
-    """An elementwise update. It knows nothing of storage, clipping or devices.
 
-    A rule is hashable, and its fields choose between variants of the maths; each variant becomes
-    a kernel of its own. Numbers that may change between steps go through `coefficients` instead,
-    so that a new rate compiles nothing.
+@dataclass(frozen=True)
+class Moment:
+    """A running average, kept at the optimizer's `state_bits`. It starts at zero."""
+
+    name: str
+    signed: bool = True
+    decay_is_slow: bool = False
+    """Whether it forgets so slowly that rounding errors would pile up; see `is_slow`."""
+    divided_by: str | None = None
+    """The second moment by whose root the rule divides it, if any."""
+
+
+def is_slow(beta: float) -> bool:
+    return beta > 0.96
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """State of another shape than the parameter's. It starts at zero."""
+
+    moments: tuple[Moment, ...]
+    shape: tuple[int, ...]
+    exact: bool = True
+    """Whether to keep it at full precision, whatever `state_bits` is."""
+
+
+class Element(Protocol):
+    """Some elements of one parameter, unpacked to full precision as they are asked for."""
+
+    @property
+    def weight(self) -> Tensor: ...
+
+    @property
+    def grad(self) -> Tensor:
+        """Unscaled and clipped, and negated under `maximize`."""
+
+    def __getitem__(self, moment: str, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Spread:
+    """An input that differs within a parameter.
+
+    Its shape is (parameters, *shape), with size 1 in the last or the last but one dimension if it
+    is the same along that.
+    """
+
+    values: Tensor
+
+
+Input = float | Tensor | Spread
+"""A number for the whole batch, a vector with a number for each parameter, or a `Spread`."""
+
+
+class Batch(Protocol):
+    """Parameters that a rule updates together. Each method that takes a function is one pass.
+
+    The function is a method of the rule. It is called with an `Element` and then the inputs, as
+    tensors. A compiled backend calls it only once, on symbolic values, so it can use only
+    arithmetic, comparisons and the methods in `kernels/cpu/lanes.py`, and nothing in place.
     """
 
     @property
-    def moments(self) -> tuple[str, ...]:
-        """The names of its state tensors. Each has the parameter's shape and starts at zero."""
+    def step(self) -> Tensor:
+        """Each parameter's count of updates, this one included."""
 
-    def coefficients(self, options: Mapping[str, Any], step: Tensor) -> Sequence[Tensor | float]:
-        """The numbers that `update` needs, from a group's options.
+    @property
+    def shape(self) -> torch.Size:
+        """The parameters' shape, for a `shaped` rule."""
 
-        `step` holds each parameter's update count, this update included.
-        """
+    def update(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> None:
+        """Store what `function` returns: the weight, and then the rule's moments. Call it last."""
 
-    def update(
-        self,
-        weight: Tensor,
-        grad: Tensor,
-        moments: Sequence[Tensor],
-        coefficients: Sequence[Tensor],
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        """The next weight and moments.
+    def mean(self, function: Callable[..., Tensor], *inputs: Input) -> Tensor:
+        """The mean of `function` over each parameter."""
 
-        The reference backend calls this on tensors. A compiled backend calls it once, on symbolic
-        values, so it may use only the tensor methods that those have, and nothing in place.
-        """
+    def means(self, function: Callable[..., Tensor], *inputs: Input) -> tuple[Tensor, Tensor]:
+        """Its means over the last dimension, and over the last but one, for a `shaped` rule."""
+
+    def values(self, function: Callable[..., Tensor], *inputs: Input) -> Tensor:
+        """Its every value, as (parameters, *shape), for a `shaped` rule."""
+
+    def read(self, statistics: Statistics) -> list[Tensor]:
+        """Each of their moments, as (parameters, *statistics.shape)."""
+
+    def write(self, statistics: Statistics, *values: Tensor) -> None: ...
+
+
+class Rule(ABC):
+    """An update's maths. It knows nothing of storage, clipping, skipping or devices.
+
+    Subclasses are frozen dataclasses. Their fields choose between variants of the maths, and each
+    variant is compiled on its own. Numbers that may change between steps are inputs instead, so
+    that a new rate compiles nothing.
+    """
+
+    shaped: ClassVar[bool] = False
+    """Whether it works on rows and columns. If so, a batch's parameters have one shape."""
+
+    @property
+    @abstractmethod
+    def moments(self) -> tuple[Moment, ...]:
+        """Its state of the parameter's shape."""
+
+    def statistics(self, shape: torch.Size) -> tuple[Statistics, ...]:
+        """Its other state, for a parameter of this shape."""
+        return ()
+
+    def for_shape(self, shape: torch.Size) -> "Rule":
+        """The rule that a parameter of this shape gets."""
+        return self
+
+    @abstractmethod
+    def apply(self, batch: Batch, options: Options) -> None:
+        """Update the batch, with its group's options."""
+
+
+def ema(average: Tensor, value: Tensor, beta: float) -> Tensor:
+    """One step of an exponential moving average, outside a pass."""
+    return beta * average + (1 - beta) * value
+
+
+def decay_rate(options: Options) -> float:
+    """The share of a weight that decoupled decay takes in one step.
+
+    With `decouple_lr` it follows the schedule but not the peak rate (Loshchilov and Hutter 2019).
+    """
+    rate = options["lr"] / options["max_lr"] if options.get("decouple_lr") else options["lr"]
+    return float(rate * options["weight_decay"])

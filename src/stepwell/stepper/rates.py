@@ -3,7 +3,7 @@
 import torch
 
 from stepwell.errors import TrainingError
-from stepwell.optim.checks import number
+from stepwell.optim.options import number
 
 
 class Rates:

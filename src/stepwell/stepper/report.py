@@ -32,8 +32,13 @@ class StepReport:
 
     @property
     def skipped(self) -> bool:
-        """Whether the update was left out because a gradient was not finite."""
+        """Whether the update was left out, for a spike or for a gradient that was not finite."""
         return self._outcome.skipped
+
+    @property
+    def spike(self) -> bool:
+        """Whether it was for a spike."""
+        return self._outcome.spike
 
     @property
     def loss(self) -> float:
@@ -53,6 +58,7 @@ class StepReport:
             "grad_norm": self.grad_norm,
             "max_grad": self.max_grad,
             "skipped": self.skipped,
+            "spike": self.spike,
             "loss_scale": self.loss_scale,
             "tokens_seen": self.tokens_seen,
             "epoch": self.epoch,

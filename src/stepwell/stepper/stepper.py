@@ -11,14 +11,21 @@ from torch import Tensor, nn
 from stepwell.errors import CheckpointError, RecipeError, TrainingError, warn
 from stepwell.names import named_parameters
 from stepwell.optim.backlog import Backlog
-from stepwell.optim.checks import number
 from stepwell.optim.deferred import Deferred
+from stepwell.optim.gradients import Controls
 from stepwell.optim.named import check_same_parameters, load_named_state_dict, named_state_dict
+from stepwell.optim.options import number
 from stepwell.recipe.building import build_optimizer
 from stepwell.recipe.loading import Source, load_recipe
 from stepwell.recipe.schema import Recipe
 from stepwell.sharding import world_size
-from stepwell.stepper.loss_scale import LossScale
+from stepwell.stepper.features import (
+    CANNOT_ACCUMULATE,
+    accumulate_in_fp32,
+    loss_scale_for,
+    releases_gradients,
+    spike_guard_for,
+)
 from stepwell.stepper.rates import Rates
 from stepwell.stepper.regroup import group_options, regrouped
 from stepwell.stepper.report import StepReport
@@ -66,11 +73,11 @@ class Stepper:
         self._update = update_for(optimizer, recipe.clip)
         self._built = group_options(optimizer)
 
-        params = parameters_of(optimizer)
-        scaled = recipe.loss_scale.enabled
-        if scaled is None:
-            scaled = any(param.dtype == torch.float16 for param in params)
-        self._loss_scale = LossScale(recipe.loss_scale, params[0].device) if scaled else None
+        self._loss_scale = loss_scale_for(optimizer, recipe)
+        self._spikes = spike_guard_for(optimizer, recipe)
+        self._releases = releases_gradients(optimizer, recipe, scaled=self._loss_scale is not None)
+        if recipe.accumulation.fp32:
+            accumulate_in_fp32(optimizer)
 
         self._batches_per_epoch = batches_per_epoch
         self._step_count = self._schedule_step = self._tokens_seen = 0
@@ -141,6 +148,8 @@ class Stepper:
         window = list(batches)
         if not window:
             raise TrainingError("accumulate() got no batches; start the next epoch, or stop")
+        if self._releases and len(window) > 1:
+            raise TrainingError(CANNOT_ACCUMULATE)
         weights = counts("weight", weight, window) if weight else []
         token_counts = counts("tokens", tokens, window) if tokens else weights
         self._window = Window(weights or [1.0] * len(window))
@@ -166,6 +175,11 @@ class Stepper:
         share = 1.0 if self._window is None else self._window.share(reduction)
         if share == 0:
             return  # a mean over no tokens is NaN, and 0 times that would be too
+        if self._releases:  # backward itself will update
+            if self._loss is not None:
+                raise TrainingError(CANNOT_ACCUMULATE)
+            self._rates.check()
+            self._rates.write(self.lr)
         part = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
         scale = self._loss_scale
         (part if scale is None else part * scale.value.to(part.device)).backward()
@@ -185,13 +199,21 @@ class Stepper:
                 "these gradients lack the loss scale; call stepper.backward(loss), "
                 "not loss.backward()"
             )
+        if self._releases and lr is not None:
+            raise TrainingError(
+                "with gradient_release, backward has updated already; edit lr_scale before it"
+            )
         self._rates.check()
         rate = self.lr if lr is None else number("lr", lr)
         scale = None if self._loss_scale is None else self._loss_scale.value
         self._rates.write(rate)
-        reading = self._update(scale)
+        reading = self._update(
+            Controls(scale, None if self._spikes is None else self._spikes.limit)
+        )
         if self._loss_scale is not None:
-            self._loss_scale.update(reading.skip)
+            self._loss_scale.update(overflow=~reading.norm.isfinite())
+        if self._spikes is not None:
+            self._spikes.update(reading.norm)
 
         loss = torch.full_like(reading.norm, math.nan) if self._loss is None else self._loss
         used_scale = torch.ones_like(loss) if scale is None else scale.to(loss)
@@ -227,6 +249,7 @@ class Stepper:
             "skipped_steps": self._skipped_steps,
             "skipped_in_a_row": self._skipped_in_a_row,
             "loss_scale": None if self._loss_scale is None else self._loss_scale.state_dict(),
+            "spikes": None if self._spikes is None else self._spikes.state_dict(),
             "recipe": self.recipe.to_dict(),
             "built_groups": self._built,
             "optimizer": named_state_dict(self.optimizer, self._names()),
@@ -237,6 +260,12 @@ class Stepper:
         if "step_count" not in state or "optimizer" not in state:
             raise CheckpointError(
                 "this is not a Stepper's state; load an optimizer's into stepper.optimizer"
+            )
+        then, now = state["recipe"]["optimizer"]["name"], self.recipe.optimizer.name
+        if then != now and {then, now} != {"adam", "adamw"}:
+            raise CheckpointError(
+                f"the state is that of {then}, and the recipe now asks for {now}; change it back, "
+                "or start a new run from these weights with weights_only=True"
             )
         check_same_parameters(self.optimizer, self._names(), state["optimizer"])
 
@@ -261,6 +290,8 @@ class Stepper:
         self._skipped_in_a_row = state["skipped_in_a_row"]
         if self._loss_scale is not None and state["loss_scale"] is not None:
             self._loss_scale.load_state_dict(state["loss_scale"])
+        if self._spikes is not None and state["spikes"] is not None:
+            self._spikes.load_state_dict(state["spikes"])
         self._backlog = Backlog()
         self.zero_grad()
         self._rates.write(self.lr)
@@ -273,10 +304,10 @@ class Stepper:
 
     def _count_skips(self, *, wait: bool) -> None:
         for outcome, report in self._backlog.take(wait=wait):
+            self._skipped_steps += outcome.skipped
             if (culprit := outcome.culprit) is None:
                 self._skipped_in_a_row = 0
                 continue
-            self._skipped_steps += 1
             if self._loss_scale and self._loss_scale.can_back_off_from(report.loss_scale):
                 continue
             self._skipped_in_a_row += 1

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from stepwell.errors import TrainingError, warn
 from stepwell.optim.base import Optimizer
-from stepwell.optim.gradients import Reading, read_gradients, scale_
+from stepwell.optim.gradients import Controls, Reading, read_gradients, scale_
 from stepwell.recipe.schema import ClipConfig
 
 
 class Update(Protocol):
-    def __call__(self, loss_scale: Tensor | None) -> Reading: ...
+    def __call__(self, controls: Controls) -> Reading: ...
 
 
 def update_for(optimizer: torch.optim.Optimizer, clip: ClipConfig) -> Update:
@@ -36,8 +36,8 @@ class _Folded:
         for group in groups:
             group.update(limits)
 
-    def __call__(self, loss_scale: Tensor | None) -> Reading:
-        return self._optimizer._scaled_step(loss_scale)
+    def __call__(self, controls: Controls) -> Reading:
+        return self._optimizer._controlled_step(controls)
 
 
 class _InTurn:
@@ -52,9 +52,9 @@ class _InTurn:
                 "small updates are lost; use stepwell's optimizer, or fp32 weights",
             )
 
-    def __call__(self, loss_scale: Tensor | None) -> Reading:
+    def __call__(self, controls: Controls) -> Reading:
         with torch.no_grad():
-            reading = read_gradients(parameters_of(self._optimizer), loss_scale)
+            reading = read_gradients(parameters_of(self._optimizer), controls)
             if reading.skip:
                 return reading
             scale_(reading.grads, reading.factor(self._clip.norm))

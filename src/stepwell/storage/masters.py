@@ -1,12 +1,18 @@
 """Master weights: the full-precision value behind a weight that the model sees in 16 bits."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from stepwell.storage.fields import Field
+from stepwell.storage.rounding import Noise, float_bits, top_half
+
+WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+MASTER_BITS = (32, 24, 16)
+HIDDEN_NAMES = ("remainder", "master")
 
 _SIGN = -(2**31)
 _MAGNITUDE = 2**31 - 1
@@ -24,14 +30,22 @@ class WeightFormat(Protocol):
         """The dtype of the master value, and so of the arithmetic."""
 
     @property
-    def hidden(self) -> Mapping[str, torch.dtype]:
-        """The name and dtype of each hidden tensor."""
+    def hidden(self) -> Mapping[str, Field]: ...
+
+    @property
+    def noisy(self) -> bool: ...
 
     def load(self, stored: Sequence[Tensor]) -> Tensor:
         """The master value, from the weight followed by its hidden tensors."""
 
-    def store(self, master: Tensor) -> Sequence[Tensor]:
-        """The weight followed by its hidden tensors."""
+    def store(self, master: Tensor, noise: Noise) -> Sequence[Tensor]:
+        """The weight followed by its hidden tensors. It draws on the noise's stream 0."""
+
+
+def weight_format(dtype: torch.dtype, master_bits: int) -> WeightFormat:
+    if dtype == torch.bfloat16:
+        return SplitMaster(master_bits)
+    return WholeMaster() if dtype == torch.float16 else Plain(dtype)
 
 
 @dataclass(frozen=True)
@@ -39,67 +53,78 @@ class Plain:
     """An fp32 or fp64 weight is its own master."""
 
     dtype: torch.dtype
+    noisy = False
 
     @property
-    def hidden(self) -> Mapping[str, torch.dtype]:
+    def hidden(self) -> Mapping[str, Field]:
         return {}
 
     def load(self, stored: Sequence[Tensor]) -> Tensor:
         return stored[0]
 
-    def store(self, master: Tensor) -> Sequence[Tensor]:
+    def store(self, master: Tensor, noise: Noise) -> Sequence[Tensor]:
         return [master]
 
 
 @dataclass(frozen=True)
 class SplitMaster:
-    """bf16 is the top half of an fp32, so the signed 16-bit remainder makes it exact.
+    """bf16 is the top half of an fp32, so a signed remainder holds the next 16, 8 or no bits.
 
-    The weight is the nearest bf16, with ties away from zero: ties to even would need one more
-    remainder than 16 bits hold.
+    Bits past those are rounded stochastically. With a remainder, the weight is the nearest bf16,
+    ties away from zero: ties to even would need one more remainder than the bits hold.
     """
 
-    dtype: torch.dtype = torch.float32
+    bits: int = 32
+    dtype = torch.float32
 
     @property
-    def hidden(self) -> Mapping[str, torch.dtype]:
-        return {"remainder": torch.int16}
+    def hidden(self) -> Mapping[str, Field]:
+        dtype = torch.int16 if self.bits == 32 else torch.int8
+        return {"remainder": Field(dtype)} if self.bits > 16 else {}
+
+    @property
+    def noisy(self) -> bool:
+        return self.bits < 32
 
     def load(self, stored: Sequence[Tensor]) -> Tensor:
-        weight, remainder = stored
-        bits = weight.to(torch.float32).view(torch.int32)
+        weight = stored[0].to(torch.float32)
+        if not self.hidden:
+            return weight
+        bits, remainder = weight.view(torch.int32), stored[1].to(torch.int32) << (32 - self.bits)
         # A stale negative remainder under a zeroed weight would otherwise wrap around to NaN.
-        magnitude = ((bits & _MAGNITUDE) + remainder.to(torch.int32)).clamp(min=0)
+        magnitude = ((bits & _MAGNITUDE) + remainder).clamp(min=0)
         return (magnitude | (bits & _SIGN)).view(torch.float32)
 
-    def store(self, master: Tensor) -> Sequence[Tensor]:
-        # Rounding a NaN whose payload is all ones would carry into the sign and leave a zero.
-        bits = master.where(master == master, math.nan).view(torch.int32)
-        top = (bits + 0x8000) >> 16
-        return [top.to(torch.int16).view(torch.bfloat16), bits.to(torch.int16)]
+    def store(self, master: Tensor, noise: Noise) -> Sequence[Tensor]:
+        bits, dropped = float_bits(master), 32 - self.bits
+        if dropped:
+            bits = bits + noise(0, dropped)
+        if not self.hidden:
+            return [top_half(bits)]
+        return [top_half(bits + 0x8000), (bits >> dropped).to(self.hidden["remainder"].dtype)]
+
+
+def resized_remainder(remainder: Tensor, dtype: torch.dtype) -> Tensor:
+    """A remainder of another width, for the same weight."""
+    if dtype == torch.int16:
+        return remainder.to(dtype) << 8
+    return ((remainder.to(torch.int32) + 128) >> 8).clamp(max=127).to(dtype)
 
 
 @dataclass(frozen=True)
 class WholeMaster:
     """fp16 has a narrower exponent than fp32, so its master is kept whole."""
 
-    dtype: torch.dtype = torch.float32
+    dtype = torch.float32
+    noisy = False
 
     @property
-    def hidden(self) -> Mapping[str, torch.dtype]:
-        return {"master": torch.float32}
+    def hidden(self) -> Mapping[str, Field]:
+        return {"master": Field(torch.float32)}
 
     def load(self, stored: Sequence[Tensor]) -> Tensor:
         weight, master = stored[0].to(torch.float32), stored[1]
         return master.where(master.to(torch.float16).to(torch.float32) == weight, weight)
 
-    def store(self, master: Tensor) -> Sequence[Tensor]:
+    def store(self, master: Tensor, noise: Noise) -> Sequence[Tensor]:
         return [master.to(torch.float16), master]
-
-
-WEIGHT_FORMATS: Mapping[torch.dtype, WeightFormat] = {
-    torch.float64: Plain(torch.float64),
-    torch.float32: Plain(torch.float32),
-    torch.bfloat16: SplitMaster(),
-    torch.float16: WholeMaster(),
-}

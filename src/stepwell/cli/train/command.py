@@ -55,6 +55,11 @@ def train(
 ) -> None:
     """Train a causal language model. Run it again to resume, after any kill."""
     chosen = choose_recipe(recipe, overrides or [], steps, pretrained=model is not None)
+    if chosen.optimizer.gradient_release and accumulate > 1:
+        raise StepwellError(
+            "gradient_release updates during each backward, so it cannot accumulate; "
+            "leave out --accumulate, or turn gradient_release off"
+        )
     for note in chosen.notes:
         say(f"note: {note}")
     documents = builtin_documents() if data is None else read_documents(data, text_field)

@@ -30,6 +30,8 @@ ELEMENTS: dict[torch.dtype, Any] = {
     torch.int64: ir.IntType(64),
     torch.int32: ir.IntType(32),
     torch.int16: ir.IntType(16),
+    torch.int8: ir.IntType(8),
+    torch.uint8: ir.IntType(8),
     torch.bool: ir.IntType(1),
 }
 
@@ -88,11 +90,22 @@ class Lanes:
     def __or__(self, other: Operand) -> Lanes:
         return self._binary(Builder.or_, other)
 
+    def __xor__(self, other: Operand) -> Lanes:
+        return self._binary(Builder.xor, other)
+
     def __lshift__(self, other: Operand) -> Lanes:
         return self._binary(Builder.shl, other)
 
     def __rshift__(self, other: Operand) -> Lanes:
         return self._binary(Builder.ashr, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: float) -> Lanes:
+        return self._lift(other) - self
+
+    def __rtruediv__(self, other: float) -> Lanes:
+        return self._lift(other) / self
 
     def __neg__(self) -> Lanes:
         return self * -1
@@ -106,11 +119,29 @@ class Lanes:
     def __gt__(self, other: Operand) -> Lanes:
         return self._compare(">", other)
 
+    def __le__(self, other: Operand) -> Lanes:
+        return self._compare("<=", other)
+
+    def __ge__(self, other: Operand) -> Lanes:
+        return self._compare(">=", other)
+
     def where(self, condition: Lanes, other: Operand) -> Lanes:
         return self._new(self.builder.select(condition.value, self.value, self._lift(other).value))
 
     def sqrt(self) -> Lanes:
         return self._unary("sqrt")
+
+    def rsqrt(self) -> Lanes:
+        return 1 / self.sqrt()
+
+    def reciprocal(self) -> Lanes:
+        return 1 / self
+
+    def square(self) -> Lanes:
+        return self * self
+
+    def sign(self) -> Lanes:
+        return self._lift(1).where(self > 0, self._lift(-1).where(self < 0, 0))
 
     def abs(self) -> Lanes:
         return self._unary("fabs")
@@ -123,8 +154,16 @@ class Lanes:
         larger = self.clamp(min=other)
         return larger.where(other == other, other) if self._is_float else larger
 
+    def minimum(self, other: Lanes) -> Lanes:
+        return -(-self).maximum(-other)
+
+    def amax(self, dim: int = -1, keepdim: bool = True) -> Lanes:
+        """The largest lane, as a single one that broadcasts."""
+        return self.reduce(Lanes.maximum)
+
     def view(self, dtype: torch.dtype) -> Lanes:
-        return self._new(self.builder.bitcast(self.value, self._vector(dtype)), dtype)
+        vector = ir.VectorType(ELEMENTS[dtype], self.width * self.dtype.itemsize // dtype.itemsize)
+        return self._new(self.builder.bitcast(self.value, vector), dtype)
 
     def to(self, dtype: torch.dtype) -> Lanes:
         if dtype == self.dtype:
@@ -141,7 +180,8 @@ class Lanes:
         if dtype.is_floating_point:
             convert = builder.fpext if wider else builder.fptrunc
         else:
-            convert = builder.sext if wider else builder.trunc
+            extend = builder.sext if self.dtype.is_signed else builder.zext
+            convert = extend if wider else builder.trunc
         return self._new(convert(self.value, self._vector(dtype)), dtype)
 
     def plus_square(self, other: Lanes) -> Lanes:
@@ -186,14 +226,21 @@ class Lanes:
             return self._new(self.value.type([other] * self.width))
         if other.dtype != self.dtype:
             raise TypeError(f"a kernel cannot mix {self.dtype} and {other.dtype}; use .to()")
-        return other
+        return other._broadcast(self.width)
+
+    def _broadcast(self, width: int) -> Lanes:
+        if self.width >= width:
+            return self
+        scalar = self.builder.extract_element(self.value, ir.IntType(32)(0))
+        return Lanes.splat(self.builder, scalar, self.dtype, width)
 
     def _unary(self, name: str) -> Lanes:
         vector = self.value.type
         return self._new(call(self.builder, f"llvm.{name}.{mangled(vector)}", vector, self.value))
 
     def _binary(self, instruction: Callable[..., Any], other: Operand) -> Lanes:
-        return self._new(instruction(self.builder, self.value, self._lift(other).value))
+        other = self._lift(other)
+        return self._new(instruction(self.builder, self._broadcast(other.width).value, other.value))
 
     def _compare(self, operator: str, other: Operand) -> Lanes:
         builder = self.builder

@@ -1,4 +1,4 @@
-"""Vector loops over raw memory."""
+"""Vector loops and tables over raw memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,64 +9,136 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from stepwell.kernels.cpu.lanes import ELEMENTS, Lanes, call, mangled
+from stepwell.storage.fields import BLOCK, Field
 
-WIDTH = 32
-"""Elements per turn of a loop: a cache line of bf16. It is the same on every processor, because
-it fixes the order in which a norm is summed."""
+I32, I64 = ir.IntType(32), ir.IntType(64)
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+@dataclass(frozen=True)
+class Table:
+    builder: Any
+    address: Any
+    dtype: torch.dtype
+    columns: int = 1
+
+    def cells(self, row: Any) -> list[Any]:
+        builder = self.builder
+        base = builder.inttoptr(self.address, ELEMENTS[self.dtype].as_pointer())
+        first = builder.gep(base, [builder.mul(row, I64(self.columns))])
+        return [builder.gep(first, [I64(column)]) for column in range(self.columns)]
+
+    def read(self, row: Any) -> list[Any]:
+        return [self.builder.load(cell) for cell in self.cells(row)]
+
+    def read_lanes(self, row: Any) -> list[Lanes]:
+        return [Lanes.splat(self.builder, value, self.dtype, BLOCK) for value in self.read(row)]
+
+    def write(self, row: Any, *values: Lanes) -> None:
+        """Store the first lane of each."""
+        for value, cell in zip(values, self.cells(row), strict=True):
+            self.builder.store(
+                self.builder.extract_element(value.to(self.dtype).value, I64(0)), cell
+            )
 
 
 @dataclass(frozen=True)
 class Window:
-    """The `WIDTH` elements from `index` on, or as many as `mask` allows at a tensor's end."""
+    """One block of a matrix of `width` columns. At a row's end, only `left` elements are there.
+
+    A block is the same on every processor, so sums are always taken in the same order.
+    """
 
     builder: Any
-    index: Any
-    mask: Lanes | None = None
+    width: Any
+    row: Any
+    column: Any
+    left: Any = None
 
-    def load(self, address: Any, dtype: torch.dtype) -> Lanes:
+    @property
+    def index(self) -> Lanes:
+        """Each element's place in the matrix, wrapped to 32 bits."""
+        return self._lane(BLOCK) + self._splat(self._offset(1), BLOCK)
+
+    def load(self, address: Any, field: Field) -> Lanes:
         """Lanes past the end read as zero."""
-        builder, vector = self.builder, ir.VectorType(ELEMENTS[dtype], WIDTH)
-        pointer = self._pointer(address, dtype)
-        if self.mask is None:
-            return Lanes(builder, builder.load(pointer, align=1), dtype)
+        builder, (pointer, vector) = self.builder, self._pointer(address, field)
+        if (mask := self._mask(field.per)) is None:
+            return Lanes(builder, builder.load(pointer, align=1), field.dtype)
         name = f"llvm.masked.load.{mangled(vector)}.p0"
-        value = call(builder, name, vector, pointer, _I32(1), self.mask.value, vector(None))
-        return Lanes(builder, value, dtype)
+        value = call(builder, name, vector, pointer, I32(1), mask.value, vector(None))
+        return Lanes(builder, value, field.dtype)
 
     def store(self, address: Any, lanes: Lanes) -> None:
-        pointer = self._pointer(address, lanes.dtype)
-        if self.mask is None:
+        field = Field(lanes.dtype, BLOCK // lanes.width)
+        pointer, vector = self._pointer(address, field)
+        if (mask := self._mask(field.per)) is None:
             self.builder.store(lanes.value, pointer, align=1)
         else:
-            name = f"llvm.masked.store.{mangled(lanes.value.type)}.p0"
-            call(self.builder, name, ir.VoidType(), lanes.value, pointer, _I32(1), self.mask.value)
+            name = f"llvm.masked.store.{mangled(vector)}.p0"
+            call(self.builder, name, ir.VoidType(), lanes.value, pointer, I32(1), mask.value)
 
-    def _pointer(self, address: Any, dtype: torch.dtype) -> Any:
-        builder, element = self.builder, ELEMENTS[dtype]
-        first = builder.gep(builder.inttoptr(address, element.as_pointer()), [self.index])
-        return builder.bitcast(first, ir.VectorType(element, WIDTH).as_pointer())
+    def padded(self, lanes: Lanes) -> Lanes:
+        """`lanes`, with zeros past the end."""
+        return lanes if (mask := self._mask(1)) is None else lanes.where(mask, 0)
+
+    def _offset(self, per: int) -> Any:
+        builder = self.builder
+        stride = builder.udiv(builder.add(self.width, I64(per - 1)), I64(per))
+        return builder.add(builder.mul(self.row, stride), builder.udiv(self.column, I64(per)))
+
+    def _pointer(self, address: Any, field: Field) -> tuple[Any, Any]:
+        builder, element = self.builder, ELEMENTS[field.dtype]
+        vector = ir.VectorType(element, BLOCK // field.per)
+        first = builder.gep(
+            builder.inttoptr(address, element.as_pointer()), [self._offset(field.per)]
+        )
+        return builder.bitcast(first, vector.as_pointer()), vector
+
+    def _mask(self, per: int) -> Lanes | None:
+        if self.left is None or per == BLOCK:
+            return None
+        return self._lane(BLOCK // per) * per < self._splat(self.left, BLOCK // per)
+
+    def _lane(self, count: int) -> Lanes:
+        return Lanes(self.builder, ir.VectorType(I32, count)(list(range(count))), torch.int32)
+
+    def _splat(self, value: Any, count: int) -> Lanes:
+        return Lanes.splat(self.builder, self.builder.trunc(value, I32), torch.int32, count)
 
 
-def sweep(
-    builder: Any, start: Any, stop: Any, body: Callable[[Window], None], streams: int = 1
-) -> None:
-    """Emit `body` for each window from element `start` up to `stop`.
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of work: rows `top` to `bottom` of a tensor, from column `start` to `stop`."""
 
-    With several `streams`, that many stretches are walked abreast: a core reads faster from a few
-    places at once than from one.
-    """
-    turns = builder.udiv(builder.sub(stop, start), _I64(WIDTH * streams))
-    stretch = builder.mul(turns, _I64(WIDTH))
-    with cgutils.for_range_slice(builder, start, builder.add(start, stretch), _I64(WIDTH)) as turn:
-        for stream in range(streams):
-            body(Window(builder, builder.add(turn[0], builder.mul(stretch, _I64(stream)))))
-    rest = builder.add(start, builder.mul(stretch, _I64(streams)))
-    with cgutils.for_range_slice(builder, rest, stop, _I64(WIDTH)) as (index, _):
-        lane = Lanes(builder, ir.VectorType(_I32, WIDTH)(list(range(WIDTH))), torch.int32)
-        left = builder.trunc(builder.sub(stop, index), _I32)
-        body(Window(builder, index, lane < Lanes.splat(builder, left, torch.int32, WIDTH)))
+    builder: Any
+    tensor: Any
+    width: Any
+    top: Any
+    bottom: Any
+    start: Any
+    stop: Any
+
+    def each_row(self, body: Callable[[Any], None]) -> None:
+        with cgutils.for_range_slice(self.builder, self.top, self.bottom, I64(1)) as (row, _):
+            body(row)
+
+    def sweep(self, row: Any, body: Callable[[Window], None], streams: int = 1) -> None:
+        """Emit `body` for each block of a row.
+
+        With several `streams`, that many stretches are walked abreast: a core reads faster from a
+        few places at once than from one.
+        """
+        builder, start, stop = self.builder, self.start, self.stop
+        turns = builder.udiv(builder.sub(stop, start), I64(BLOCK * streams))
+        stretch = builder.mul(turns, I64(BLOCK))
+        end = builder.add(start, stretch)
+        with cgutils.for_range_slice(builder, start, end, I64(BLOCK)) as (first, _):
+            for stream in range(streams):
+                column = builder.add(first, builder.mul(stretch, I64(stream)))
+                body(Window(builder, self.width, row, column))
+        rest = builder.add(start, builder.mul(stretch, I64(streams)))
+        with cgutils.for_range_slice(builder, rest, stop, I64(BLOCK)) as (column, _):
+            body(Window(builder, self.width, row, column, builder.sub(stop, column)))
 
 
 class Accumulator:
@@ -74,7 +146,7 @@ class Accumulator:
 
     def __init__(self, builder: Any, dtype: torch.dtype) -> None:
         self._builder, self._dtype = builder, dtype
-        vector = ir.VectorType(ELEMENTS[dtype], WIDTH)
+        vector = ir.VectorType(ELEMENTS[dtype], BLOCK)
         self._slot = cgutils.alloca_once_value(builder, vector(None))
 
     @property

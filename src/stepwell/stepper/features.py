@@ -1,0 +1,56 @@
+"""A Stepper's optional parts: which of them a recipe turns on, and which cannot go together."""
+
+import torch
+
+from stepwell.errors import TrainingError
+from stepwell.optim.base import Optimizer
+from stepwell.recipe.schema import Recipe
+from stepwell.stepper.loss_scale import LossScale
+from stepwell.stepper.spikes import SpikeGuard
+from stepwell.stepper.updates import parameters_of
+
+CANNOT_ACCUMULATE = (
+    "gradient_release updates during each backward, so it cannot accumulate; use one micro-batch "
+    "a step, or turn gradient_release off"
+)
+
+
+def loss_scale_for(optimizer: torch.optim.Optimizer, recipe: Recipe) -> LossScale | None:
+    params, enabled = parameters_of(optimizer), recipe.loss_scale.enabled
+    if enabled is None:
+        enabled = any(param.dtype == torch.float16 for param in params)
+    return LossScale(recipe.loss_scale, params[0].device) if enabled else None
+
+
+def spike_guard_for(optimizer: torch.optim.Optimizer, recipe: Recipe) -> SpikeGuard | None:
+    if (sigmas := recipe.skip.spike_sigmas) is None:
+        return None
+    return SpikeGuard(sigmas, recipe.skip.spike_window, parameters_of(optimizer)[0].device)
+
+
+def releases_gradients(optimizer: torch.optim.Optimizer, recipe: Recipe, *, scaled: bool) -> bool:
+    """Whether backward does the update. If so, nothing may need all the gradients first."""
+    if not optimizer.param_groups[0].get("gradient_release"):
+        return False
+    if scaled:
+        raise TrainingError(
+            "gradient_release cannot undo the updates before an overflow, so it cannot go with "
+            "loss scaling; use bf16 weights, or set loss_scale.enabled to false"
+        )
+    if problem := recipe.why_no_release():
+        raise TrainingError(problem)
+    return True
+
+
+def accumulate_in_fp32(optimizer: torch.optim.Optimizer) -> None:
+    """Autograd then widens each 16-bit gradient as it arrives, and adds in fp32."""
+    narrow = [param for param in parameters_of(optimizer) if param.element_size() == 2]
+    if narrow and not isinstance(optimizer, Optimizer):
+        raise TrainingError(
+            f"{type(optimizer).__name__} cannot take fp32 gradients for 16-bit weights; "
+            "use stepwell's optimizer, or turn accumulation.fp32 off"
+        )
+    for param in narrow:
+        grad, param.grad = param.grad, None
+        param.grad_dtype = torch.float32
+        param.grad = None if grad is None else grad.float()
