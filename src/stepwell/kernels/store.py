@@ -10,7 +10,7 @@ from torch import Tensor
 from stepwell.rules.base import Moment
 from stepwell.storage.codecs import BFloat16, Codec, Companded, Logarithmic, Whole
 from stepwell.storage.fields import Field, as_matrix, from_blocks, to_blocks
-from stepwell.storage.rounding import Noise
+from stepwell.storage.rounding import Noise, nearest
 
 SMALL = 4096
 """Tensors of fewer elements keep full precision: they cost little, and are often sensitive."""
@@ -50,29 +50,23 @@ class Store:
         return stored
 
     def unpack(self, stored: Mapping[str, Tensor], shape: Sequence[int]) -> list[Tensor]:
-        """Every moment of `shape` from whole fields. Both have a leading dimension for a batch."""
-        if self.bits > 8:
-            return [stored[moment.name].to(self.dtype) for moment in self.moments]
+        """Every moment of `shape`, from whole fields."""
         rows, columns = as_matrix(shape)
         blocks = {
-            name: to_blocks(stored[name].reshape(len(stored[name]), rows, -1), field.per)
+            name: to_blocks(stored[name].reshape(rows, -(-columns // field.per)), field.per)
             for name, field in self.fields.items()
         }
         values = (self.load(moment.name, blocks) for moment in self.moments)
-        return [from_blocks(value, columns).reshape(-1, *shape) for value in values]
+        return [from_blocks(value, columns).reshape(shape) for value in values]
 
-    def pack(self, values: Sequence[Tensor], noise: Noise) -> dict[str, Tensor]:
-        """The inverse of `unpack`. The noise has the shape of the blocks."""
-        if self.bits == 32:
-            return self.store(values, noise)
-        count, *shape = values[0].shape
+    def pack(self, values: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The inverse of `unpack`, rounding to the nearest."""
+        shape = values[0].shape
         rows, columns = as_matrix(shape)
-        matrices = [value.reshape(count, rows, columns).contiguous() for value in values]
-        stored = self.store([to_blocks(matrix) for matrix in matrices], noise)
+        blocks = [to_blocks(value.reshape(rows, columns).contiguous()) for value in values]
+        stored = self.store(blocks, nearest)
         return {
-            name: from_blocks(stored[name], -(-columns // field.per)).reshape(
-                -1, *field.shape(shape)
-            )
+            name: from_blocks(stored[name], -(-columns // field.per)).reshape(field.shape(shape))
             for name, field in self.fields.items()
         }
 

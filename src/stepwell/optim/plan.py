@@ -21,7 +21,7 @@ from stepwell.optim.gradients import Controls, Meter, Reading
 from stepwell.optim.state import Demand, Layout
 from stepwell.rules.base import Options
 
-_SHAPED_ELEMENTS = 2**22
+_SHAPED_ELEMENTS = 2**23
 """A shaped rule may need temporaries the size of its batch, so that is bounded."""
 
 

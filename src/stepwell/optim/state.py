@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from math import prod
 from typing import Any
 
 import torch
@@ -12,10 +10,9 @@ from torch import Tensor
 from stepwell.kernels.program import Program
 from stepwell.kernels.store import SMALL, Store
 from stepwell.optim.checks import check_memory
-from stepwell.rules.base import Rule, Statistics
+from stepwell.rules.base import Moment, Rule
 from stepwell.storage.fields import Field
 from stepwell.storage.masters import resized_remainder
-from stepwell.storage.rounding import nearest
 
 State = dict[str, Any]
 
@@ -39,11 +36,19 @@ class Demand:
             rule,
             param.dtype,
             grad_dtype or param.dtype,
-            self.state_bits if param.numel() >= SMALL and rule.moments else 32,
+            self._bits(param.shape) if rule.moments else 32,
             self.master_bits if param.dtype == torch.bfloat16 else 32,
             self.clamp,
         )
-        return Layout(program, param.shape, self.state_bits)
+        if (sketch := rule.sketch(param.shape)) is None:
+            return Layout(program, param.shape)
+        (rule, shape), dtype = sketch, program.weights.dtype
+        return Layout(
+            program, param.shape, Layout(Program(rule, dtype, dtype, self._bits(shape)), shape)
+        )
+
+    def _bits(self, shape: torch.Size) -> int:
+        return self.state_bits if shape.numel() >= SMALL else 32
 
 
 @dataclass(frozen=True)
@@ -52,18 +57,12 @@ class Layout:
 
     program: Program
     shape: torch.Size
-    state_bits: int
+    sketch: "Layout | None" = None
 
-    @cached_property
-    def statistics(self) -> Mapping[Statistics, Store]:
-        return {
-            kept: Store(
-                kept.moments,
-                32 if kept.exact or prod(kept.shape) < SMALL else self.state_bits,
-                self.program.weights.dtype,
-            )
-            for kept in self.program.rule.statistics(self.shape)
-        }
+    @property
+    def names(self) -> list[str]:
+        """Those of all its tensors but the count, beginning with `program.state`."""
+        return [name for name, _, _ in self._fields()]
 
     @property
     def moment_names(self) -> list[str]:
@@ -119,8 +118,10 @@ class Layout:
         return tensors
 
     def _stores(self) -> list[tuple[Store, tuple[int, ...]]]:
-        others = [(store, kept.shape) for kept, store in self.statistics.items()]
-        return [(self.program.moments, tuple(self.shape)), *others]
+        stores = [(self.program.moments, tuple(self.shape))]
+        for name, shape in self.program.rule.statistics(self.shape).items():
+            stores.append((Store((Moment(name),), 32, self.program.weights.dtype), shape))
+        return stores + (self.sketch._stores() if self.sketch else [])
 
     def _fields(self) -> Iterator[tuple[str, Field, tuple[int, ...]]]:
         for name, field in self.program.weights.hidden.items():
@@ -147,6 +148,5 @@ def _converted(
     tensors = {name: state[name] for name in found.fields}
     if found.bits == store.bits or (found.bits > 8 and store.bits == 32):
         return tensors
-    values = found.unpack({name: t.detach().to(device)[None] for name, t in tensors.items()}, shape)
-    packed = replace(found, bits=store.bits).pack(values, nearest)
-    return {name: tensor[0] for name, tensor in packed.items()}
+    values = found.unpack({name: t.detach().to(device) for name, t in tensors.items()}, shape)
+    return replace(found, bits=store.bits).pack(values)

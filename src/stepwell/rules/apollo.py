@@ -6,13 +6,13 @@ growth act before bias correction; and decay follows the update.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from stepwell.rules.adam import AdamRule
+from stepwell.rules.adam import AdamRule, next_square
 from stepwell.rules.base import (
     Batch,
     Element,
@@ -20,9 +20,7 @@ from stepwell.rules.base import (
     Options,
     Rule,
     Spread,
-    Statistics,
     decay_rate,
-    ema,
 )
 
 _GROWTH = 1.01
@@ -41,6 +39,28 @@ class ApolloFallbackRule(AdamRule):
 
 
 @dataclass(frozen=True)
+class SketchRule(AdamRule):
+    """Replaces a sketch with Adam's direction for it, before bias correction."""
+
+    shaped = True
+
+    def apply(self, batch: Batch, options: Options) -> None:
+        beta1, beta2 = options["betas"]
+        batch.update(self._update, options["eps"], beta1, 1 - beta1, beta2, 1 - beta2)
+
+    def column_squares(self, batch: Batch) -> Tensor:
+        return batch.means(self._square)[1] * batch.shape[0]
+
+    def _square(self, e: Element) -> Tensor:
+        return e.weight.square()
+
+    def _update(self, e: Element, *numbers: Tensor) -> Sequence[Tensor]:
+        eps, beta1, gain1, beta2, gain2 = numbers
+        mean, square = beta1 * e["exp_avg"] + gain1 * e.grad, next_square(e, e.grad, beta2, gain2)
+        return mean / (square.sqrt() + eps), mean, square
+
+
+@dataclass(frozen=True)
 class ApolloRule(Rule):
     shaped = True
     fallback: ApolloFallbackRule
@@ -55,51 +75,52 @@ class ApolloRule(Rule):
     def for_shape(self, shape: torch.Size) -> Rule:
         return self if len(shape) == 2 and shape.numel() else self.fallback
 
-    def statistics(self, shape: torch.Size) -> tuple[Statistics, ...]:
-        channels, width = shape if self._rows_are_channels(shape) else shape[::-1]
-        rank = min(self.rank, *shape) if self.svd else self.rank
-        return (
-            Statistics(self.fallback.moments, (rank, channels), exact=False),
-            Statistics((Moment("update_norm"),), ()),
-            *([Statistics((Moment("projection"),), (rank, width))] if self.svd else []),
-        )
+    def statistics(self, shape: torch.Size) -> Mapping[str, tuple[int, ...]]:
+        projection = {"projection": self._projection_shape(shape)} if self.svd else {}
+        return {"update_norm": (), **projection}
+
+    def sketch(self, shape: torch.Size) -> tuple[SketchRule, torch.Size]:
+        """It has a column for each channel."""
+        rank, width = self._projection_shape(shape)
+        return SketchRule(self.fallback.slow), torch.Size([rank, shape.numel() // width])
 
     def apply(self, batch: Batch, options: Options) -> None:
-        kept_moments, kept_norm, *_ = self.statistics(batch.shape)
-        by_row = self._rows_are_channels(batch.shape)
-        grad = batch.values(self._gradient)
-        channels = grad.mT if by_row else grad  # each column is a channel
-        sketch = self._projection(batch, grad, options) @ channels
-
-        beta1, beta2 = options["betas"]
-        mean, square = batch.read(kept_moments)
-        mean, square = ema(mean, sketch, beta1), ema(square, sketch.square(), beta2)
-        batch.write(kept_moments, mean, square)
-        over = (1,) if options["scale_type"] == "channel" else (1, 2)
-        scaled = mean / (square.sqrt() + options["eps"])
-        scales = _norm(scaled, over) / (_norm(sketch, over) + _TINY)
+        by_row, (adam, _) = self._rows_are_channels(batch.shape), self.sketch(batch.shape)
+        projection = self._projection(batch, options)
+        # A random sketch is only an estimate. At a low rank, casting costs more than it saves.
+        rough = not self.svd and self.rank >= 32
+        sketch = batch.sketch(batch.product(projection, transposed=by_row, rough=rough))
+        before = adam.column_squares(sketch)
+        adam.apply(sketch, options)
+        after = adam.column_squares(sketch)
+        if options["scale_type"] == "tensor":
+            before, after = before.sum(1, keepdim=True), after.sum(1, keepdim=True)
+            squares = batch.mean(self._square)[:, None].to(before) * batch.shape.numel()
+        else:
+            squares = batch.means(self._square)[not by_row] * batch.shape[by_row]
+        scales = after.sqrt() / (before.sqrt() + _TINY)
 
         gain = math.sqrt(options["scale"])
-        early_gain, late_gain = (gain, 1.0) if options["scale_front"] else (1.0, gain)
-        lengths = _norm(grad, (2,)).mT if by_row else _norm(grad, (1,))
-        norm = early_gain * _norm(scales * lengths, (1, 2)).flatten()
-        (previous,) = batch.read(kept_norm)
-        limiter = torch.ones_like(norm)
+        norm = (scales.square() * squares).sum(1).sqrt() * (gain if options["scale_front"] else 1)
+        previous, limiter = batch.read("update_norm"), torch.ones_like(norm)
         if not options["disable_nl"]:
             # From a norm of 0, as on the first step, no growth could ever lead anywhere.
             growth = (norm / (previous + _TINY) / _GROWTH).where(previous > 0, 1.0)
             limiter = 1 / growth.clamp(min=1)
-        batch.write(kept_norm, norm * limiter)
+        batch.write("update_norm", norm * limiter)
 
-        decay = 1 - decay_rate(options)
-        step_size = options["lr"] * early_gain * late_gain * limiter.to(batch.step)
+        step_size = options["lr"] * gain * limiter.to(batch.step)
         if options["correct_bias"]:
-            step_size *= (1 - beta2**batch.step).sqrt() / (1 - beta1**batch.step)
-        scales = scales.expand_as(lengths)
-        batch.update(self._update, decay, step_size, Spread(scales.mT if by_row else scales))
+            first, second = (1 - beta**batch.step for beta in options["betas"])
+            step_size *= second.sqrt() / first
+        spread = Spread(scales.expand(-1, sketch.shape[1]).unsqueeze(2 if by_row else 1))
+        batch.update(self._update, 1 - decay_rate(options), step_size, spread)
 
     def _gradient(self, e: Element) -> Tensor:
         return e.grad
+
+    def _square(self, e: Element) -> Tensor:
+        return e.grad.square()
 
     def _update(self, e: Element, decay: Tensor, lr: Tensor, scale: Tensor) -> Sequence[Tensor]:
         return (decay * (e.weight - lr * (scale * e.grad)),)
@@ -109,23 +130,27 @@ class ApolloRule(Rule):
         tall = shape[0] >= shape[1]
         return {"std": tall, "reverse_std": not tall, "right": True, "left": False}[self.proj_type]
 
-    def _projection(self, batch: Batch, grad: Tensor, options: Options) -> Tensor:
-        """Each parameter's (rank, width) matrix. Whether one is due makes the host wait."""
+    def _projection_shape(self, shape: torch.Size) -> tuple[int, int]:
+        rank = min(self.rank, *shape) if self.svd else self.rank
+        return rank, shape[self._rows_are_channels(shape)]
+
+    def _projection(self, batch: Batch, options: Options) -> Tensor:
+        """A matrix for each parameter, or one for all. Whether one is due makes the host wait."""
         by_row, gap = self._rows_are_channels(batch.shape), options["update_proj_gap"]
+        size = self._projection_shape(batch.shape)
         updates = [int(step) - 1 for step in batch.step.tolist()]
         if not self.svd:
-            size = self.rank, batch.shape[by_row]
             periods = [update // gap for update in updates]
             drawn = {period: _gaussian(size, options["seed"], period) for period in set(periods)}
-            return torch.stack([drawn[period] for period in periods]).to(grad)
-        kept = self.statistics(batch.shape)[2]
-        (projection,) = batch.read(kept)
-        for index, update in enumerate(updates):
-            if update % gap == 0 or not projection[index].any():
-                # A step that will be skipped must not fail here.
-                left, _, right = torch.linalg.svd(grad[index].nan_to_num(0, 0, 0), False)
-                projection[index] = (right if by_row else left.mT)[: kept.shape[0]]
-        batch.write(kept, projection)
+            return torch.stack([drawn[p] for p in (drawn if len(drawn) == 1 else periods)])
+        projection = batch.read("projection")
+        unset = (~projection.flatten(1).any(1)).tolist()
+        if due := [i for i, update in enumerate(updates) if update % gap == 0 or unset[i]]:
+            grads = batch.values(self._gradient).nan_to_num(0, 0, 0)  # a skipped step must not fail
+            for index in due:
+                left, _, right = torch.linalg.svd(grads[index], full_matrices=False)
+                projection[index] = (right if by_row else left.mT)[: size[0]]
+            batch.write("projection", projection)
         return projection
 
 
@@ -133,8 +158,3 @@ def _gaussian(size: tuple[int, int], seed: int, period: int) -> Tensor:
     """N(0, 1 / rank). It is drawn on the CPU, to be the same on every device."""
     generator = torch.Generator().manual_seed((seed * 1_000_003 + period) % 2**32)
     return torch.randn(size, generator=generator, device="cpu") / math.sqrt(size[0])
-
-
-def _norm(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """torch's vector_norm is several times slower over any but the last dimension."""
-    return tensor.square().sum(dims, keepdim=True).sqrt()

@@ -27,16 +27,6 @@ def is_slow(beta: float) -> bool:
     return beta > 0.96
 
 
-@dataclass(frozen=True)
-class Statistics:
-    """State of another shape than the parameter's. It starts at zero."""
-
-    moments: tuple[Moment, ...]
-    shape: tuple[int, ...]
-    exact: bool = True
-    """Whether to keep it at full precision, whatever `state_bits` is."""
-
-
 class Element(Protocol):
     """Some elements of one parameter, unpacked to full precision as they are asked for."""
 
@@ -93,10 +83,19 @@ class Batch(Protocol):
     def values(self, function: Callable[..., Tensor], *inputs: Input) -> Tensor:
         """Its every value, as (parameters, *shape), for a `shaped` rule."""
 
-    def read(self, statistics: Statistics) -> list[Tensor]:
-        """Each of their moments, as (parameters, *statistics.shape)."""
+    def product(self, matrices: Tensor, *, transposed: bool, rough: bool) -> Tensor:
+        """Each matrix times its parameter's gradient, or that transposed, for a `shaped` rule.
 
-    def write(self, statistics: Statistics, *values: Tensor) -> None: ...
+        If `rough`, bf16 is precise enough, and is used where it is faster.
+        """
+
+    def read(self, statistic: str) -> Tensor:
+        """One of the rule's statistics, as (parameters, *its shape)."""
+
+    def write(self, statistic: str, value: Tensor) -> None: ...
+
+    def sketch(self, values: Tensor) -> "Batch":
+        """A batch for the rule's sketch, in which `values` are both gradients and weights."""
 
 
 class Rule(ABC):
@@ -115,9 +114,13 @@ class Rule(ABC):
     def moments(self) -> tuple[Moment, ...]:
         """Its state of the parameter's shape."""
 
-    def statistics(self, shape: torch.Size) -> tuple[Statistics, ...]:
-        """Its other state, for a parameter of this shape."""
-        return ()
+    def statistics(self, shape: torch.Size) -> Mapping[str, tuple[int, ...]]:
+        """The shapes of its small state, which starts at zero and is kept at full precision."""
+        return {}
+
+    def sketch(self, shape: torch.Size) -> "tuple[Rule, torch.Size] | None":
+        """A rule that it runs on a smaller stand-in for the gradient, and the stand-in's shape."""
+        return None
 
     def for_shape(self, shape: torch.Size) -> "Rule":
         """The rule that a parameter of this shape gets."""
@@ -126,11 +129,6 @@ class Rule(ABC):
     @abstractmethod
     def apply(self, batch: Batch, options: Options) -> None:
         """Update the batch, with its group's options."""
-
-
-def ema(average: Tensor, value: Tensor, beta: float) -> Tensor:
-    """One step of an exponential moving average, outside a pass."""
-    return beta * average + (1 - beta) * value
 
 
 def decay_rate(options: Options) -> float:

@@ -1,6 +1,6 @@
 """CAME (Luo et al. 2023, algorithm 2): Adafactor, steered by its confidence in the momentum."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,9 +13,7 @@ from stepwell.rules.base import (
     Options,
     Rule,
     Spread,
-    Statistics,
     decay_rate,
-    ema,
 )
 
 
@@ -30,24 +28,20 @@ class CAMERule(Rule):
     def moments(self) -> tuple[Moment, ...]:
         return (Moment("exp_avg", decay_is_slow=self.slow),)
 
-    def statistics(self, shape: torch.Size) -> tuple[Statistics, ...]:
-        return tuple(
-            Statistics((Moment(f"exp_avg_{kind}_{side}", signed=False),), size)
-            for kind in ("sq", "res")
-            for side, size in (("row", tuple(shape[:-1])), ("col", (*shape[:-2], shape[-1])))
-        )
+    def statistics(self, shape: torch.Size) -> Mapping[str, tuple[int, ...]]:
+        sides = {"row": tuple(shape[:-1]), "col": (*shape[:-2], shape[-1])}
+        return {f"exp_avg_{kind}_{side}": sides[side] for kind in ("sq", "res") for side in sides}
 
     def for_shape(self, shape: torch.Size) -> Rule:
         return self if len(shape) >= 2 and shape.numel() else UnfactoredCAMERule(self.slow)
 
     def apply(self, batch: Batch, options: Options) -> None:
         (beta1, beta2, beta3), (eps1, eps2) = options["betas"], options["eps"]
-        statistics = self.statistics(batch.shape)
-        scales = _factors(batch, statistics[:2], batch.means(self._square), eps1, beta2)
+        scales = _factors(batch, "exp_avg_sq", batch.means(self._square), eps1, beta2)
         clip = _clip(batch.mean(self._scaled_square, *scales), options)
         inputs = *scales, clip, beta1, 1 - beta1
         instability = batch.means(self._instability, *inputs)
-        confidence = _factors(batch, statistics[2:], instability, eps2, beta3)
+        confidence = _factors(batch, "exp_avg_res", instability, eps2, beta3)
         batch.update(self._update, options["lr"], 1 - decay_rate(options), *confidence, *inputs)
 
     def _square(self, e: Element) -> Tensor:
@@ -102,13 +96,13 @@ class UnfactoredCAMERule(Rule):
 
 
 def _factors(
-    batch: Batch, kept: Sequence[Statistics], means: Sequence[Tensor], eps: float, beta: float
+    batch: Batch, name: str, means: Sequence[Tensor], eps: float, beta: float
 ) -> tuple[Spread, Spread]:
     """Advance a rank-1 estimate of a matrix, and return the factors of its inverse root."""
     averages = []
-    for statistics, mean in zip(kept, means, strict=True):
-        averages.append(ema(batch.read(statistics)[0], mean + eps, beta))
-        batch.write(statistics, averages[-1])
+    for statistic, mean in zip((f"{name}_row", f"{name}_col"), means, strict=True):
+        averages.append(beta * batch.read(statistic) + (1 - beta) * (mean + eps))
+        batch.write(statistic, averages[-1])
     rows, columns = averages
     rows = rows / rows.mean(dim=-1, keepdim=True)
     return Spread(rows.rsqrt().unsqueeze(-1)), Spread(columns.rsqrt().unsqueeze(-2))
