@@ -7,6 +7,7 @@ import argparse
 import ast
 import multiprocessing
 import statistics
+import sys
 import sysconfig
 import warnings
 from dataclasses import dataclass
@@ -116,9 +117,10 @@ def train(run: Run) -> list[float]:
         stepper.backward(loss_of(model, training[torch.randint(len(training), (BATCH,))]))
         if stepper.step().step % (run.steps // EVALUATIONS) == 0:
             with torch.no_grad():
-                batches = held_out[::LENGTH].split(64)
+                batches = held_out[:: 2 * LENGTH].split(64)
                 total = sum(loss_of(model, rows).item() * len(rows) for rows in batches)
             losses.append(total / sum(map(len, batches)))
+    print(f"{run}: {losses[-1]:.4f}", file=sys.stderr)
     return losses
 
 
@@ -142,8 +144,8 @@ def plot(panels: dict[str, tuple[int, dict[str, list[float]]]], path: Path) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--long-steps", type=int, default=6000, help="0 leaves the long run out")
+    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--long-steps", type=int, default=4000, help="0 leaves the long run out")
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--plot", type=Path, default=Path("docs/precision.png"))
     options = parser.parse_args()

@@ -1,8 +1,11 @@
 import pytest
 import torch
+import transformers
 from support import TinyModel
+from torch import nn
 
 import stepwell
+from stepwell.recipe.optimizers import OPTIMIZERS
 
 
 def settings(model, *groups, keys=("lr", "weight_decay")):
@@ -70,3 +73,48 @@ def test_the_optimizer_is_the_recipes_with_its_clip():
     assert (type(optimizer), optimizer.param_groups[0]["max_grad_norm"]) == (stepwell.Adam, 2)
     with pytest.raises(stepwell.RecipeError, match="no trainable parameters"):
         stepwell.build_optimizer(TinyModel().requires_grad_(False), recipe)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_recipes_defaults_are_the_optimizers(name):
+    config = stepwell.load_recipe({"optimizer": {"name": name, "lr": 0.1}}).optimizer
+    direct = config.builds(TinyModel().parameters(), lr=0.1).defaults
+    built = config.builds(TinyModel().parameters(), **config.options()).defaults
+    assert built == direct
+
+
+def test_muon_leaves_embeddings_and_heads_to_adamw_unless_told():
+    config = transformers.LlamaConfig(
+        vocab_size=24,
+        hidden_size=8,
+        intermediate_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+    )
+    unnamed = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9))
+
+    def adamws(model, *groups):
+        recipe = stepwell.load_recipe({"optimizer": {"name": "muon"}, "groups": groups})
+        built = stepwell.build_optimizer(model, recipe).param_groups
+        return {name for group in built if not group["use_muon"] for name in group["param_names"]}
+
+    llama = transformers.LlamaForCausalLM(config)
+    assert adamws(llama) == {"model.embed_tokens.weight", "lm_head.weight"}
+    assert adamws(llama, {"match": "lm_head*", "use_muon": True}) == {"model.embed_tokens.weight"}
+    assert adamws(unnamed) == {"0.weight", "2.weight"}
+
+
+def test_muons_adamw_rate_follows_the_schedule_and_lr_scale():
+    model = nn.Linear(1, 1)
+    recipe = {
+        "optimizer": {"name": "muon", "lr": 0.5, "adamw_lr": 0.01},
+        "schedule": {"warmup_steps": 4},
+        "groups": [{"match": "bias", "lr_scale": 3}],
+    }
+    stepper, moves = stepwell.Stepper(model, recipe), []
+    for _ in range(3):
+        before = model.bias.item()
+        stepper.backward(model.bias.sum())
+        stepper.step()
+        moves.append(before - model.bias.item())
+    assert moves == pytest.approx([0, 0.0075, 0.015], abs=1e-6)

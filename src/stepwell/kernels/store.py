@@ -81,12 +81,12 @@ class Store:
         return [moment.name] if self.bits > 8 else [moment.name, f"{moment.name}_scale"]
 
     def _unit(self, moment: Moment, stored: Mapping[str, Tensor]) -> Tensor | None:
-        """In 4 bits, a first moment is kept in units of about its second moment's root.
+        """In blocks, a first moment is kept in units of about its second moment's root.
 
         Otherwise an element with small gradients would get rounding errors the size of its
         neighbours', and then be divided by its own small root.
         """
-        if self.bits > 4 or moment.divided_by is None:
+        if self.bits > 8 or moment.divided_by is None:
             return None
         square = self.load(moment.divided_by, stored).to(torch.float32)
         return ((square.view(torch.int32) >> 1) + (127 << 22)).view(torch.float32)
