@@ -122,6 +122,11 @@ def test_a_different_run_is_not_resumed(cli, train, change, message):
         (["--set", "groups=[{match: nothing}]"], "'nothing' matches no parameter"),
         (["--model", "./absent"], "--model ./absent is not a folder"),
         (["--model", "."], "cannot load --model ."),
+        (["--out", "."], "metrics.jsonl, line 1: stepwell did not write this"),
+        (
+            ["--set", "clip.norm=0", "--set", "optimizer.gradient_release=true", "--accumulate", 2],
+            "leave out --accumulate",
+        ),
         (["--device", "tpu"], "--device tpu is not available"),
         (["--out", "empty.txt"], "empty.txt is a file"),
         (["--set", "optimizer.lr=1e30", "--set", "skip.max_consecutive=2"], "2 steps in a row"),
@@ -131,6 +136,7 @@ def test_a_different_run_is_not_resumed(cli, train, change, message):
 def test_a_mistake_gives_one_message_and_no_traceback(cli, train, arguments, message):
     for name, text in {"empty.txt": " \n", "short.txt": "hi", "endless.yaml": "clip:"}.items():
         Path(name).write_text(text)
+    Path("metrics.jsonl").write_text('{"step": 1, "accuracy": 0.5}\n')
     code, out, err = cli("train", *SMALL, *arguments)
     assert (code, out, err.count("error: ")) == (1, "", 1)
     assert message in err

@@ -227,3 +227,12 @@ def test_bad_options_are_named(name, options, message):
 def test_a_misspelt_argument_gets_a_suggestion(name):
     with pytest.raises(TypeError, match="did you mean 'state_bits'"):
         vars(stepwell)[name](parameters(), lr=0.1, statebits=8)
+
+
+def test_a_parameter_that_changes_rule_starts_its_count_afresh():
+    (param,) = parameters(shapes=[(9, 9)])
+    optimizer = run(stepwell.Muon([param], weight_decay=0, adamw_lr=0.25), range(30))
+    optimizer.param_groups[0]["use_muon"] = False
+    before = param.detach().clone()
+    run(optimizer, [30])
+    assert_close(before - param, 0.25 * param.grad.sign())

@@ -118,3 +118,12 @@ def test_muons_adamw_rate_follows_the_schedule_and_lr_scale():
         stepper.step()
         moves.append(before - model.bias.item())
     assert moves == pytest.approx([0, 0.0075, 0.015], abs=1e-6)
+
+    given = stepwell.Muon(model.parameters(), adamw_lr=0.01, weight_decay=0)
+    stepper, before = (
+        stepwell.Stepper(model, {"optimizer": {"lr": 0.5}}, optimizer=given),
+        model.bias.item(),
+    )
+    stepper.backward(model.bias.sum())
+    stepper.step()
+    assert before - model.bias.item() == pytest.approx(0.01, abs=1e-6)

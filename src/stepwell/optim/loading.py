@@ -16,7 +16,7 @@ _OWN_OPTIONS = (
 )
 """These say how this optimizer runs, not where a run has got to, so loading leaves them alone."""
 
-_OPTIONAL = frozenset({"max_exp_avg_sq", "projection"})
+_OPTIONAL = frozenset({"max_exp_avg_sq", "projection", "momentum_buffer"})
 """State that an option switches on and off, and that can start afresh."""
 
 _HARMLESS = frozenset({"step", "RMS", "kahan_comp", *HIDDEN_NAMES})

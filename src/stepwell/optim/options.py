@@ -57,7 +57,7 @@ def common_options(group: Group) -> dict[str, Any]:
     return {
         # torch's recursive schedulers can undershoot zero by a rounding error.
         "lr": number("lr", group["lr"], slack=1e-15),
-        "weight_decay": number("weight_decay", group["weight_decay"]),
+        "weight_decay": number("weight_decay", group.get("weight_decay", 0)),
         "max_grad_value": _limit("max_grad_value", group),
         "maximize": bool(group.get("maximize")),
         "seed": whole_number("seed", group["seed"]),

@@ -85,7 +85,10 @@ class Layout:
     def conformed(self, state: Mapping[str, Any], param: Tensor, *, copy: bool) -> State:
         """`state` at this precision and on the parameter's device, with zeros where it has none."""
         # torch's SGD and Muon keep no count, and their first step is over once they have state.
-        step = torch.as_tensor(state.get("step", 1 if state else 0)).detach().reshape(())
+        count = state.get("step", 1 if state else 0)
+        if (names := self.moment_names) and not any(name in state for name in names):
+            count = 0  # it has been given another rule, whose averages begin now
+        step = torch.as_tensor(count).detach().reshape(())
         result: State = {"step": step.to(param.device, torch.float32, copy=True)}
         tensors = self.hidden(state, param)
         for store, shape in self._stores():

@@ -19,6 +19,8 @@ class Rates:
             )
         for group in plain:
             group["lr_scale"] = float(group["lr"]) / peak if len(rates) > 1 else 1.0
+            if "peak_lr" in group:  # the rate at which Muon's second rate is at its own peak
+                group["peak_lr"] = peak * group["lr_scale"]
 
     def check(self) -> None:
         """Raise if anything else has set a rate since `write`."""

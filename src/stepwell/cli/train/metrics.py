@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,11 @@ class MetricsLog:
         if b"\0" in line:  # a block that a power cut left unwritten, which is after the last flush
             return math.inf
         try:
-            return int(json.loads(line)["step"])
+            step, _ = itemgetter("step", "tokens_per_second")(json.loads(line))
+            return int(step)
         except (ValueError, KeyError, TypeError):
             raise StepwellError(
-                f"{self._path}, line {number}: this is not a step's record; move the file away, "
+                f"{self._path}, line {number}: stepwell did not write this; move the file away, "
                 "or choose another --out"
             ) from None
 

@@ -68,7 +68,7 @@ class _Work:
         self._addresses[:, 0] = list(map(Tensor.data_ptr, grads))
         addresses = Tables(self._addresses.ctypes.data, **tables)
         job = np.array([0, len(chunks), chunks.ctypes.data, *addresses], np.int64)
-        run_together(kernel, job.ctypes.data, min(self.most_threads, torch.get_num_threads()))
+        run_together(kernel, job.ctypes.data, self.most_threads)
 
 
 class _Measure:
