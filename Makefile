@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint format bench
+.PHONY: setup demo test lint format bench gpu
 
 setup: $(READY)
 
@@ -29,4 +29,11 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.update
+	for name in update family memory quality; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# Installs nothing: it runs this tree on the Python at hand, which needs a CUDA build of torch,
+# Triton, NumPy, Numba, xxhash, pytest and hypothesis.
+gpu:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch sees no GPU; choose another Python with PYTHON=...')"
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/gpu -m "not cross_compile"; tests=$$?; \
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu && exit $$tests

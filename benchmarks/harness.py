@@ -45,6 +45,29 @@ def clip_then_step(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
     return step
 
 
+def master_copies(
+    params: list[Tensor], fused: bool | None, reuse: bool = False
+) -> Callable[[], None]:
+    """The usual bf16 recipe. With `reuse` it keeps its fp32 gradients, for 4 more bytes each."""
+    masters = [param.detach().float().requires_grad_() for param in params]
+    update = clip_then_step(torch.optim.AdamW(masters, fused=fused))
+
+    @torch.no_grad()
+    def step() -> None:
+        for master, param in zip(masters, params, strict=True):
+            if master.grad is None:
+                master.grad = param.grad.float()
+            else:
+                master.grad.copy_(param.grad)
+        update()
+        for master, param in zip(masters, params, strict=True):
+            param.copy_(master)
+            if not reuse:
+                master.grad = None
+
+    return step
+
+
 def timing_options(description: str | None, rounds: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--threads", type=int, default=2)

@@ -2,16 +2,15 @@
 
 import subprocess
 import sys
-from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 import stepwell
 from benchmarks.harness import (
     clip_then_step,
     llama_shapes,
     machine,
+    master_copies,
     parameters,
     side_by_side,
     table,
@@ -29,29 +28,6 @@ start = time.perf_counter()
 optimizer.step()
 print(time.perf_counter() - start)
 """
-
-
-def master_copies(
-    params: list[Tensor], fused: bool | None, reuse: bool = False
-) -> Callable[[], None]:
-    """The usual bf16 recipe. With `reuse` it keeps its fp32 gradients, for 4 more bytes each."""
-    masters = [param.detach().float().requires_grad_() for param in params]
-    update = clip_then_step(torch.optim.AdamW(masters, fused=fused))
-
-    @torch.no_grad()
-    def step() -> None:
-        for master, param in zip(masters, params, strict=True):
-            if master.grad is None:
-                master.grad = param.grad.float()
-            else:
-                master.grad.copy_(param.grad)
-        update()
-        for master, param in zip(masters, params, strict=True):
-            param.copy_(master)
-            if not reuse:
-                master.grad = None
-
-    return step
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ def set_gradients(step, params, *others, scale=1.0):
     for param, *copies in zip(params, *others, strict=True):
         grad = (torch.randn(param.shape, generator=generator) * scale).to(param.dtype)
         for each in (param, *copies):
-            each.grad = grad.to(each.dtype, copy=True)
+            each.grad = grad.to(each.device, each.dtype, copy=True)
 
 
 def run(optimizer, steps):

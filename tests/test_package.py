@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from support import python
 
+import stepwell
+
 ROOT = Path(__file__).parents[1]
 PAGES = [
     page
@@ -14,7 +16,15 @@ PAGES = [
 
 def test_importing_loads_no_extra_and_no_compiler():
     loaded = python("import sys, stepwell; print(*sys.modules)").split()
-    assert not {"numba", "transformers", "typer", "torch._dynamo", "triton"} & set(loaded)
+    assert not {"numba", "transformers", "typer", "torch._dynamo", "triton", "pydantic"} & set(
+        loaded
+    )
+
+
+def test_every_public_name_is_there():
+    scope = {}
+    exec("from stepwell import *", scope)
+    assert set(stepwell.__all__) <= scope.keys() & set(dir(stepwell))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,8 +3,9 @@
 What is listed here is public; the modules below are not.
 """
 
-from stepwell.checkpoint.checkpoints import Checkpoints
-from stepwell.checkpoint.retention import Best
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from stepwell.errors import (
     CheckpointError,
     OptimizerError,
@@ -20,11 +21,37 @@ from stepwell.optim.gradients import clip_grad_norm_, gradient_norm, max_gradien
 from stepwell.optim.muon import Muon
 from stepwell.optim.optimi import Lion, StableAdamW
 from stepwell.optim.sgd import SGD
-from stepwell.recipe.building import build_optimizer
-from stepwell.recipe.loading import load_recipe
-from stepwell.recipe.schema import Recipe
-from stepwell.stepper.report import StepReport
-from stepwell.stepper.stepper import Stepper
+
+if TYPE_CHECKING:
+    from stepwell.checkpoint.checkpoints import Checkpoints
+    from stepwell.checkpoint.retention import Best
+    from stepwell.recipe.building import build_optimizer
+    from stepwell.recipe.loading import load_recipe
+    from stepwell.recipe.schema import Recipe
+    from stepwell.stepper.report import StepReport
+    from stepwell.stepper.stepper import Stepper
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
+        globals()[name] = value = vars(import_module(f"stepwell.{_LAZY[name]}"))[name]
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
+
+
+# These load on first use, so that the optimizers alone need neither pydantic nor its start-up time.
+_LAZY = {
+    "Checkpoints": "checkpoint.checkpoints",
+    "Best": "checkpoint.retention",
+    "build_optimizer": "recipe.building",
+    "load_recipe": "recipe.loading",
+    "Recipe": "recipe.schema",
+    "StepReport": "stepper.report",
+    "Stepper": "stepper.stepper",
+}
 
 __version__ = "0.1.0"
 

@@ -1,26 +1,68 @@
 """Which backend runs on which device."""
 
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
-from stepwell.errors import OptimizerError
+from stepwell.errors import OptimizerError, warn
 from stepwell.kernels.cpu import threads  # noqa: F401  (it must load before any fork)
 from stepwell.kernels.protocol import Backend
 from stepwell.kernels.reference import ReferenceBackend
+from stepwell.kernels.trial import agrees_with_reference
 
-BACKENDS = ("auto", "reference", "numba")
+BACKENDS = ("auto", "reference", "numba", "triton")
 
 
 @cache
 def backend_for(name: str, device: torch.device) -> Backend:
-    """The backend called `name`, or for "auto" the fastest one that runs on `device`."""
-    if name == "reference" or (name == "auto" and device.type != "cpu"):
+    """The backend called `name`, or for "auto" the fastest one that works on `device`."""
+    if name == "reference":
         return ReferenceBackend()
+    if name == "numba" or (name == "auto" and device.type == "cpu"):
+        return _numba(device)
+    if name == "triton":
+        return _triton(device)
+    return checked_triton_or_reference(device)
+
+
+def checked_triton_or_reference(device: torch.device) -> Backend:
+    try:
+        backend = _triton(device)
+        if agrees_with_reference(backend, device):
+            return backend
+        reason = "Triton's kernel disagreed with the reference on a trial tensor"
+    except OptimizerError as cause:
+        reason = str(cause).partition(";")[0]
+    except Exception as cause:  # noqa: BLE001  (compilers, drivers and ptxas share no base class)
+        reason = f"Triton failed on a trial tensor ({type(cause).__name__}: {cause})"
+    warn(
+        f"using the slower reference backend on {device}: {reason}. Pass backend='reference' to "
+        "choose that, or backend='triton' to see the error"
+    )
+    return ReferenceBackend()
+
+
+def _numba(device: torch.device) -> Backend:
     if device.type != "cpu":
-        raise OptimizerError(
-            f"backend='numba' runs on the CPU, but a parameter is on {device}; use backend='auto'"
-        )
+        raise OptimizerError(f"Numba's kernels do not run on {device}; use backend='auto'")
     from stepwell.kernels.cpu.backend import NumbaBackend  # importing Numba is slow
 
     return NumbaBackend()
+
+
+def _triton(device: torch.device) -> Backend:
+    elsewhere = OptimizerError(f"Triton's kernels do not run on {device}; use backend='auto'")
+    if device.type not in ("cuda", "cpu"):
+        raise elsewhere
+    if find_spec("triton") is None:
+        raise OptimizerError("Triton is not installed; run: pip install triton")
+    from stepwell.kernels.gpu.backend import TritonBackend, is_interpreted
+
+    if is_interpreted() and device.type == "cuda":
+        raise OptimizerError(
+            "Triton's interpreter cannot follow CUDA pointers; unset TRITON_INTERPRET"
+        )
+    if not is_interpreted() and device.type == "cpu":
+        raise elsewhere
+    return TritonBackend()

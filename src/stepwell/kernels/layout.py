@@ -32,6 +32,6 @@ def is_walkable(tensors: Sequence[Tensor]) -> bool:
 
 
 def overlap(tensors: Sequence[Tensor]) -> bool:
-    """Whether any two of these walkable tensors share memory."""
+    """Whether any two of these tensors share memory, if they are walkable."""
     spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors if t.numel())
     return any(end > start for (_, end), (start, _) in pairwise(spans))

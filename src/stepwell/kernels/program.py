@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.kernels.layout import is_walkable
 from stepwell.kernels.store import Store
 from stepwell.rules.base import Rule
 from stepwell.storage.fields import Field, as_matrix
@@ -54,6 +55,12 @@ class Program:
     def ordered(self) -> bool:
         """Whether an element's place matters. If not, tensors may be walked in memory order."""
         return self.noisy or self.rule.shaped
+
+    def can_walk(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a kernel can take these tensors of one parameter where they are."""
+        return all(map(Tensor.is_contiguous, tensors)) or (
+            not self.ordered and is_walkable(tensors)
+        )
 
 
 class Result(Enum):

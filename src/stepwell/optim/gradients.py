@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepwell.errors import OptimizerError, TrainingError
 from stepwell.kernels.backends import backend_for
+from stepwell.kernels.layout import is_walkable
 from stepwell.optim.checks import check_gradient
 from stepwell.optim.deferred import Deferred
 from stepwell.optim.options import limit
@@ -136,13 +137,13 @@ class Meter:
     def __init__(
         self, params: Sequence[Tensor], grads: Sequence[Tensor], backend: str = "auto"
     ) -> None:
-        by_device: dict[torch.device, list[int]] = {}
+        kinds: dict[tuple[torch.device, torch.dtype, bool], list[int]] = {}
         for index, grad in enumerate(grads):
-            by_device.setdefault(grad.device, []).append(index)
-        self._params = [params[index] for indices in by_device.values() for index in indices]
+            kinds.setdefault((grad.device, grad.dtype, is_walkable([grad])), []).append(index)
+        self._params = [params[index] for indices in kinds.values() for index in indices]
         self._launches = [
             (indices, backend_for(backend, device).prepare_measure([grads[i] for i in indices]))
-            for device, indices in by_device.items()
+            for (device, _, _), indices in kinds.items()
         ]
 
     def read(self, grads: Sequence[Tensor], controls: Controls) -> Reading:

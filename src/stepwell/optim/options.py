@@ -31,7 +31,7 @@ class Extras(TypedDict, total=False):
     gradient_release: bool
     """Update each parameter during backward, and free its gradient."""
     backend: str
-    """"numba" (CPU), "reference" (plain torch, any device), or "auto" for the faster."""
+    """"numba" (CPU), "triton" (CUDA), "reference" (plain torch, any device), or "auto"."""
 
 
 DEFAULT_EXTRAS: Extras = {

@@ -39,7 +39,7 @@ class Plan:
         `labels` seed each parameter's noise. `require` is given each parameter and what is wrong
         with it, and raises if anything is.
         """
-        kinds: dict[tuple[int, Layout, torch.device], dict[Tensor, Layout]] = {}
+        kinds: dict[tuple[int, Layout, torch.device, bool], dict[Tensor, Layout]] = {}
         seen: set[Tensor] = set()
         for index, (demand, params) in enumerate(zip(demands, groups, strict=True)):
             for param in params:
@@ -52,11 +52,12 @@ class Plan:
                     require(param, f"{problem}; delete its entry in optimizer.state")
                 backend_for(demand.backend, param.device)
                 kind = layout if layout.program.rule.shaped else replace(layout, shape=torch.Size())
-                kinds.setdefault((index, kind, param.device), {})[param] = layout
+                direct = layout.program.can_walk([grad, param])  # others would slow their batch
+                kinds.setdefault((index, kind, param.device, direct), {})[param] = layout
 
         self._demands, self._active = demands, _active(groups)
         self._batches: list[tuple[int, Batch]] = []
-        for (index, kind, device), layouts in kinds.items():
+        for (index, kind, device, _), layouts in kinds.items():
             for param, layout in layouts.items():
                 states[param] = layout.conformed(states[param], param, copy=False)
             demand, params = demands[index], list(layouts)

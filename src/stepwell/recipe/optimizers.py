@@ -36,7 +36,7 @@ class OptimizerConfig(Section):
     master_bits: Annotated[Literal[32, 24, 16], Whole] = 32
     seed: Count = 0
     gradient_release: bool = False
-    backend: Annotated[Literal["auto", "reference", "numba"], AnyCase] = "auto"
+    backend: Annotated[Literal["auto", "reference", "numba", "triton"], AnyCase] = "auto"
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of the optimizer's class."""

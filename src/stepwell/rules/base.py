@@ -60,7 +60,7 @@ class Batch(Protocol):
 
     The function is a method of the rule. It is called with an `Element` and then the inputs, as
     tensors. A compiled backend calls it only once, on symbolic values, so it can use only
-    arithmetic, comparisons and the methods in `kernels/cpu/lanes.py`, and nothing in place.
+    arithmetic, comparisons and the methods in `kernels/traced.py`, and nothing in place.
     """
 
     @property

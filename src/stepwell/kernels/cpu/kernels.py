@@ -13,6 +13,7 @@ from stepwell.kernels.cpu.lanes import Lanes
 from stepwell.kernels.cpu.loops import I64, Accumulator, Chunk, Table, Window
 from stepwell.kernels.cpu.threads import Kernel
 from stepwell.kernels.program import Extent, Pass, Result
+from stepwell.kernels.traced import BITS
 from stepwell.storage.fields import Field
 from stepwell.storage.rounding import Dither, Noise, nearest
 
@@ -20,17 +21,18 @@ from stepwell.storage.rounding import Dither, Noise, nearest
 @cache
 def measure_kernel(dtype: torch.dtype) -> Kernel:
     """A chunk's results are its sum of squares and its largest magnitude."""
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
 
     def emit(chunk: Chunk, number: Any, tables: Tables) -> None:
         builder = chunk.builder
         (address,) = Table(builder, tables.addresses, torch.int64).read(chunk.tensor)
-        squares, peak = Accumulator(builder, torch.float64), Accumulator(builder, bits)
+        squares, peak = (
+            Accumulator(builder, torch.float64),
+            Accumulator(builder, BITS[dtype.itemsize]),
+        )
 
         def body(window: Window) -> None:
             grad = window.load(address, Field(dtype))
-            size = grad.view(bits) & torch.iinfo(bits).max  # as integers, NaN ranks highest
-            peak.lanes = peak.lanes.maximum(size)
+            peak.lanes = peak.lanes.maximum(grad.magnitude_bits())
             squares.lanes = squares.lanes.plus_square(grad)
 
         chunk.sweep(I64(0), body, streams=4)

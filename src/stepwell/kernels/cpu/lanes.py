@@ -1,16 +1,15 @@
-"""A SIMD register that behaves like a small tensor, and emits LLVM code for what is done to it.
+"""A SIMD register, traced into LLVM code.
 
-Calling a rule or a storage format on `Lanes` turns its torch code into the body of a vector loop.
-Left to Numba's own typing, the same code would widen its integers to 64 bits, lack fp16, and be
-vectorised or not as LLVM saw fit. Nothing here allows reordering or fused multiply-adds, so a
-kernel gives the same bits on every processor.
+Left to Numba's own typing, a rule's code would widen its integers to 64 bits, lack fp16, and be
+vectorised or not as LLVM saw fit. Nothing here allows reordering or inexact fused multiply-adds, so
+a kernel gives the same bits on every processor.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from llvmlite import ir
@@ -18,8 +17,13 @@ from llvmlite.ir import IRBuilder as Builder
 from numba.core import cgutils
 
 from stepwell.kernels.cpu import half
+from stepwell.kernels.traced import Traced
 
-Operand: TypeAlias = "Lanes | float"
+_ON_FLOATS = {"+": Builder.fadd, "-": Builder.fsub, "*": Builder.fmul, "/": Builder.fdiv}
+_ON_INTEGERS = {
+    **{"+": Builder.add, "-": Builder.sub, "*": Builder.mul, "<<": Builder.shl},
+    **{">>": Builder.ashr, "&": Builder.and_, "|": Builder.or_, "^": Builder.xor},
+}
 
 # 16-bit floats are only converted and stored, so they are held as their bits.
 ELEMENTS: dict[torch.dtype, Any] = {
@@ -48,7 +52,7 @@ def mangled(vector: Any) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Lanes:
+class Lanes(Traced):
     builder: Any
     value: Any
     dtype: torch.dtype
@@ -65,124 +69,19 @@ class Lanes:
     def width(self) -> int:
         return int(self.value.type.count)
 
-    @property
-    def _is_float(self) -> bool:
-        return self.dtype.is_floating_point
-
-    def __bool__(self) -> bool:
-        raise TypeError("a kernel cannot branch on a tensor's values; use .where()")
-
-    def __add__(self, other: Operand) -> Lanes:
-        return self._binary(Builder.fadd if self._is_float else Builder.add, other)
-
-    def __sub__(self, other: Operand) -> Lanes:
-        return self._binary(Builder.fsub if self._is_float else Builder.sub, other)
-
-    def __mul__(self, other: Operand) -> Lanes:
-        return self._binary(Builder.fmul if self._is_float else Builder.mul, other)
-
-    def __truediv__(self, other: Operand) -> Lanes:
-        return self._binary(Builder.fdiv, other)
-
-    def __and__(self, other: Operand) -> Lanes:
-        return self._binary(Builder.and_, other)
-
-    def __or__(self, other: Operand) -> Lanes:
-        return self._binary(Builder.or_, other)
-
-    def __xor__(self, other: Operand) -> Lanes:
-        return self._binary(Builder.xor, other)
-
-    def __lshift__(self, other: Operand) -> Lanes:
-        return self._binary(Builder.shl, other)
-
-    def __rshift__(self, other: Operand) -> Lanes:
-        return self._binary(Builder.ashr, other)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __rsub__(self, other: float) -> Lanes:
-        return self._lift(other) - self
-
-    def __rtruediv__(self, other: float) -> Lanes:
-        return self._lift(other) / self
-
-    def __neg__(self) -> Lanes:
-        return self * -1
-
-    def __eq__(self, other: Operand) -> Lanes:  # type: ignore[override]
-        return self._compare("==", other)
-
-    def __lt__(self, other: Operand) -> Lanes:
-        return self._compare("<", other)
-
-    def __gt__(self, other: Operand) -> Lanes:
-        return self._compare(">", other)
-
-    def __le__(self, other: Operand) -> Lanes:
-        return self._compare("<=", other)
-
-    def __ge__(self, other: Operand) -> Lanes:
-        return self._compare(">=", other)
-
-    def where(self, condition: Lanes, other: Operand) -> Lanes:
-        return self._new(self.builder.select(condition.value, self.value, self._lift(other).value))
-
     def sqrt(self) -> Lanes:
         return self._unary("sqrt")
-
-    def rsqrt(self) -> Lanes:
-        return 1 / self.sqrt()
-
-    def reciprocal(self) -> Lanes:
-        return 1 / self
-
-    def square(self) -> Lanes:
-        return self * self
-
-    def sign(self) -> Lanes:
-        return self._lift(1).where(self > 0, self._lift(-1).where(self < 0, 0))
 
     def abs(self) -> Lanes:
         return self._unary("fabs")
 
-    def clamp(self, min: Operand | None = None, max: Operand | None = None) -> Lanes:
-        low = self if min is None else self._lift(min).where(self < min, self)
-        return low if max is None else self._lift(max).where(low > max, low)
-
-    def maximum(self, other: Lanes) -> Lanes:
-        larger = self.clamp(min=other)
-        return larger.where(other == other, other) if self._is_float else larger
-
-    def minimum(self, other: Lanes) -> Lanes:
-        return -(-self).maximum(-other)
-
     def amax(self, dim: int = -1, keepdim: bool = True) -> Lanes:
-        """The largest lane, as a single one that broadcasts."""
+        """A single lane, which broadcasts."""
         return self.reduce(Lanes.maximum)
 
     def view(self, dtype: torch.dtype) -> Lanes:
         vector = ir.VectorType(ELEMENTS[dtype], self.width * self.dtype.itemsize // dtype.itemsize)
         return self._new(self.builder.bitcast(self.value, vector), dtype)
-
-    def to(self, dtype: torch.dtype) -> Lanes:
-        if dtype == self.dtype:
-            return self
-        if self.dtype == torch.bfloat16:
-            return (self.view(torch.int16).to(torch.int32) << 16).view(torch.float32).to(dtype)
-        if dtype == torch.bfloat16 or dtype.is_floating_point != self._is_float:
-            raise TypeError(f"a kernel cannot convert {self.dtype} to {dtype}")
-        if self.dtype == torch.float16:
-            return self._from_half().to(dtype)
-        if dtype == torch.float16:
-            return self.to(torch.float32)._to_half()
-        builder, wider = self.builder, dtype.itemsize > self.dtype.itemsize
-        if dtype.is_floating_point:
-            convert = builder.fpext if wider else builder.fptrunc
-        else:
-            extend = builder.sext if self.dtype.is_signed else builder.zext
-            convert = extend if wider else builder.trunc
-        return self._new(convert(self.value, self._vector(dtype)), dtype)
 
     def plus_square(self, other: Lanes) -> Lanes:
         """The square of a narrower float is exact, so fusing it with the sum changes no bit."""
@@ -203,46 +102,51 @@ class Lanes:
         )
         return merge(low, high).reduce(merge)
 
-    def _from_half(self) -> Lanes:
-        if not half.in_hardware():
-            return half.widen(self)
-        halves = self.builder.bitcast(self.value, ir.VectorType(ir.HalfType(), self.width))
-        return self._new(self.builder.fpext(halves, self._vector(torch.float32)), torch.float32)
+    def _constant(self, value: float) -> Lanes:
+        return self._new(self.value.type([value] * self.width))
 
-    def _to_half(self) -> Lanes:
-        if not half.in_hardware():
-            return half.narrow(self)
-        halves = self.builder.fptrunc(self.value, ir.VectorType(ir.HalfType(), self.width))
-        return self._new(self.builder.bitcast(halves, self._vector(torch.float16)), torch.float16)
+    def _arithmetic(self, operator: str, other: Lanes) -> Lanes:
+        instruction = (_ON_FLOATS if self.dtype.is_floating_point else _ON_INTEGERS)[operator]
+        return self._new(instruction(self.builder, *_broadcast(self, other)))
+
+    def _comparison(self, operator: str, other: Lanes) -> Lanes:
+        compare = Builder.fcmp_ordered if self.dtype.is_floating_point else Builder.icmp_signed
+        return self._new(compare(self.builder, operator, *_broadcast(self, other)), torch.bool)
+
+    def _select(self, condition: Lanes, other: Lanes) -> Lanes:
+        return self._new(self.builder.select(*_broadcast(condition, self, other)))
+
+    def _converted(self, dtype: torch.dtype) -> Lanes:
+        builder, vector = self.builder, ir.VectorType(ELEMENTS[dtype], self.width)
+        wider = dtype.itemsize > self.dtype.itemsize
+        if torch.float16 in (self.dtype, dtype):
+            if not half.in_hardware():
+                return half.widen(self) if wider else half.narrow(self)
+            halves = ir.VectorType(ir.HalfType(), self.width)
+            if wider:
+                return self._new(builder.fpext(builder.bitcast(self.value, halves), vector), dtype)
+            return self._new(builder.bitcast(builder.fptrunc(self.value, halves), vector), dtype)
+        if dtype.is_floating_point:
+            convert = builder.fpext if wider else builder.fptrunc
+        else:
+            extend = builder.sext if self.dtype.is_signed else builder.zext
+            convert = extend if wider else builder.trunc
+        return self._new(convert(self.value, vector), dtype)
 
     def _new(self, value: Any, dtype: torch.dtype | None = None) -> Lanes:
         return Lanes(self.builder, value, dtype or self.dtype)
-
-    def _vector(self, dtype: torch.dtype) -> Any:
-        return ir.VectorType(ELEMENTS[dtype], self.width)
-
-    def _lift(self, other: Operand) -> Lanes:
-        if not isinstance(other, Lanes):
-            return self._new(self.value.type([other] * self.width))
-        if other.dtype != self.dtype:
-            raise TypeError(f"a kernel cannot mix {self.dtype} and {other.dtype}; use .to()")
-        return other._broadcast(self.width)
-
-    def _broadcast(self, width: int) -> Lanes:
-        if self.width >= width:
-            return self
-        scalar = self.builder.extract_element(self.value, ir.IntType(32)(0))
-        return Lanes.splat(self.builder, scalar, self.dtype, width)
 
     def _unary(self, name: str) -> Lanes:
         vector = self.value.type
         return self._new(call(self.builder, f"llvm.{name}.{mangled(vector)}", vector, self.value))
 
-    def _binary(self, instruction: Callable[..., Any], other: Operand) -> Lanes:
-        other = self._lift(other)
-        return self._new(instruction(self.builder, self._broadcast(other.width).value, other.value))
 
-    def _compare(self, operator: str, other: Operand) -> Lanes:
-        builder = self.builder
-        compare = builder.fcmp_ordered if self._is_float else builder.icmp_signed
-        return self._new(compare(operator, self.value, self._lift(other).value), torch.bool)
+def _broadcast(*operands: Lanes) -> list[Any]:
+    """Their values, with any single lane repeated to the width of the others."""
+    builder, width = operands[0].builder, max(lanes.width for lanes in operands)
+
+    def widened(lanes: Lanes) -> Lanes:
+        scalar = builder.extract_element(lanes.value, ir.IntType(32)(0))
+        return Lanes.splat(builder, scalar, lanes.dtype, width)
+
+    return [(lanes if lanes.width == width else widened(lanes)).value for lanes in operands]
