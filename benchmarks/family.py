@@ -31,8 +31,8 @@ def contests() -> list[tuple[str, Build, str, Build, str]]:
     def ours(kind: Callable[..., torch.optim.Optimizer], **options: object) -> Build:
         return lambda params: kind(params, lr=1e-4, max_grad_norm=1.0, **options)
 
-    def peer(kind: Callable[..., torch.optim.Optimizer]) -> Build:
-        return lambda params: kind(params, lr=1e-4)
+    def peer(kind: Callable[..., torch.optim.Optimizer], **options: object) -> Build:
+        return lambda params: kind(params, lr=1e-4, **options)
 
     def apollo(build: Build, **keys: object) -> Build:
         keys = {"proj": "random", "update_proj_gap": 200, "proj_type": "std", **keys}
@@ -63,7 +63,13 @@ def contests() -> list[tuple[str, Build, str, Build, str]]:
             peer(bnb.Lion8bit),
             "8x",
         ),
-        ("StableAdamW", ours(stepwell.StableAdamW), "optimi", peer(optimi.StableAdamW), "3x"),
+        (
+            "StableAdamW",
+            ours(stepwell.StableAdamW),
+            "optimi",
+            peer(optimi.StableAdamW, triton=False),
+            "3x",
+        ),
         ("CAME", ours(stepwell.CAME), "came-pytorch", peer(came_pytorch.CAME), "3x"),
         apollos("Apollo, rank 256", rank=256, scale_type="channel", scale=1),
         apollos("APOLLO-Mini", rank=1, scale_type="tensor", scale=128),

@@ -30,6 +30,8 @@ def follow(name, backend, options, *, dtype=torch.float64, shapes=SHAPES, groups
     params = parameters(dtype, shapes)
     copies, start = wide_copies(params), wide_copies(params)
     ours = vars(stepwell)[name](groups(params), backend=backend, **options)
+    if name in ("Lion", "StableAdamW"):  # optimi picks Triton wherever it is installed
+        options = {**options, "triton": False}
     theirs = ORIGINALS[name](groups(copies), **options)
     for step in range(50):
         # The bursts set off update clipping and the limit on a norm's growth.

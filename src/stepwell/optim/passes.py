@@ -66,8 +66,7 @@ class Passes:
             if program.clamp:
                 grad = (grad.to(exact) * factor).clamp(-limit, limit)
             grad = grad if grad.dtype == dtype else cast.copy_(grad)
-            left = grad if transposed else grad.mT
-            product.copy_(left @ matrix[0] if len(matrix) == 1 else matrix @ left.mT)
+            product.copy_(matrix @ (grad.mT if transposed else grad))
         return products if program.clamp else products.mul_(factor)
 
     def read(self, statistic: str) -> Tensor:

@@ -86,10 +86,7 @@ class ApolloRule(Rule):
 
     def apply(self, batch: Batch, options: Options) -> None:
         by_row, (adam, _) = self._rows_are_channels(batch.shape), self.sketch(batch.shape)
-        projection = self._projection(batch, options)
-        # A random sketch is only an estimate. At a low rank, casting costs more than it saves.
-        rough = not self.svd and self.rank >= 32
-        sketch = batch.sketch(batch.product(projection, transposed=by_row, rough=rough))
+        sketch = batch.sketch(self._sketched(batch, self._projection(batch, options)))
         before = adam.column_squares(sketch)
         adam.apply(sketch, options)
         after = adam.column_squares(sketch)
@@ -115,6 +112,18 @@ class ApolloRule(Rule):
             step_size *= second.sqrt() / first
         spread = Spread(scales.expand(-1, sketch.shape[1]).unsqueeze(2 if by_row else 1))
         batch.update(self._update, 1 - decay_rate(options), step_size, spread)
+
+    def _sketched(self, batch: Batch, projection: Tensor) -> Tensor:
+        by_row = self._rows_are_channels(batch.shape)
+        if self.rank == 1 and batch.step.is_cpu:  # a pass beats BLAS's matrix-vector product
+            weights = projection.expand(len(batch.step), -1, -1)
+            means = batch.means(self._weighted, Spread(weights if by_row else weights.mT))
+            return means[not by_row].unsqueeze(1) * batch.shape[by_row]
+        # A random sketch is only an estimate. At a low rank, casting costs more than it saves.
+        return batch.product(projection, transposed=by_row, rough=not self.svd and self.rank >= 32)
+
+    def _weighted(self, e: Element, weight: Tensor) -> Tensor:
+        return e.grad * weight
 
     def _gradient(self, e: Element) -> Tensor:
         return e.grad

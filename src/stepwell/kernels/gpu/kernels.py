@@ -25,7 +25,7 @@ from stepwell.storage.rounding import Dither, Noise, nearest
 
 WARPS = 8
 PASS_BLOCKS = 64
-"""The blocks in a program's tile. At 8 elements a thread, an update needs at most 64 registers."""
+"""The blocks in a program's tile. At 8 elements a thread, an update needs at most 80 registers."""
 MEASURE_BLOCKS = 256
 """Measuring reads one tensor, so it needs larger tiles to keep as many bytes in flight."""
 
