@@ -40,6 +40,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bytes(tmp_path):
             return subprocess.Popen(
                 [sys.executable, "-m", "stepwell", *command.split()],
                 cwd=tmp_path,
+                env={**os.environ, "PYTHONIOENCODING": "ascii"},  # which the sample is not
                 stdout=log,
                 stderr=log,
             )

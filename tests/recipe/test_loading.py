@@ -148,6 +148,7 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(
     ("name", "content", "message"),
     [
         ("r.yaml", "", "r.yaml is empty"),
+        ("r.toml", "\n", "r.toml is empty"),
         ("r.yaml", "- 1", "r.yaml holds"),
         ("r.yaml", "optimizer: {lr: 1\n", "cannot parse .*line 2"),
         ("r.yaml", "optimizer:\n  lr: 1\n  lr: 2", "line 3: the key 'lr' appears twice"),
@@ -163,7 +164,7 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         ("r.json", '{"optimizer": {"lr": NaN}}', "optimizer.lr is nan"),
         ("r.toml", "lr = ", "cannot parse"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     with pytest.raises(RecipeError, match=message):

@@ -1,5 +1,6 @@
 """The command's entry point, and how its errors and warnings reach the user."""
 
+import io
 import sys
 import warnings
 
@@ -34,6 +35,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample may hold what the locale cannot print
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("always", StepwellWarning)
         warnings.showwarning = _show_warning

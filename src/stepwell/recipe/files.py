@@ -56,6 +56,8 @@ for _tag in ("int", "float", "timestamp"):
 def read_file(path: str | os.PathLike[str]) -> object:
     """The file's data. A name that does not end in .json or .toml is read as YAML."""
     text = read_text(path, RecipeError, MAX_BYTES)
+    if not text.strip():
+        return None  # TOML would read it as a recipe of defaults
     suffix = Path(path).suffix.lower()
     try:
         if suffix == ".json":
