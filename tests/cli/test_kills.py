@@ -55,7 +55,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bytes(tmp_path):
                 time.sleep(generator.uniform(0, 0.1))
             else:
                 wait_for(lambda: any(out.glob(".*.staging-*")), process)
-                time.sleep(generator.uniform(0, 0.002))
+                time.sleep(generator.uniform(0, 0.003) if kill else 0)
         finally:
             process.kill()
         assert process.wait() in (-9, 0), (tmp_path / "log").read_text()

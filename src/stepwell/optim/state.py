@@ -1,7 +1,8 @@
 """A parameter's state: what it consists of, and making what is there fit that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from stepwell.kernels.program import Program
 from stepwell.kernels.store import SMALL, Store
 from stepwell.optim.checks import check_memory
 from stepwell.rules.base import Moment, Rule
-from stepwell.storage.fields import Field
 from stepwell.storage.masters import resized_remainder
 
 State = dict[str, Any]
@@ -31,23 +31,9 @@ class Demand:
     seed: int
 
     def layout(self, param: Tensor, grad_dtype: torch.dtype | None = None) -> "Layout":
-        rule = self.rule.for_shape(param.shape)
-        program = Program(
-            rule,
-            param.dtype,
-            grad_dtype or param.dtype,
-            self._bits(param.shape) if rule.moments else 32,
-            self.master_bits if param.dtype == torch.bfloat16 else 32,
-            self.clamp,
-        )
-        if (sketch := rule.sketch(param.shape)) is None:
-            return Layout(program, param.shape)
-        (rule, shape), dtype = sketch, program.weights.dtype
-        return Layout(
-            program, param.shape, Layout(Program(rule, dtype, dtype, self._bits(shape)), shape)
-        )
+        return _layout(self, param.shape, param.dtype, grad_dtype or param.dtype)
 
-    def _bits(self, shape: torch.Size) -> int:
+    def bits_for(self, shape: torch.Size) -> int:
         return self.state_bits if shape.numel() >= SMALL else 32
 
 
@@ -62,16 +48,16 @@ class Layout:
     @property
     def names(self) -> list[str]:
         """Those of all its tensors but the count, beginning with `program.state`."""
-        return [name for name, _, _ in self._fields()]
+        return list(self._tensors)
 
-    @property
+    @cached_property
     def moment_names(self) -> list[str]:
-        return [moment.name for store, _ in self._stores() for moment in store.moments]
+        return [moment.name for store, _ in self._stores for moment in store.moments]
 
     def misfit(self, state: Mapping[str, Any]) -> str | None:
         """Why `state` cannot be made to fit, as the end of a sentence about the parameter."""
         shapes = {name: tuple(self.shape) for name in self.program.weights.hidden if name in state}
-        for store, shape in self._stores():
+        for store, shape in self._stores:
             if found := _as_found(store, state):
                 shapes |= {name: field.shape(shape) for name, field in found.fields.items()}
         for name, shape in shapes.items():
@@ -91,18 +77,16 @@ class Layout:
         step = torch.as_tensor(count).detach().reshape(())
         result: State = {"step": step.to(param.device, torch.float32, copy=True)}
         tensors = self.hidden(state, param)
-        for store, shape in self._stores():
+        for store, shape in self._stores:
             tensors |= _converted(store, shape, state, param.device)
         # Where a kernel may walk in memory order, state is laid out as the parameter is.
-        like = torch.contiguous_format if self.program.ordered else torch.preserve_format
-        strides = torch.empty_like(param, device="meta", memory_format=like).stride()
-        for name, field, shape in self._fields():
-            tensor, size = tensors.get(name), field.shape(shape)
-            follows = name in self.program.state and field.per == 1
-            stride = strides if follows else torch.empty(size, device="meta").stride()
-            wanted = field.dtype, param.device, stride
+        permuted = not (self.program.ordered or param.is_contiguous())
+        for name, (dtype, size, stride) in self._tensors.items():
+            if permuted and name in self.program.state:
+                stride = torch.empty_like(param, device="meta").stride()
+            tensor, wanted = tensors.get(name), (dtype, param.device, stride)
             if tensor is None or copy or (tensor.dtype, tensor.device, tensor.stride()) != wanted:
-                fresh = torch.empty_strided(size, stride, dtype=field.dtype, device=param.device)
+                fresh = torch.empty_strided(size, stride, dtype=dtype, device=param.device)
                 tensor = fresh.zero_() if tensor is None else fresh.copy_(tensor.detach())
             result[name] = tensor
         return result
@@ -120,17 +104,38 @@ class Layout:
             tensors[name] = tensor.to(param.device, field.dtype)
         return tensors
 
+    @cached_property
     def _stores(self) -> list[tuple[Store, tuple[int, ...]]]:
         stores = [(self.program.moments, tuple(self.shape))]
         for name, shape in self.program.rule.statistics(self.shape).items():
             stores.append((Store((Moment(name),), 32, self.program.weights.dtype), shape))
-        return stores + (self.sketch._stores() if self.sketch else [])
+        return stores + (self.sketch._stores if self.sketch else [])
 
-    def _fields(self) -> Iterator[tuple[str, Field, tuple[int, ...]]]:
-        for name, field in self.program.weights.hidden.items():
-            yield name, field, tuple(self.shape)
-        for store, shape in self._stores():
-            yield from ((name, field, shape) for name, field in store.fields.items())
+    @cached_property
+    def _tensors(self) -> dict[str, tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]]:
+        """Each one's dtype, shape and contiguous strides."""
+        hidden = self.program.weights.hidden, tuple(self.shape)
+        tensors = {}
+        for fields, shape in (hidden, *((store.fields, shape) for store, shape in self._stores)):
+            for name, field in fields.items():
+                size = field.shape(shape)
+                tensors[name] = field.dtype, size, torch.empty(size, device="meta").stride()
+        return tensors
+
+
+@lru_cache(maxsize=4096)
+def _layout(
+    demand: Demand, shape: torch.Size, dtype: torch.dtype, grad_dtype: torch.dtype
+) -> Layout:
+    """A model has few distinct ones, and a mixture of experts may need a new plan at every step."""
+    rule = demand.rule.for_shape(shape)
+    state_bits = demand.bits_for(shape) if rule.moments else 32
+    master_bits = demand.master_bits if dtype == torch.bfloat16 else 32
+    program = Program(rule, dtype, grad_dtype, state_bits, master_bits, demand.clamp)
+    if (sketch := rule.sketch(shape)) is None:
+        return Layout(program, shape)
+    (inner, size), wide = sketch, program.weights.dtype
+    return Layout(program, shape, Layout(Program(inner, wide, wide, demand.bits_for(size)), size))
 
 
 def _as_found(store: Store, state: Mapping[str, Any]) -> Store | None:
@@ -140,7 +145,8 @@ def _as_found(store: Store, state: Mapping[str, Any]) -> Store | None:
         return None
     first = state[present[0].name]
     bits = _BITS.get(first.dtype, 32) if isinstance(first, Tensor) else 32
-    return replace(store, moments=present, bits=bits)
+    same = bits == store.bits and len(present) == len(store.moments)
+    return store if same else replace(store, moments=present, bits=bits)
 
 
 def _converted(

@@ -276,9 +276,7 @@ class Stepper:
         """
         self.check_state_dict(state)
         if changes := self.recipe.differences(state["recipe"]):
-            warn(
-                f"the recipe has changed, and the new one applies: {'; '.join(changes)}",
-            )
+            warn(f"the recipe has changed, and the new one applies: {'; '.join(changes)}")
         names = self._names()
         saved = regrouped(
             self.optimizer, names, state["optimizer"], state["built_groups"], self._built

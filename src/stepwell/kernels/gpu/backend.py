@@ -56,7 +56,7 @@ class _Grid:
         )
         self._owners = self._uploaded(np.repeat(np.arange(len(counts), dtype=np.int32), counts))
         self.addresses = self._uploaded(
-            [[t.data_ptr() for t in row[1:]] or [0] for row in zip(*columns, strict=True)]
+            [[t.data_ptr() for t in row[1:]] for row in zip(*columns, strict=True)]
         )
         self._grad_addresses: list[int] = []
 
