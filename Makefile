@@ -1,18 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TRAINS := $(VENV)/.trains
 READY := $(VENV)/.ready
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: setup demo test lint format bench gpu
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(TRAINS): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) ".[train]"
 	touch $@
 
-demo: $(READY)
+$(READY): $(TRAINS)
+	$(INSTALL) ".[dev]"
+	touch $@
+
+demo: $(TRAINS)
 	$(BIN)/stepwell train
 
 test: $(READY)

@@ -17,6 +17,7 @@ from stepwell.errors import (
 from stepwell.optim.adam import Adam, AdamW
 from stepwell.optim.apollo import Apollo
 from stepwell.optim.came import CAME
+from stepwell.optim.copies import MasterCopies
 from stepwell.optim.gradients import clip_grad_norm_, gradient_norm, max_gradient
 from stepwell.optim.muon import Muon
 from stepwell.optim.optimi import Lion, StableAdamW
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from stepwell.checkpoint.retention import Best
     from stepwell.recipe.building import build_optimizer
     from stepwell.recipe.loading import load_recipe
+    from stepwell.recipe.planning import RunPlan, plan_run
+    from stepwell.recipe.scheduler import Scheduler
     from stepwell.recipe.schema import Recipe
     from stepwell.stepper.report import StepReport
     from stepwell.stepper.stepper import Stepper
@@ -48,6 +51,9 @@ _LAZY = {
     "Best": "checkpoint.retention",
     "build_optimizer": "recipe.building",
     "load_recipe": "recipe.loading",
+    "plan_run": "recipe.planning",
+    "RunPlan": "recipe.planning",
+    "Scheduler": "recipe.scheduler",
     "Recipe": "recipe.schema",
     "StepReport": "stepper.report",
     "Stepper": "stepper.stepper",
@@ -65,10 +71,13 @@ __all__ = [
     "CheckpointError",
     "Checkpoints",
     "Lion",
+    "MasterCopies",
     "Muon",
     "OptimizerError",
     "Recipe",
     "RecipeError",
+    "RunPlan",
+    "Scheduler",
     "StableAdamW",
     "StepReport",
     "Stepper",
@@ -80,4 +89,5 @@ __all__ = [
     "gradient_norm",
     "load_recipe",
     "max_gradient",
+    "plan_run",
 ]

@@ -9,6 +9,11 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def shape_of(param: Tensor) -> torch.Size:
+    """The whole parameter's. ZeRO-3 leaves an empty tensor, and notes the shape on it."""
+    return torch.Size(vars(param).get("ds_shape", param.shape))
+
+
 def world_size() -> int:
     """The number of processes in this run."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():

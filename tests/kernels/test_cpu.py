@@ -92,7 +92,8 @@ def test_older_processors_get_the_same_bits():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_step_needs_no_model_sized_temporary():
-    printed = python("""
+    printed = python(
+        """
         import torch, stepwell
         from support import memory_bytes, reset_peak_memory
         for backend in ("numba", "reference"):
@@ -105,5 +106,7 @@ def test_a_step_needs_no_model_sized_temporary():
                 before = memory_bytes("VmRSS")
                 optimizer.step()
                 print((memory_bytes("VmHWM") - before) / param.nbytes)
-    """)
+    """,
+        env={"MALLOC_MMAP_THRESHOLD_": "65536"},
+    )  # freed memory then leaves the process at once
     assert max(map(float, printed.split())) < 0.3

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from support import TinyModel
+from support import TinyModel, train
 from torch import nn
 
 import stepwell
@@ -127,3 +127,45 @@ def test_muons_adamw_rate_follows_the_schedule_and_lr_scale():
     stepper.backward(model.bias.sum())
     stepper.step()
     assert before - model.bias.item() == pytest.approx(0.01, abs=1e-6)
+
+
+def test_layer_wise_decay_slows_each_layer_below_the_top():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=9, num_hidden_layers=2, **sizes)
+    )
+    rates = settings(model, {"match": "*", "layer_decay": 0.5, "lr_scale": 8}, keys=["lr"])
+    levels = {"embed_tokens": 1, "layers.0": 2, "layers.1": 4, "model.norm": 8, "lm_head": 8}
+    assert rates == {name: tuple(v for k, v in levels.items() if k in name) for name in rates}
+
+
+def test_a_group_selects_by_kind_or_regular_expression_and_may_be_optional():
+    groups = (
+        {"match": "*attn*", "optional": True, "lr_scale": 9},
+        {"match": "block*", "kind": "linear", "lr_scale": 2},
+        {"match": r"re:block\.\d\.bias", "lr_scale": 3},
+    )
+    assert settings(TinyModel(), *groups, keys=["lr"]) == {
+        "block.0.weight": (2,),
+        "block.0.bias": (3,),
+        "block.2.bias": (3,),
+        "block.2.weight": (1,),
+        "embed.weight": (1,),
+    }
+    with pytest.raises(stepwell.RecipeError, match="no regular expression"):
+        settings(TinyModel(), {"match": "re:("})
+
+
+@pytest.mark.parametrize("bits", [(32, 32), (16, 32), (8, 24), (4, 16)])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_planned_bytes_are_those_allocated(name, bits):
+    options = {"sgd": {"momentum": 0.9}, "apollo": {"rank": 64, "proj": "svd"}}.get(name, {})
+    options |= {"state_bits": bits[0], "master_bits": bits[1], "backend": "reference"}
+    recipe = stepwell.load_recipe({"optimizer": {"name": name, "lr": 0.1, **options}})
+    with torch.device("meta"):
+        memory = stepwell.plan_run(TinyModel(torch.bfloat16, width=99), recipe).memory
+    stepper = stepwell.Stepper(model := TinyModel(torch.bfloat16, width=99), recipe)
+    train(stepper, 1)
+    states = stepper.optimizer.state.values()
+    assert memory.state == sum(tensor.nbytes for state in states for tensor in state.values())
+    assert memory.weights == memory.gradients == sum(p.nbytes for p in model.parameters())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stepwell.errors import CheckpointError
 
@@ -55,6 +56,11 @@ class _Encoder:
             return {"$bytes": base64.b64encode(value).decode()}
         if kind is torch.dtype:
             return {"$dtype": str(value)}
+        if is_traceable_wrapper_subclass(value):  # such as torchao's quantised moments
+            names, context = value.__tensor_flatten__()
+            parts = {name: vars(value)[name] for name in names}
+            fields = [_path_of(kind), parts, context, list(value.size()), list(value.stride())]
+            return {"$wrapper": self.encode(fields, path)}
         if isinstance(value, Tensor):
             return {"$tensor": self._keep(value, path)}
         if (
@@ -93,6 +99,8 @@ def decode(data: Any, tensor: Callable[[str], Tensor]) -> Any:
     match tag:
         case "$tensor":
             return tensor(content)
+        case "$wrapper":
+            return _loaded_subclass(content[0]).__tensor_unflatten__(*content[1:])
         case "$float":
             return float(content)
         case "$deque":
@@ -106,3 +114,17 @@ def decode(data: Any, tensor: Callable[[str], Tensor]) -> Any:
             array = np.frombuffer(raw, np.dtype(dtype))
             return array[0] if shape is None else array.reshape(shape).copy()
     raise CheckpointError(f"the saved state has the unknown tag {tag!r}; upgrade stepwell")
+
+
+def _path_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _loaded_subclass(path: str) -> Any:
+    """Only a tensor class that the program has imported itself: a checkpoint imports nothing."""
+    kinds: list[type] = [Tensor]
+    for kind in kinds:
+        if _path_of(kind) == path:
+            return kind
+        kinds += kind.__subclasses__()
+    raise CheckpointError(f"the saved state holds a {path}; import its module before resuming")

@@ -8,6 +8,7 @@ import typer
 
 from stepwell import StepwellError, StepwellWarning, __version__
 from stepwell.cli.console import say
+from stepwell.cli.plan.command import plan
 from stepwell.cli.train.command import train
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train)
+app.command()(plan)
 
 
 def _show_version(asked: bool) -> None:

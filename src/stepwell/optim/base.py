@@ -18,7 +18,7 @@ from stepwell.optim.loading import foreign, merged_groups
 from stepwell.optim.options import DEFAULT_EXTRAS, Extras, Group, common_options, global_clip
 from stepwell.optim.plan import Plan
 from stepwell.optim.release import Release
-from stepwell.optim.state import Demand, State
+from stepwell.optim.state import Demand, Layout, State
 from stepwell.rules.base import Rule
 
 
@@ -184,6 +184,10 @@ class Optimizer(torch.optim.Optimizer, ABC):
     def _demand(self, group: Group, options: Mapping[str, Any]) -> Demand:
         bits, clamp = (group["state_bits"], group["master_bits"]), options["max_grad_value"] > 0
         return Demand(self._rule(options), *bits, clamp, group["backend"], options["seed"])
+
+    def _layouts(self, group: Group) -> list[Layout]:
+        """The state that each of the group's parameters has, or will have."""
+        return list(map(self._demand(group, self._options(group)).layout, group["params"]))
 
     @torch.no_grad()
     def _run(

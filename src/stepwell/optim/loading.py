@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stepwell.errors import OptimizerError, listing
@@ -49,3 +50,15 @@ def foreign(state: Mapping[str, Any], layout: Layout, *, needs_step: bool) -> st
     if problem := layout.misfit(state):
         return f"{problem}; was the state dict saved for another model?"
     return None
+
+
+def load_uncast(optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any]) -> None:
+    """Load into any optimizer, and undo torch's cast of the state to each parameter's dtype."""
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    optimizer.load_state_dict(dict(state_dict))
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for key, param in zip(keys, params, strict=True):
+        loaded = optimizer.state.get(param, {})
+        for name, saved in state_dict["state"].get(key, {}).items():
+            if isinstance(now := loaded.get(name), Tensor) and isinstance(saved, Tensor):
+                loaded[name] = now if now.dtype == saved.dtype else saved.to(now.device, copy=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stepwell.errors import CheckpointError, listing
 from stepwell.optim.base import Optimizer
+from stepwell.optim.loading import load_uncast
 
 Names = Mapping[Tensor, str]
 
@@ -70,4 +71,4 @@ def load_named_state_dict(
     if isinstance(optimizer, Optimizer):
         optimizer.load_state_dict(state_dict, assign=assign)
     else:
-        optimizer.load_state_dict(state_dict)
+        load_uncast(optimizer, state_dict)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from math import prod
 from typing import Any
 
 import torch
@@ -53,6 +54,11 @@ class Layout:
     @cached_property
     def moment_names(self) -> list[str]:
         return [moment.name for store, _ in self._stores for moment in store.moments]
+
+    def nbytes(self, ranks: int = 1) -> int:
+        """On the fullest of `ranks` that share the parameter by rows, its count included."""
+        sizes = ((dtype, size or (1,)) for dtype, size, _ in self._tensors.values())
+        return 4 + sum(d.itemsize * -(-size[0] // ranks) * prod(size[1:]) for d, size in sizes)
 
     def misfit(self, state: Mapping[str, Any]) -> str | None:
         """Why `state` cannot be made to fit, as the end of a sentence about the parameter."""

@@ -1,31 +1,35 @@
 """Sorting a model's parameters into a recipe's groups, and building its optimizer."""
 
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from stepwell.errors import RecipeError, listing
 from stepwell.names import all_names
-from stepwell.optim.base import Optimizer
-from stepwell.recipe.roles import embeddings, heads
-from stepwell.recipe.schema import GroupConfig, Recipe
+from stepwell.recipe import roles
+from stepwell.recipe.foreign import build_foreign
+from stepwell.recipe.groups import GroupConfig, matches
+from stepwell.recipe.optimizers import ForeignConfig, NativeConfig
+from stepwell.recipe.schema import Recipe
+from stepwell.sharding import shape_of
 
 Options = dict[str, Any]
 
 
-def build_optimizer(model: nn.Module, recipe: Recipe) -> Optimizer:
+def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     """The recipe's optimizer over the model's trainable parameters, at the peak rate.
 
-    Clipping is folded in. Each group has `param_names` and an `lr_scale`.
+    Each group has `param_names` and an `lr_scale`. Clipping is folded into stepwell's own
+    optimizers; for another library's, a `Stepper` does it.
     """
-    options = {
-        **recipe.optimizer.options(),
-        "max_grad_norm": recipe.clip.norm,
-        "max_grad_value": recipe.clip.value,
-    }
-    return recipe.optimizer.builds(parameter_groups(model, recipe), **options)
+    groups = parameter_groups(model, recipe)
+    if isinstance(config := recipe.optimizer, ForeignConfig):
+        return build_foreign(config, groups)
+    assert isinstance(config, NativeConfig)
+    clip: Options = {"max_grad_norm": recipe.clip.norm, "max_grad_value": recipe.clip.value}
+    return config.builds(groups, **config.options(), **clip)
 
 
 def parameter_groups(model: nn.Module, recipe: Recipe) -> list[Options]:
@@ -35,54 +39,63 @@ def parameter_groups(model: nn.Module, recipe: Recipe) -> list[Options]:
     if not trainable:
         raise RecipeError("the model has no trainable parameters; set requires_grad on some")
 
-    groups, by_default = [], _defaults(model, recipe)
+    groups, options_of = [], _options(model, recipe)
     unclaimed = dict.fromkeys(trainable)
     for index, config in enumerate(recipe.groups):
-        claimed = set()
+        claimed, eligible = set(), roles.of_kind(model, config.kind)
         for pattern in config.match:
-            matching = {p for p in names if any(fnmatchcase(name, pattern) for name in names[p])}
-            if matching.isdisjoint(unclaimed):
-                raise RecipeError(f"groups.{index}.match: {_why_empty(pattern, matching, names)}")
+            matching = {p for p in eligible if any(matches(pattern, name) for name in names[p])}
+            if matching.isdisjoint(unclaimed) and not config.optional:
+                why = _why_empty(pattern, config.kind, matching, names)
+                raise RecipeError(f"groups.{index}.match: {why}")
             claimed |= matching
-        groups += _split(config, [p for p in unclaimed if p in claimed], recipe, by_default)
+        groups += _split(config, [p for p in unclaimed if p in claimed], options_of)
         unclaimed = {p: None for p in unclaimed if p not in claimed}
-    groups += _split(GroupConfig(match=("*",)), list(unclaimed), recipe, by_default)
-    return [{**group, "params": [(names[p][0], p) for p in group["params"]]} for group in groups]
+    groups += _split(GroupConfig(match=("*",)), list(unclaimed), options_of)
+    return [{**group, "param_names": [names[p][0] for p in group["params"]]} for group in groups]
 
 
 def _split(
-    config: GroupConfig,
-    params: list[Tensor],
-    recipe: Recipe,
-    by_default: Callable[[Tensor], Options],
+    config: GroupConfig, params: list[Tensor], options_of: Callable[[GroupConfig, Tensor], Options]
 ) -> list[Options]:
     """One group for each set of options that `params` end up with."""
-    rates = {"lr": recipe.optimizer.lr * config.lr_scale, "lr_scale": config.lr_scale}
-    parts: dict[frozenset[tuple[str, Any]], Options] = {}
-    for param in sorted(params, key=lambda param: param.dim() < 2):
-        options = {**rates, **by_default(param), **config.options}
-        parts.setdefault(frozenset(options.items()), {**options, "params": []})["params"].append(
-            param
-        )
+    parts: dict[str, Options] = {}
+    for param in sorted(params, key=lambda param: len(shape_of(param)) < 2):
+        options = options_of(config, param)
+        part = parts.setdefault(repr(sorted(options.items())), {**options, "params": []})
+        part["params"].append(param)
     return list(parts.values())
 
 
-def _defaults(model: nn.Module, recipe: Recipe) -> Callable[[Tensor], Options]:
-    """How a parameter's options differ from the optimizer's, unless its group says otherwise."""
-    tables, outputs = embeddings(model), heads(model)
+def _options(model: nn.Module, recipe: Recipe) -> Callable[[GroupConfig, Tensor], Options]:
+    """How a parameter's options differ from the optimizer's."""
+    tables, outputs = roles.embeddings(model), roles.heads(model)
+    exempt, depths = roles.not_decayed(model, recipe.no_decay), roles.depths(model)
+    scheduled = recipe.schedule.weight_decay_shape != "constant"
 
-    def by_default(param: Tensor) -> Options:
-        options = recipe.optimizer.options_by_role(embedding=param in tables, head=param in outputs)
-        return {**options, "weight_decay": 0.0} if param.dim() < 2 else options
+    def options_of(config: GroupConfig, param: Tensor) -> Options:
+        scale = config.lr_scale * config.layer_decay ** depths[param]
+        options: Options = {"lr": recipe.optimizer.lr * scale, "lr_scale": scale}
+        options |= recipe.optimizer.options_by_role(
+            embedding=param in tables, head=param in outputs
+        )
+        options |= {"weight_decay": 0.0} if param in exempt else {}
+        options |= config.options
+        return (
+            options | {"scheduled_decay": "weight_decay" not in options} if scheduled else options
+        )
 
-    return by_default
+    return options_of
 
 
-def _why_empty(pattern: str, matching: set[Tensor], names: dict[Tensor, list[str]]) -> str:
+def _why_empty(
+    pattern: str, kind: str | None, matching: set[Tensor], names: dict[Tensor, list[str]]
+) -> str:
     if not matching:
         every = [aliases[0] for aliases in names.values()]
         hint = f"try '*{pattern}*'" if any(pattern in name for name in every) else "check it"
-        return f"{pattern!r} matches no parameter's whole name ({listing(every)}); {hint}"
+        whose = f"{kind} parameter's" if kind else "parameter's"
+        return f"{pattern!r} matches no {whose} whole name ({listing(every)}); {hint}"
     if not any(param.requires_grad for param in matching):
         return f"{pattern!r} matches only frozen parameters; remove it, or unfreeze them"
     return (

@@ -32,7 +32,8 @@ Number = Annotated[Finite, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(le=1)]
 Beta = Annotated[Number, Field(lt=1)]
-Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=0)]
+Integer = Annotated[int, BeforeValidator(_whole_number)]
+Count = Annotated[Integer, Field(ge=0)]
 PositiveCount = Annotated[Count, Field(gt=0)]
 Whole = BeforeValidator(lambda value: int(value) if str(value).isdecimal() else value)
 AnyCase = BeforeValidator(lowered)

@@ -1,32 +1,33 @@
-"""`load_recipe`: from a file or a mapping to a checked `Recipe`."""
+"""`load_recipe`: from a config in any form and dialect to a checked `Recipe`."""
 
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from stepwell.errors import RecipeError, suggestion
-from stepwell.recipe.fields import UnknownKeyError
+from stepwell.recipe.dialects.base import Context, Data
+from stepwell.recipe.dialects.detection import NATIVE, checked_name, locate
+from stepwell.recipe.dialects.translation import translate
+from stepwell.recipe.fields import PositiveCount
 from stepwell.recipe.files import read_file
-from stepwell.recipe.overrides import apply_override, set_key
-from stepwell.recipe.schema import GroupError, Recipe
+from stepwell.recipe.overrides import parse_override, set_key
+from stepwell.recipe.problems import problems
+from stepwell.recipe.schema import Recipe
+from stepwell.recipe.sources import plain, with_references
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
-_MAX_DEPTH = 32
+Source: TypeAlias = (
+    "str | os.PathLike[str] | Mapping[str, Any] | Recipe | DataclassInstance | Namespace"
+)
 
-_PLAIN_WORDS = {
-    "model_type": "should be a section of keys and values",
-    "tuple_type": "should be a list",
-    "float_parsing": "should be a number",
-    "float_type": "should be a number",
-    "int_parsing": "should be a whole number",
-    "int_from_float": "should be a whole number",
-    "int_type": "should be a whole number",
-    "bool_parsing": "should be true or false",
-}
+_TOTAL = "schedule.total_steps"
 
 
 def load_recipe(
@@ -36,74 +37,87 @@ def load_recipe(
     section: str | None = None,
     total_steps: int | None = None,
     overrides: Iterable[str] = (),
+    host: "Source | None" = None,
 ) -> Recipe:
-    """Read a recipe from a YAML, JSON or TOML file, a mapping, or another recipe.
+    """Read a YAML, JSON or TOML file, a mapping, a dataclass, an OmegaConf node or a recipe.
 
     Args:
-        dialect: Whose spelling the source uses. Only "stepwell" is known.
-        section: The dotted path of the recipe within a larger config.
+        dialect: Whose spelling the source uses, such as "verl-fsdp". By default it is detected.
+        section: The dotted path of the block, in a config that has several.
         total_steps: The run's length, which beats the source's and any override's.
-        overrides: Strings such as "optimizer.lr=1e-4".
+        overrides: Strings such as "optimizer.lr=1e-4", in a recipe's keys or the dialect's.
+        host: For DeepSpeed's config, that of the trainer, which fills in its "auto" values.
     """
-    if dialect not in (None, "stepwell"):
-        raise RecipeError(f"the dialect {dialect!r} is unknown; the only one is 'stepwell'")
-    is_path = isinstance(source, str | os.PathLike)
-    origin = str(source) if is_path else "the recipe"
-    if isinstance(source, str | os.PathLike):
-        raw = read_file(source)
-    else:
-        raw = source.to_dict() if isinstance(source, Recipe) else source
-    data = _section(_copied(raw, origin), section, origin)
-
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        apply_override(data, override)
+    dialect = dialect and checked_name(dialect)
+    changes = dict(map(parse_override, [overrides] if isinstance(overrides, str) else overrides))
     if total_steps is not None:
-        set_key(data, "schedule.total_steps", total_steps)
+        changes[_TOTAL] = total_steps
+    file = Path(source) if isinstance(source, str | os.PathLike) else None
+    origin = "the recipe" if file is None else str(source)
+    root = _read(source, origin)
+    within = tuple(section.split(".")) if section else ()
+    block = _section(root, within, origin)
+    context = Context(root=root, folder=file and file.parent)
+    if host is not None:
+        context.host = _section(_read(host, "the host"), (), "the host")
+
+    where = [origin] if file else []
     try:
-        return Recipe.model_validate(data)
-    except ValidationError as errors:
-        problems = "\n".join(_problems(errors))
-        raise RecipeError(f"{origin}: {problems}" if is_path else problems) from None
+        path, name = locate(block, dialect, within)
+        path = within + path
+        where += [".".join(path)] if path else []
+        block = with_references(_section(root, path, origin), root)
+        context.parent = _section(root, path[:-1], origin) if path else {}
+        recipe = _recipe(name, block, _relative(changes, path), context)
+    except (RecipeError, ValidationError) as error:
+        message = "\n".join(problems(error)) if isinstance(error, ValidationError) else str(error)
+        raise RecipeError(": ".join([*where, message])) from None
+    if isinstance(source, Recipe):
+        return recipe.read_from(source.dialect, source.reading_notes)
+    return recipe.read_from(name, context.notes)
 
 
-def _copied(value: object, origin: str, depth: int = 0) -> Any:
-    """A copy in dicts and lists, so an override edits one place and never the caller's data."""
-    if depth > _MAX_DEPTH:
-        raise RecipeError(f"{origin} is nested too deeply: over {_MAX_DEPTH} levels")
-    if isinstance(value, Mapping):
-        return {str(key): _copied(item, origin, depth + 1) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_copied(item, origin, depth + 1) for item in value]
-    return value
+def _recipe(name: str, block: Data, changes: Data, context: Context) -> Recipe:
+    if name != NATIVE:
+        if (total := changes.pop(_TOTAL, None)) is not None:
+            context.total_steps = _checked_total(total)
+        block, changes = plain(translate(name, block, changes, context), name), context.overrides
+    elif context.host is not None:
+        raise RecipeError("host= goes with a DeepSpeed config, and this is a recipe; remove it")
+    for key, value in changes.items():
+        set_key(block, key, value)
+    return Recipe.model_validate(block)
 
 
-def _section(data: Any, section: str | None, origin: str) -> dict[str, Any]:
-    for part in section.split(".") if section else ():
+def _checked_total(total: object) -> int:
+    try:
+        return TypeAdapter(PositiveCount).validate_python(total)
+    except ValidationError:
+        raise RecipeError(f"total_steps is {total!r}; give a whole number from 1 up") from None
+
+
+def _read(source: Source, origin: str) -> Any:
+    if isinstance(source, str | os.PathLike):
+        return plain(read_file(source), origin)
+    return plain(source.to_dict() if isinstance(source, Recipe) else source, origin)
+
+
+def _relative(changes: Data, path: tuple[str, ...]) -> Data:
+    """An override may give the whole path to its key, as on Hydra's command line."""
+    prefix = "".join(f"{part}." for part in path)
+    return {key.removeprefix(prefix): value for key, value in changes.items()}
+
+
+def _section(data: Any, path: tuple[str, ...], origin: str) -> Data:
+    for part in path:
         keys = data if isinstance(data, dict) else {}
         if part not in keys:
             hint = suggestion(part, keys) if keys else "check the path"
-            raise RecipeError(f"{origin} has no section {section!r}: {part!r} is missing; {hint}")
+            raise RecipeError(
+                f"{origin} has no section {'.'.join(path)!r}: {part!r} is missing; {hint}"
+            )
         data = data[part]
     if not isinstance(data, dict):
         found = "is empty" if data is None else f"holds {reprlib.repr(data)}"
         raise RecipeError(f"{origin} {found}; write sections, such as 'optimizer: {{lr: 3e-4}}'")
     return data
-
-
-def _problems(errors: ValidationError, within: tuple[str | int, ...] = ()) -> Iterator[str]:
-    for error in errors.errors():
-        place, value = (*within, *error["loc"]), error["input"]
-        cause = error.get("ctx", {}).get("error")
-        if isinstance(cause, GroupError):
-            yield from _problems(cause.errors, (*place, cause.index))
-            continue
-        if isinstance(cause, UnknownKeyError):
-            place = (*place, cause.key)
-        key = ".".join(map(str, place))
-        if error["type"] == "missing":
-            yield f"{key} is missing; add it"
-        elif cause is not None and isinstance(value, dict | list):
-            yield f"{key} {cause}".lstrip()
-        else:
-            words = _PLAIN_WORDS.get(error["type"], cause or error["msg"].removeprefix("Input "))
-            yield f"{key} is {reprlib.repr(value)}, but {str(words).replace('Tuple ', '')}"

@@ -1,10 +1,10 @@
 """The `optimizer` section: one class for each optimizer, with that optimizer's defaults."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import ConfigDict, model_validator
 
-from stepwell.errors import suggestion
 from stepwell.optim.adam import Adam, AdamW
 from stepwell.optim.apollo import DEFAULT_RANK, Apollo
 from stepwell.optim.base import Optimizer
@@ -12,6 +12,8 @@ from stepwell.optim.came import CAME
 from stepwell.optim.muon import Muon
 from stepwell.optim.optimi import Lion, StableAdamW
 from stepwell.optim.sgd import SGD
+from stepwell.recipe.arguments import parse_arguments, typed
+from stepwell.recipe.catalogue import look_up
 from stepwell.recipe.fields import (
     AnyCase,
     Beta,
@@ -22,21 +24,13 @@ from stepwell.recipe.fields import (
     PositiveCount,
     Section,
     Whole,
-    lowered,
 )
 
 
 class OptimizerConfig(Section):
-    builds: ClassVar[type[Optimizer]]
-
-    name: Annotated[str, AnyCase]
+    name: str
     lr: Number = 1e-3
-    weight_decay: Number = 0.0
-    state_bits: Annotated[Literal[32, 16, 8, 4], Whole] = 32
-    master_bits: Annotated[Literal[32, 24, 16], Whole] = 32
-    seed: Count = 0
-    gradient_release: bool = False
-    backend: Annotated[Literal["auto", "reference", "numba", "triton"], AnyCase] = "auto"
+    weight_decay: Number | None
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of the optimizer's class."""
@@ -44,11 +38,50 @@ class OptimizerConfig(Section):
 
     def options_by_role(self, *, embedding: bool, head: bool) -> dict[str, Any]:
         """What differs for embeddings and output heads, unless their group says otherwise."""
+        return {}
+
+
+class ForeignConfig(OptimizerConfig):
+    """Another library's class, by its path. Any other key is an argument of that class."""
+
+    model_config = ConfigDict(extra="allow")
+
+    weight_decay: Number | None = None
+    """None leaves it to the class."""
+    master_bits: Annotated[Literal[32] | None, Whole] = None
+    """32 asks for fp32 master copies."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _typed(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = {key: typed(value) for key, value in data.items()}
+        for key, value in data.items():
+            values = value if isinstance(value, tuple) else [value]
+            if any(isinstance(each, float) and not math.isfinite(each) for each in values):
+                raise ValueError(f"has {key}={value}; give finite numbers")
+        return data
+
+    def options(self) -> dict[str, Any]:
+        unset = {"weight_decay"} if self.weight_decay is None else set()
+        return self.model_dump(exclude={"name", "master_bits", *unset})
+
+
+class NativeConfig(OptimizerConfig):
+    builds: ClassVar[type[Optimizer]]
+
+    weight_decay: Number = 0.0
+    state_bits: Annotated[Literal[32, 16, 8, 4], Whole] = 32
+    master_bits: Annotated[Literal[32, 24, 16], Whole] = 32
+    seed: Count = 0
+    gradient_release: bool = False
+    backend: Annotated[Literal["auto", "reference", "numba", "triton"], AnyCase] = "auto"
+
+    def options_by_role(self, *, embedding: bool, head: bool) -> dict[str, Any]:
         # A rare token's moments get no gradient to correct them, and its few updates matter.
         return {"state_bits": 32} if embedding and self.state_bits < 32 else {}
 
 
-class AdamConfig(OptimizerConfig):
+class AdamConfig(NativeConfig):
     builds: ClassVar[type[Optimizer]] = Adam
 
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -63,7 +96,7 @@ class AdamWConfig(AdamConfig):
     weight_decay: Number = 1e-2
 
 
-class SGDConfig(OptimizerConfig):
+class SGDConfig(NativeConfig):
     builds = SGD
 
     momentum: Number = 0.0
@@ -78,7 +111,7 @@ class SGDConfig(OptimizerConfig):
         return self
 
 
-class LionConfig(OptimizerConfig):
+class LionConfig(NativeConfig):
     builds: ClassVar[type[Optimizer]] = Lion
 
     lr: Number
@@ -94,7 +127,7 @@ class StableAdamWConfig(LionConfig):
     eps: Number = 1e-6
 
 
-class CAMEConfig(OptimizerConfig):
+class CAMEConfig(NativeConfig):
     builds = CAME
 
     lr: Number
@@ -103,7 +136,7 @@ class CAMEConfig(OptimizerConfig):
     betas: tuple[Beta, Beta, Beta] = (0.9, 0.999, 0.9999)
 
 
-class ApolloConfig(OptimizerConfig):
+class ApolloConfig(NativeConfig):
     builds = Apollo
 
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -119,7 +152,7 @@ class ApolloConfig(OptimizerConfig):
     proj_type: Annotated[Literal["std", "reverse_std", "left", "right"], AnyCase] = "std"
 
 
-class MuonConfig(OptimizerConfig):
+class MuonConfig(NativeConfig):
     builds = Muon
 
     weight_decay: Number = 0.1
@@ -139,7 +172,7 @@ class MuonConfig(OptimizerConfig):
         return {**options, "use_muon": False} if embedding or head else options
 
 
-OPTIMIZERS: dict[str, type[OptimizerConfig]] = {
+OPTIMIZERS: dict[str, type[NativeConfig]] = {
     "adamw": AdamWConfig,
     "adam": AdamConfig,
     "sgd": SGDConfig,
@@ -156,7 +189,12 @@ def optimizer_config(data: object) -> object:
     if not isinstance(data, dict | None):
         return data
     data = {"name": "adamw", **(data or {})}
-    name = str(lowered(data["name"]))
-    if name not in OPTIMIZERS:
-        raise ValueError(f"has the unknown name {data['name']!r}; {suggestion(name, OPTIMIZERS)}")
-    return OPTIMIZERS[name].model_validate(data)
+    try:
+        arguments = parse_arguments(data.pop("args", None))
+    except ValueError as cause:
+        raise ValueError(f"has args that cannot be read: it {cause}") from None
+    if twice := data.keys() & arguments.keys():
+        raise ValueError(f"has {min(twice)} both as a key and in args; keep one")
+    known = look_up(str(data["name"]))
+    kind = OPTIMIZERS[known.target] if known.is_native else ForeignConfig
+    return kind.model_validate({**known.presets, **data, **arguments, "name": known.target})

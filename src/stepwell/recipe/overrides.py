@@ -4,13 +4,14 @@ from typing import Any
 
 from stepwell.errors import RecipeError
 from stepwell.recipe.files import parse_yaml
+from stepwell.recipe.schedule import ALTERNATIVES
 
-_ALTERNATIVES = ({"warmup_steps", "warmup_ratio"}, {"norm", "value"})
+_ALTERNATIVES = (*ALTERNATIVES, ("norm", "value"))
 """Two ways to say one thing: an override of either replaces the other."""
 
 
-def apply_override(data: dict[str, Any], override: str) -> None:
-    """Apply "optimizer.lr=1e-4". The value is read as YAML, and never evaluated."""
+def parse_override(override: str) -> tuple[str, object]:
+    """The key and the value of "optimizer.lr=1e-4", which is read as YAML and never evaluated."""
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not key or not text:
         raise RecipeError(f"the override {override!r} is not key=value, as in optimizer.lr=1e-4")
@@ -20,11 +21,14 @@ def apply_override(data: dict[str, Any], override: str) -> None:
         value = text if text.startswith("*") else parse_yaml(text)
     except ValueError as cause:
         raise RecipeError(f"cannot parse the override {override!r}: {cause}") from cause
-    set_key(data, key, value)
+    return key, value
 
 
-def set_key(data: dict[str, Any], key: str, value: object) -> None:
-    """Set `key`, such as "groups.0.lr_scale", making any sections on the way."""
+def set_key(data: dict[str, Any], key: str, value: object, *, exclusive: bool = True) -> None:
+    """Set `key`, such as "groups.0.lr_scale", making any sections on the way.
+
+    If `exclusive`, a recipe's other way to say the same thing is dropped.
+    """
     *parents, last = key.split(".")
     node: Any = data
     for part in parents:
@@ -34,7 +38,7 @@ def set_key(data: dict[str, Any], key: str, value: object) -> None:
         node = node[slot]
     slot = _slot(node, last, key)
     for names in _ALTERNATIVES:
-        if last in names:
+        if exclusive and last in names and isinstance(node, dict):
             for name in names:
                 node.pop(name, None)
     node[slot] = value

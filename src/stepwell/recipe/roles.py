@@ -1,10 +1,15 @@
-"""Which parameters are embeddings and output heads, which some settings treat apart."""
+"""The parts that parameters play in a model, which some settings treat apart."""
+
+import re
 
 from torch import Tensor, nn
 
-from stepwell.names import canonical, unwrap
+from stepwell.names import all_names, canonical, unwrap
+from stepwell.sharding import shape_of
 
 _HEAD_NAMES = frozenset({"lm_head", "head", "output", "embed_out", "classifier", "score"})
+_BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
+_BLOCK = re.compile(r"(.*?\.)??\d+(?=\.)")
 
 
 def embeddings(model: nn.Module) -> set[Tensor]:
@@ -28,3 +33,46 @@ def heads(model: nn.Module) -> set[Tensor]:
     if linear and linear[-1][1].out_features in map(len, embeddings(model)):
         found.add(linear[-1][1].weight)
     return found
+
+
+def of_kind(model: nn.Module, kind: str | None) -> set[Tensor]:
+    match kind:
+        case "linear":
+            linear: set[Tensor] = {m.weight for m in model.modules() if isinstance(m, nn.Linear)}
+            return linear - embeddings(model)  # a tied head is an embedding first
+        case "embedding":
+            return embeddings(model)
+        case "head":
+            return heads(model)
+        case "matrix" | "vector":
+            return {p for p in model.parameters() if (len(shape_of(p)) < 2) == (kind == "vector")}
+    return set(model.parameters())
+
+
+def not_decayed(model: nn.Module, rule: str) -> set[Tensor]:
+    names = {param: aliases[0] for param, aliases in all_names(model).items()}
+    match rule:
+        case "nothing":
+            return set()
+        case "biases_and_norms":  # transformers' rule
+            norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm))
+            named = {param for param, name in names.items() if _BIAS_OR_NORM.search(name)}
+            return named | {param for norm in norms for param in norm.parameters()}
+        case "vectors_and_biases":  # Megatron's
+            return of_kind(model, "vector") | {p for p in names if names[p].endswith(".bias")}
+    return of_kind(model, "vector")
+
+
+def depths(model: nn.Module) -> dict[Tensor, int]:
+    """How many layers below the top each parameter is, as in BEiT's layer-wise decay.
+
+    A layer is a numbered block. Embeddings and what precedes the first block are one more layer,
+    and what follows the last block is the top.
+    """
+    tables, blocks, levels = embeddings(model), dict[str, int](), {}
+    for param, (name, *_) in all_names(model).items():
+        if block := _BLOCK.match(name):
+            levels[param] = blocks.setdefault(block[0], len(blocks) + 1)
+        else:
+            levels[param] = 0 if param in tables or not blocks else len(blocks) + 1
+    return {param: len(blocks) + 1 - level if blocks else 0 for param, level in levels.items()}

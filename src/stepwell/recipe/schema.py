@@ -1,61 +1,23 @@
 """What a recipe holds."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from pydantic import (
     BeforeValidator,
-    ConfigDict,
     Field,
+    PrivateAttr,
     SerializeAsAny,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from stepwell.recipe.fields import (
-    AnyCase,
-    Count,
-    Fraction,
-    Number,
-    Positive,
-    PositiveCount,
-    Section,
-    UnknownKeyError,
-)
-from stepwell.recipe.optimizers import OptimizerConfig, optimizer_config
-from stepwell.schedules.curves import SHAPES, warm_up_and_decay
-
-
-class ScheduleConfig(Section):
-    name: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "constant"
-    total_steps: PositiveCount | None = None
-    warmup_steps: Count = 0
-    warmup_ratio: Fraction = 0.0
-    min_lr_ratio: Fraction = 0.0
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.warmup_steps and self.warmup_ratio:
-            raise ValueError("has both warmup_steps and warmup_ratio; keep one")
-        if self.total_steps is None and (self.name != "constant" or self.warmup_ratio):
-            what = "warmup_ratio" if self.name == "constant" else f"a {self.name} decay"
-            raise ValueError(f"needs the run's length for {what}; give schedule.total_steps")
-        if self.total_steps is not None and self.warmup_steps > self.total_steps:
-            raise ValueError(
-                f"has warmup_steps={self.warmup_steps}, past total_steps={self.total_steps}; "
-                "shorten the warm-up or lengthen the run"
-            )
-        return self
-
-    def factor_at(self, k: int) -> float:
-        """The fraction of the peak rate for update `k`."""
-        warmup = self.warmup_steps or math.floor(self.warmup_ratio * (self.total_steps or 0))
-        return warm_up_and_decay(
-            k, SHAPES[self.name], warmup=warmup, total=self.total_steps, floor=self.min_lr_ratio
-        )
+from stepwell.recipe.fields import AnyCase, Count, Number, Positive, PositiveCount, Section
+from stepwell.recipe.groups import GroupConfig
+from stepwell.recipe.optimizers import NativeConfig, OptimizerConfig, optimizer_config
+from stepwell.recipe.schedule import ScheduleConfig
 
 
 class ClipConfig(Section):
@@ -71,23 +33,6 @@ class ClipConfig(Section):
         return self
 
 
-class GroupConfig(Section):
-    """The parameters whose names match, and the optimizer options that differ for them."""
-
-    model_config = ConfigDict(extra="allow")
-
-    match: Annotated[
-        tuple[str, ...],
-        BeforeValidator(lambda value: (value,) if isinstance(value, str) else value),
-        Field(min_length=1),
-    ]
-    lr_scale: Number = 1.0
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-
 class LossScaleConfig(Section):
     """The scale doubles after `growth_interval` good steps, and halves on an overflow."""
 
@@ -95,7 +40,8 @@ class LossScaleConfig(Section):
     """By default, on if any trained weight is fp16."""
     initial: Positive = 2.0**16
     minimum: Positive = 1.0
-    growth_interval: PositiveCount = 2000
+    growth_interval: PositiveCount | None = 2000
+    """None never lets it grow."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -126,9 +72,16 @@ class Recipe(Section):
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
     clip: ClipConfig = Field(default_factory=ClipConfig)
     groups: tuple[GroupConfig, ...] = ()
+    no_decay: Annotated[
+        Literal["vectors", "nothing", "biases_and_norms", "vectors_and_biases"], AnyCase
+    ] = "vectors"
+    """What is exempt from weight decay, unless its group says otherwise."""
     loss_scale: LossScaleConfig = Field(default_factory=LossScaleConfig)
     skip: SkipConfig = Field(default_factory=SkipConfig)
     accumulation: AccumulationConfig = Field(default_factory=AccumulationConfig)
+
+    _dialect: str = PrivateAttr("stepwell")
+    _reading_notes: tuple[str, ...] = PrivateAttr(())
 
     @field_validator("groups", mode="before")
     @classmethod
@@ -143,12 +96,20 @@ class Recipe(Section):
         """A group's options are checked and converted as the optimizer's own are."""
         if (optimizer := info.data.get("optimizer")) is None:
             return groups  # the optimizer's own error is reported
-        return tuple(_typed(group, index, optimizer) for index, group in enumerate(groups))
+        return tuple(group.typed_for(optimizer, index) for index, group in enumerate(groups))
 
     @model_validator(mode="after")
-    def _release_is_possible(self) -> Self:
-        if self.optimizer.gradient_release and (problem := self.why_no_release()):
+    def _consistent(self) -> Self:
+        optimizer, schedule = self.optimizer, self.schedule
+        releases = isinstance(optimizer, NativeConfig) and optimizer.gradient_release
+        if releases and (problem := self.why_no_release()):
             raise ValueError(problem)
+        ends = {"warmup_start_lr": schedule.warmup_start_lr, "min_lr": schedule.min_lr}
+        for key, rate in ends.items():
+            if rate > optimizer.lr and not (key == "min_lr" and schedule.clamp):
+                raise ValueError(
+                    f"schedule.{key} is {rate}, above the peak rate of {optimizer.lr}; lower it"
+                )
         return self
 
     def why_no_release(self) -> str | None:
@@ -167,32 +128,66 @@ class Recipe(Section):
         return None
 
     @property
+    def dialect(self) -> str:
+        """The spelling that it was read from."""
+        return self._dialect
+
+    @property
+    def reading_notes(self) -> tuple[str, ...]:
+        """Those of `notes` that are about the source's own keys."""
+        return self._reading_notes
+
+    @property
     def notes(self) -> tuple[str, ...]:
-        """A sentence for each setting that has no effect."""
-        notes = []
-        if self.schedule.name == "constant" and self.schedule.min_lr_ratio:
-            notes.append("schedule.min_lr_ratio has no effect on a constant schedule")
+        """A sentence for each setting that has no effect, or another than in its framework."""
+        notes = [*self._reading_notes, *self.schedule.notes()]
         if self.loss_scale.enabled is False and self.loss_scale != LossScaleConfig(enabled=False):
             notes.append("loss_scale's settings have no effect while loss_scale.enabled is false")
         return tuple(notes)
 
+    def read_from(self, dialect: str, notes: Iterable[str]) -> Self:
+        """A copy that knows where it came from. That takes no part in comparisons."""
+        copy = self.model_copy()
+        copy._dialect, copy._reading_notes = dialect, tuple(dict.fromkeys(notes))
+        return copy
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self.to_dict() == other.to_dict()
+
+    def __hash__(self) -> int:
+        return hash((self.optimizer.name, self.schedule, self.clip))
+
     def lr_at(self, k: int) -> float:
         """The base learning rate of update `k`. The first is 0."""
-        if k < 0:
-            raise ValueError(f"there is no update {k}; the first is 0")
-        return self.optimizer.lr * self.schedule.factor_at(k)
+        return self.schedule.rates(self.optimizer.lr)(_update(k))
 
     def weight_decay_at(self, k: int) -> float:
         """The weight decay of update `k`, for parameters that are decayed by default."""
-        return self.optimizer.weight_decay
+        return self.schedule.weight_decays(self.optimizer.weight_decay or 0.0)(_update(k))
+
+    def to_yaml(self) -> str:
+        """A native recipe that reads back equal: the whole optimizer, and what else is set."""
+        data = self.model_dump(mode="json", exclude_defaults=True)
+        data = {"optimizer": None, **data} | {"optimizer": self.to_dict()["optimizer"]}
+        return yaml.safe_dump(data, sort_keys=False, default_flow_style=None, allow_unicode=True)
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting as plain data, which `load_recipe` reads back."""
         return self.model_dump(mode="json")
 
+    def with_schedule_of(self, earlier: Mapping[str, Any]) -> Self:
+        """With the curves of `earlier`, the `to_dict` of another recipe, and their peaks."""
+        peaks = {key: earlier["optimizer"][key] for key in ("lr", "weight_decay")}
+        changed = self.changed(
+            optimizer=self.optimizer.model_dump() | peaks,
+            schedule={**earlier["schedule"], "keep_saved": True},
+        )
+        return changed.read_from(self._dialect, self._reading_notes)
+
     def differences(self, earlier: Mapping[str, Any]) -> list[str]:
         """Each setting that is not as in `earlier`, the `to_dict` of another recipe."""
         then, now = dict(_flattened(earlier)), dict(_flattened(self.to_dict()))
+        del now["schedule.keep_saved"]
         return [
             f"{key}: {then[key]} -> {now[key]}"
             for key in then
@@ -200,33 +195,17 @@ class Recipe(Section):
         ]
 
 
-class GroupError(ValueError):
-    """Errors in a group's optimizer options."""
-
-    def __init__(self, index: int, errors: ValidationError) -> None:
-        self.index, self.errors = index, errors
-
-
-def _typed(group: GroupConfig, index: int, optimizer: OptimizerConfig) -> GroupConfig:
-    if "lr" in group.options:
-        raise ValueError(
-            f"sets lr in entry {index}; give lr_scale, a factor on the schedule's rate"
-        )
-    if shared := group.options.keys() & {"name", "backend", "gradient_release"}:
-        raise ValueError(f"sets {min(shared)} in entry {index}; it belongs under optimizer")
-    known = [*GroupConfig.model_fields, *optimizer.options()]
-    if unknown := [key for key in group.options if key not in known]:
-        raise UnknownKeyError(f"{index}.{unknown[0]}", known)
-    try:
-        typed = optimizer.changed(**group.options).options()
-    except ValidationError as errors:
-        raise GroupError(index, errors) from None
-    return group.model_copy(update={key: typed[key] for key in group.options})
+def _update(k: int) -> int:
+    if k < 0:
+        raise ValueError(f"there is no update {k}; the first is 0")
+    return k
 
 
 def _flattened(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in data.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
+        elif key == "groups":  # an earlier version's lack some keys
+            yield key, [GroupConfig(**group).model_dump(exclude_defaults=True) for group in value]
         else:
             yield prefix + key, value

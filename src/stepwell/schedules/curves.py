@@ -1,4 +1,4 @@
-"""Learning-rate curves, as a fraction of the peak rate."""
+"""Shapes, and the phases that put them together into a curve."""
 
 import math
 from collections.abc import Callable
@@ -6,29 +6,68 @@ from collections.abc import Callable
 Shape = Callable[[float], float]
 """Maps the fraction of a decay that has passed to a height, from 1 at its start."""
 
+Curve = Callable[[int], float]
+"""Maps an update to a value."""
+
 
 def constant(progress: float) -> float:
     return 1.0
 
 
-def linear(progress: float) -> float:
-    return 1 - progress
+def polynomial(progress: float, power: float = 1.0) -> float:
+    return math.pow(1 - progress, power)
 
 
-def cosine(progress: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2
+def cosine(progress: float, cycles: float = 0.5) -> float:
+    return (1 + math.cos(2 * math.pi * cycles * progress)) / 2
 
 
-SHAPES: dict[str, Shape] = {"constant": constant, "linear": linear, "cosine": cosine}
+def cosine_with_restarts(progress: float, cycles: float = 1.0) -> float:
+    return cosine(cycles * progress % 1) if progress < 1 else 0.0
 
 
-def warm_up_and_decay(
-    k: int, shape: Shape, *, warmup: int, total: int | None, floor: float
-) -> float:
-    """Rises from 0 to 1 at update `warmup`, falls to `floor` at `total`, and then holds."""
-    if k < warmup:
-        return k / warmup
-    if total is None:
-        return 1.0
-    progress = 1.0 if k >= total else (k - warmup) / (total - warmup)
-    return floor + (1 - floor) * shape(progress)
+def sqrt(progress: float) -> float:
+    return 1 - math.sqrt(progress)
+
+
+def exponential(progress: float) -> float:
+    return math.pow(2, 1 - progress) - 1
+
+
+def falling(shape: Shape, start: int, steps: int) -> Curve:
+    """1 until update `start`, then `shape` for `steps` updates, and then its last height."""
+    return lambda k: 1.0 if k < start else shape(min(1.0, (k - start) / steps) if steps else 1.0)
+
+
+def rising(shape: Shape, steps: int) -> Curve:
+    """A fall, backwards: it reaches 1 at update `steps`."""
+    return lambda k: shape(1 - k / steps)
+
+
+def logarithmic(steps: int) -> Curve:
+    return lambda k: math.log(k + 1) / math.log(max(steps, 2))
+
+
+def inverse_sqrt(start: int, timescale: float) -> Curve:
+    return lambda k: math.sqrt(timescale / (max(0, k - start) + timescale))
+
+
+def level(value: float) -> Curve:
+    return lambda k: value
+
+
+def between(low: float, high: float, height: Curve) -> Curve:
+    return lambda k: low + (high - low) * height(k)
+
+
+def at_least(floor: float, curve: Curve) -> Curve:
+    return lambda k: max(floor, curve(k))
+
+
+def shifted(curve: Curve, offset: int) -> Curve:
+    return lambda k: curve(max(0, k + offset))
+
+
+def joined(first: Curve, boundary: int, second: Curve) -> Curve:
+    """`second` takes over at update `boundary`."""
+    return lambda k: first(k) if k < boundary else second(k)

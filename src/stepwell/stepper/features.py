@@ -4,6 +4,7 @@ import torch
 
 from stepwell.errors import TrainingError
 from stepwell.optim.base import Optimizer
+from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.schema import Recipe
 from stepwell.stepper.loss_scale import LossScale
 from stepwell.stepper.spikes import SpikeGuard
@@ -45,7 +46,7 @@ def releases_gradients(optimizer: torch.optim.Optimizer, recipe: Recipe, *, scal
 def accumulate_in_fp32(optimizer: torch.optim.Optimizer) -> None:
     """Autograd then widens each 16-bit gradient as it arrives, and adds in fp32."""
     narrow = [param for param in parameters_of(optimizer) if param.element_size() == 2]
-    if narrow and not isinstance(optimizer, Optimizer):
+    if narrow and not isinstance(optimizer, Optimizer | MasterCopies):
         raise TrainingError(
             f"{type(optimizer).__name__} cannot take fp32 gradients for 16-bit weights; "
             "use stepwell's optimizer, or turn accumulation.fp32 off"

@@ -1,5 +1,6 @@
 """Dynamic loss scaling (Micikevicius et al. 2018), decided on the device."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ class LossScale:
     def update(self, overflow: Tensor) -> None:
         overflow = overflow.to(self.value.device)
         good_steps = (self._good_steps + 1).where(~overflow, 0)
-        grow = good_steps >= self._config.growth_interval
+        grow = good_steps >= (self._config.growth_interval or math.inf)
         scale = (self.value / 2).where(overflow, (self.value * 2).where(grow, self.value))
         self.value = scale.clamp(self._config.minimum, _MAXIMUM)
         self._good_steps = good_steps.where(~grow, 0)

@@ -40,11 +40,25 @@ def regrouped(
         if match := earlier.get(frozenset(params)):
             group, then = match
             changed = {key: now[key] for key in now if not _same(then.get(key), now[key])}
+            if group.get("scheduled_decay"):  # the saved value was the schedule's
+                changed |= {"scheduled_decay": False} | _only(
+                    now, "scheduled_decay", "weight_decay"
+                )
             groups.append({**group, **changed})
         else:
             live = optimizer.param_groups[index]
             groups.append({**saved["param_groups"][0], **live, **now, "params": params})
     return {**saved, "param_groups": groups}
+
+
+def with_schedules(built_now: Sequence[Options], built_then: Sequence[Options]) -> list[Options]:
+    """`built_now`, but for the options that follow from the schedule and its peaks."""
+    keys = "weight_decay", "scheduled_decay", "peak_lr", "max_lr"
+    return [now | _only(_at(built_then, index), *keys) for index, now in enumerate(built_now)]
+
+
+def _only(options: Options, *keys: str) -> Options:
+    return {key: options[key] for key in keys if key in options}
 
 
 def _at(built: Sequence[Options], index: int) -> Options:

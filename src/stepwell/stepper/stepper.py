@@ -17,6 +17,7 @@ from stepwell.optim.named import check_same_parameters, load_named_state_dict, n
 from stepwell.optim.options import number
 from stepwell.recipe.building import build_optimizer
 from stepwell.recipe.loading import Source, load_recipe
+from stepwell.recipe.scheduler import write_weight_decay
 from stepwell.recipe.schema import Recipe
 from stepwell.sharding import world_size
 from stepwell.stepper.features import (
@@ -27,7 +28,7 @@ from stepwell.stepper.features import (
     spike_guard_for,
 )
 from stepwell.stepper.rates import Rates
-from stepwell.stepper.regroup import group_options, regrouped
+from stepwell.stepper.regroup import group_options, regrouped, with_schedules
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.updates import parameters_of, update_for
 from stepwell.stepper.window import Batch, Window, counts
@@ -86,7 +87,7 @@ class Stepper:
         self._backlog: Backlog[StepReport] = Backlog()
         self._window: Window | None = None
         self._loss: Tensor | None = None
-        self._rates.write(self.lr)
+        self._schedule()
 
     @property
     def step_count(self) -> int:
@@ -179,7 +180,7 @@ class Stepper:
             if self._loss is not None:
                 raise TrainingError(CANNOT_ACCUMULATE)
             self._rates.check()
-            self._rates.write(self.lr)
+            self._schedule()
         part = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
         scale = self._loss_scale
         (part if scale is None else part * scale.value.to(part.device)).backward()
@@ -220,7 +221,7 @@ class Stepper:
         self.zero_grad()
         self._step_count += 1
         self._schedule_step += bool(advance)
-        self._rates.write(self.lr)
+        self._schedule()
         numbers = Deferred(torch.stack([loss, used_scale]))
         report = StepReport(
             self._step_count, rate, self._tokens_seen, self.epoch, reading.outcome, numbers
@@ -275,6 +276,9 @@ class Stepper:
         With `assign`, the state's tensors are taken over rather than copied.
         """
         self.check_state_dict(state)
+        if self.recipe.schedule.keep_saved:
+            self.recipe = self.recipe.with_schedule_of(state["recipe"])
+            self._built = with_schedules(self._built, state["built_groups"])
         if changes := self.recipe.differences(state["recipe"]):
             warn(f"the recipe has changed, and the new one applies: {'; '.join(changes)}")
         names = self._names()
@@ -292,7 +296,11 @@ class Stepper:
             self._spikes.load_state_dict(state["spikes"])
         self._backlog = Backlog()
         self.zero_grad()
+        self._schedule()
+
+    def _schedule(self) -> None:
         self._rates.write(self.lr)
+        write_weight_decay(self.optimizer, self.recipe, self._schedule_step)
 
     def _names(self) -> dict[Tensor, str]:
         return {param: name for name, param in named_parameters(self.model)}

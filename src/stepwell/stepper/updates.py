@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stepwell.errors import TrainingError, warn
 from stepwell.optim.base import Optimizer
+from stepwell.optim.copies import MasterCopies
 from stepwell.optim.gradients import Controls, Reading, read_gradients, scale_
 from stepwell.recipe.schema import ClipConfig
 
@@ -49,7 +50,7 @@ class _InTurn:
         if is_torchs and any(param.element_size() == 2 for param in parameters_of(optimizer)):
             warn(
                 f"torch.optim.{type(optimizer).__name__} keeps no master for 16-bit weights, so "
-                "small updates are lost; use stepwell's optimizer, or fp32 weights",
+                "small updates are lost; use stepwell's optimizer, MasterCopies, or fp32 weights",
             )
 
     def __call__(self, controls: Controls) -> Reading:
@@ -57,9 +58,11 @@ class _InTurn:
             reading = read_gradients(parameters_of(self._optimizer), controls)
             if reading.skip:
                 return reading
-            scale_(reading.grads, reading.factor(self._clip.norm))
+            copies = self._optimizer if isinstance(self._optimizer, MasterCopies) else None
+            grads = reading.grads if copies is None else copies.wide_gradients()
+            scale_(grads, reading.factor(self._clip.norm))
             if limit := self._clip.value:
-                for grad in reading.grads:
+                for grad in grads:
                     grad.clamp_(-limit, limit)
         self._optimizer.step()
         return reading

@@ -1,7 +1,6 @@
 """The command's options."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +9,10 @@ from typer import Option
 
 from stepwell import StepwellError
 from stepwell.cli.console import say
+from stepwell.cli.extras import require
+from stepwell.cli.options import AsJSON, Dialect, DType, Host, Overrides, Section
 from stepwell.cli.train.corpus import builtin_documents, read_documents
-from stepwell.cli.train.settings import DEFAULT_STEPS, DType, Settings, choose_recipe
+from stepwell.cli.train.settings import DEFAULT_STEPS, Settings, choose_recipe
 
 
 def train(
@@ -22,12 +23,12 @@ def train(
         Path | None, Option(help="Text, or JSON Lines (.jsonl).  [default: Python's own manual]")
     ] = None,
     recipe: Annotated[
-        Path | None, Option(help="YAML, JSON or TOML.  [default: AdamW, cosine, clip at 1]")
+        Path | None, Option(help="In any dialect.  [default: AdamW, cosine, clip at 1]")
     ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Change the recipe, as in optimizer.lr=1e-4."),
-    ] = None,
+    overrides: Overrides = None,
+    dialect: Dialect = None,
+    section: Section = None,
+    host: Host = None,
     steps: Annotated[
         int | None, Option(min=1, help=f"Updates.  [default: the recipe's, or {DEFAULT_STEPS}]")
     ] = None,
@@ -51,11 +52,19 @@ def train(
     text_field: Annotated[str, Option(help="The key of the text in JSON Lines.")] = "text",
     prompt: Annotated[str, Option(help="How the sample begins.")] = "The",
     sample_tokens: Annotated[int, Option(min=0, help="The sample's length; 0 for none.")] = 200,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJSON = False,
 ) -> None:
     """Train a causal language model. Run it again to resume, after any kill."""
-    chosen = choose_recipe(recipe, overrides or [], steps, pretrained=model is not None)
-    if chosen.optimizer.gradient_release and accumulate > 1:
+    chosen = choose_recipe(
+        recipe,
+        pretrained=model is not None,
+        overrides=overrides or [],
+        total_steps=steps,
+        dialect=dialect,
+        section=section,
+        host=host,
+    )
+    if dict(chosen.optimizer).get("gradient_release") and accumulate > 1:
         raise StepwellError(
             "gradient_release updates during each backward, so it cannot accumulate; "
             "leave out --accumulate, or turn gradient_release off"
@@ -63,8 +72,7 @@ def train(
     for note in chosen.notes:
         say(f"note: {note}")
     documents = builtin_documents() if data is None else read_documents(data, text_field)
-    if find_spec("transformers") is None:
-        raise StepwellError("stepwell train needs transformers; run: pip install 'transformers>=5'")
+    require("transformers", "stepwell train")
     from stepwell.cli.train.run import run  # importing transformers is slow
 
     settings = Settings(

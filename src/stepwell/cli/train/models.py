@@ -1,13 +1,10 @@
 """The model and its tokenizer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from tokenizers import Tokenizer, decoders, models
 from transformers import (
     AutoModelForCausalLM,
@@ -20,13 +17,9 @@ from transformers import (
 
 from stepwell import StepwellError
 from stepwell.cli.console import say
-from stepwell.cli.train.settings import DType, Settings
+from stepwell.cli.extras import loading
+from stepwell.cli.train.settings import Settings
 
-_DTYPES = {
-    DType.float32: torch.float32,
-    DType.bfloat16: torch.bfloat16,
-    DType.float16: torch.float16,
-}
 _BYTE_LEVEL_VOCABULARY = range(256, 513)
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 
@@ -38,9 +31,8 @@ def load(settings: Settings) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         tokenizer = _tokenizer(settings.tokenizer or "bytes")
         model = _small_llama(tokenizer, settings)
     else:
-        name = str(Path(settings.model).expanduser()) if "~" in settings.model else settings.model
-        with _loading("--model", name):
-            dtype = _DTYPES.get(settings.dtype, "auto")
+        with loading("--model", settings.model) as name:
+            dtype = settings.dtype.torch or "auto"
             model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
         tokenizer = _tokenizer(settings.tokenizer or _own_tokenizer(name, model))
     if (limit := context_length(model)) is not None and settings.seq_len > limit:
@@ -85,7 +77,7 @@ def _small_llama(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> PreT
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
-    dtype = _DTYPES.get(settings.dtype, torch.bfloat16)
+    dtype = settings.dtype.torch or torch.bfloat16
     model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype)
     return model
 
@@ -102,9 +94,9 @@ def _own_tokenizer(name: str, model: PreTrainedModel) -> str:
 
 def _tokenizer(name: str) -> PreTrainedTokenizerBase:
     if name != "bytes":
-        with _loading("--tokenizer", name):
+        with loading("--tokenizer", name) as found:
             loaded: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                name, trust_remote_code=False
+                found, trust_remote_code=False
             )
         return loaded
     # A token for each byte of UTF-8. NUL, which text does not hold, ends a document.
@@ -127,17 +119,3 @@ def _device(name: str) -> torch.device:
     if name not in present:
         raise StepwellError(f"--device {name} is not available; choose from {', '.join(present)}")
     return torch.device(name)
-
-
-@contextmanager
-def _loading(option: str, name: str) -> Iterator[None]:
-    if not Path(name).is_dir() and (name.startswith((".", "/")) or Path(name).exists()):
-        raise StepwellError(f"{option} {name} is not a folder; give a folder or a Hub name")
-    try:
-        yield
-    except (OSError, ValueError, ImportError, SafetensorError) as cause:
-        reason = str(cause).strip().partition("\n")[0]
-        raise StepwellError(
-            f"cannot load {option} {name}: {reason} (give a Hub name, or a folder such as "
-            "runs/train/checkpoint-300)"
-        ) from cause

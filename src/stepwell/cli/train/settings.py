@@ -1,20 +1,13 @@
 """What a run is asked to do."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from stepwell import Recipe, RecipeError, load_recipe
+from stepwell.cli.options import DType
 
 DEFAULT_STEPS = 300
-
-
-class DType(StrEnum):
-    auto = "auto"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +28,8 @@ class Settings:
     sample_tokens: int
 
 
-def choose_recipe(
-    path: Path | None, overrides: list[str], steps: int | None, *, pretrained: bool
-) -> Recipe:
+def choose_recipe(path: Path | None, *, pretrained: bool, **reading: Any) -> Recipe:
+    """`reading` has the arguments of `load_recipe`."""
     default: dict[str, Any] = {
         "optimizer": {
             "lr": 5e-5 if pretrained else 3e-3,
@@ -52,7 +44,7 @@ def choose_recipe(
         },
         "clip": {"norm": 1.0},
     }
-    recipe = load_recipe(path or default, total_steps=steps, overrides=overrides)
+    recipe = load_recipe(path or default, **reading)
     if recipe.schedule.total_steps is None:
         raise RecipeError("the recipe has no schedule.total_steps; give --steps")
     return recipe

@@ -1,0 +1,1 @@
+"""`stepwell plan`: what a recipe will do, before the run."""

@@ -1,0 +1,1 @@
+"""Other frameworks' spellings. Each translates its keys into a native recipe's data."""

@@ -1,0 +1,115 @@
+"""axolotl's YAML."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from stepwell.errors import RecipeError
+from stepwell.recipe.dialects.base import Context, Data, Keys, needed, of_run
+from stepwell.recipe.dialects.trainer import TrainerKeys, lora_plus, share
+from stepwell.recipe.dialects.transformers_schedules import checked_type, curve
+from stepwell.recipe.fields import Beta, Fraction, Number, Positive, PositiveCount
+
+_MARKS = {"base_model", "micro_batch_size", "sample_packing", "cosine_min_lr_ratio", "lr_groups"}
+_COSINE_KEYS = "cosine_min_lr_ratio", "cosine_constant_lr_ratio", "lr_quadratic_warmup"
+
+
+class _RateGroup(Keys):
+    closed = True
+
+    name: str = ""
+    modules: tuple[str, ...]
+    lr: Number
+
+
+class Axolotl(TrainerKeys):
+    dialect = "axolotl"
+
+    optimizer: str = "adamw_torch_fused"
+    lr_scheduler: str = "cosine"
+    cosine_min_lr_ratio: Fraction | None = None
+    cosine_constant_lr_ratio: Fraction | None = None
+    lr_quadratic_warmup: bool = False
+    adam_beta3: Beta | None = None
+    adam_epsilon2: Positive | None = None
+    embedding_lr: Number | None = None
+    embedding_lr_scale: Number | None = None
+    lr_groups: tuple[_RateGroup, ...] = ()
+    loraplus_lr_ratio: Positive | None = None
+    loraplus_lr_embedding: Number = 1e-6
+    jagged_restart_steps: PositiveCount | None = None
+
+    @classmethod
+    def recognises(cls, block: Mapping[str, Any]) -> bool:
+        if not block.keys().isdisjoint({"optim", "lr_scheduler_type"}):
+            return False
+        named = any(isinstance(block.get(key), str) for key in ("optimizer", "lr_scheduler"))
+        marked = not _MARKS.isdisjoint(block)
+        return named + marked + ("learning_rate" in block) > 1
+
+    def translate(self, context: Context) -> Data:
+        if self.jagged_restart_steps:
+            raise RecipeError("jagged_restart_steps asks for a schedule that stepwell lacks")
+        translated = self.sections(context, "optimizer", self.optimizer)
+        section = translated["optimizer"]
+        if self.optimizer.lower() == "came_pytorch":
+            given = self.model_dump(include=self.model_fields_set)
+            betas = self.adam_beta1, self.adam_beta2, self.adam_beta3 or 0.9999
+            eps = given.get("adam_epsilon", 1e-30), self.adam_epsilon2 or 1e-16
+            section |= {"betas": betas, "eps": eps}
+            context.notes[:] = [note for note in context.notes if not note.startswith("adam_")]
+        else:
+            self.unused(context, ["adam_beta3", "adam_epsilon2"], f"on {self.optimizer}")
+        if self.optimizer.lower() == "muon":
+            adamw = {f"adamw_{key}": value for key, value in self.adam.items()}
+            section |= {"adjust_lr_fn": "match_rms_adamw", "adamw_lr": section["lr"], **adamw}
+            context.notes[:] = [note for note in context.notes if not note.startswith("adam_")]
+        groups = translated.get("groups") or self._groups()
+        return translated | {"schedule": self._schedule(context), "groups": groups}
+
+    def warmup(self, context: Context, total: int | None) -> int:
+        if self.warmup_steps is not None:
+            self.unused(context, ["warmup_ratio"], "while warmup_steps is set")
+            steps = int(self.warmup_steps)
+        elif self.warmup_ratio is not None:
+            steps = math.floor(of_run(self.warmup_ratio, total, "warmup_ratio", "max_steps"))
+        else:
+            steps = min(math.floor(0.03 * needed(total, "the default warm-up", "max_steps")), 100)
+        return 2 if steps == 1 else steps
+
+    def _schedule(self, context: Context) -> Data:
+        kind, total = (
+            checked_type("lr_scheduler", self.lr_scheduler),
+            context.length(self.max_steps),
+        )
+        if kind == "constant" and not (self.warmup_steps or self.warmup_ratio):
+            warmup = 0
+        else:
+            warmup = self.warmup(context, total)
+        section = curve(context, kind, total, warmup, self.lr_scheduler_kwargs)
+        if kind != "cosine" or total is None:
+            self.unused(context, _COSINE_KEYS, f"on {kind}")
+        elif self.lr_quadratic_warmup:
+            self.unused(context, _COSINE_KEYS[:2], "with lr_quadratic_warmup")
+            section["warmup_shape"] = "quadratic"
+        elif self.cosine_min_lr_ratio:
+            section["min_lr_ratio"] = self.cosine_min_lr_ratio
+            if ratio := self.cosine_constant_lr_ratio:
+                section["decay_steps"] = max(0, math.floor(total * ratio) - warmup)
+        else:
+            self.unused(context, ["cosine_constant_lr_ratio"], "without cosine_min_lr_ratio")
+        return section
+
+    def _groups(self) -> list[Data]:
+        rate = self.learning_rate
+        if self.loraplus_lr_ratio is not None:
+            return lora_plus(self.loraplus_lr_ratio, self.loraplus_lr_embedding, rate)
+        groups: list[Data] = []
+        if self.embedding_lr_scale or self.embedding_lr:
+            scale = self.embedding_lr_scale or share(self.embedding_lr or 0, rate)
+            match = ["*embed_tokens*", "*lm_head*"]
+            groups.append({"match": match, "optional": True, "lr_scale": scale, "weight_decay": 0})
+        for group in self.lr_groups:
+            match = [f"*{module}*" for module in group.modules]
+            groups.append({"match": match, "lr_scale": share(group.lr, rate)})
+        return groups

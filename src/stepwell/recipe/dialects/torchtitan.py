@@ -1,0 +1,90 @@
+"""torchtitan's TOML job config."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from stepwell.recipe.dialects.base import Context, Data, Dialect, Keys, schedule
+from stepwell.recipe.fields import AnyCase, Beta, Count, Fraction, Number, PositiveCount
+
+OptimizerName = Annotated[Literal["adam", "adamw"], AnyCase]
+DecayType = Annotated[Literal["linear", "sqrt", "cosine"], AnyCase]
+
+
+class _Optimizer(Keys):
+    closed = True
+
+    name: OptimizerName = "adamw"
+    lr: Number = 8e-4
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    eps: Number = 1e-8
+    weight_decay: Number = 0.1
+    implementation: str = "fused"
+    early_step_in_backward: bool = False
+
+
+class _Scheduler(Keys):
+    closed = True
+
+    warmup_steps: Count = 200
+    total_steps: PositiveCount | None = None
+    decay_ratio: Fraction | None = None
+    decay_type: DecayType = "linear"
+    min_lr_factor: Fraction = 0.0
+    lr_min: Fraction | None = None
+    """The earlier name of `min_lr_factor`."""
+
+
+class _Training(Keys):
+    steps: PositiveCount = 10000
+    max_norm: Number = 1.0
+
+
+class Torchtitan(Dialect):
+    dialect = "torchtitan"
+
+    optimizer: _Optimizer = Field(default_factory=_Optimizer)
+    lr_scheduler: _Scheduler = Field(default_factory=_Scheduler)
+    training: _Training = Field(default_factory=_Training)
+
+    @classmethod
+    def recognises(cls, block: Mapping[str, Any]) -> bool:
+        found = {key for key, value in block.items() if isinstance(value, dict)}
+        is_native = not found.isdisjoint({"schedule", "clip"})
+        return len(found & cls.model_fields.keys()) > 1 and not is_native
+
+    def translate(self, context: Context) -> Data:
+        adam, rates, run = self.optimizer, self.lr_scheduler, context.length(self.training.steps)
+        assert run is not None
+        adam.unused(context, ["implementation"], "as stepwell's update is always fused")
+        adam.unused(context, ["early_step_in_backward"], "here; set optimizer.gradient_release")
+        if rates.lr_min is not None:
+            context.deprecated("lr_min", "min_lr_factor")
+        floor = rates.min_lr_factor if rates.lr_min is None else rates.lr_min
+        horizon = rates.total_steps or run
+        return {
+            "optimizer": {
+                **adam.model_dump(include={"name", "lr", "eps", "weight_decay"}),
+                "betas": (adam.beta1, adam.beta2),
+            },
+            "schedule": curve(
+                rates.decay_type, run, horizon, rates.warmup_steps, rates.decay_ratio, floor
+            ),
+            "clip": {"norm": self.training.max_norm},
+            "no_decay": "nothing",
+        }
+
+
+def curve(
+    shape: str, run: int, horizon: int, warmup: int, decay_ratio: float | None, floor: float
+) -> Data:
+    warmup = min(warmup, horizon)
+    length = horizon - warmup
+    if decay_ratio is not None:
+        length = min(round(horizon * decay_ratio), length)
+    if not length:
+        return schedule("constant", run, warmup, warmup_offset=1)
+    decay = {"decay_start": horizon - length, "decay_steps": length, "min_lr_ratio": floor}
+    return schedule(shape, run, warmup, warmup_offset=1, **decay)

@@ -1,0 +1,90 @@
+"""The keys that all of verl's optimizer configs have, with the defaults of its Python classes."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict, Field, TypeAdapter, model_validator
+
+from stepwell.recipe.arguments import typed
+from stepwell.recipe.dialects.base import Arguments, Context, Data, Dialect, needed, of_run
+from stepwell.recipe.fields import Beta, Fraction, Integer, Number, UnknownKeyError
+
+_TOTAL = "total_training_steps"
+
+
+class Verl(Dialect):
+    model_config = ConfigDict(extra="allow")
+
+    target: ClassVar[str]
+    """The name of verl's class."""
+    marks: ClassVar[frozenset[str]]
+    """Keys that tell this back end from those tried later."""
+
+    lr: Number = 1e-3
+    lr_warmup_steps_ratio: Fraction = 0.0
+    total_training_steps: Integer = -1
+    weight_decay: Number = 0.01
+    lr_warmup_steps: Integer = -1
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    clip_grad: Number = 1.0
+    grad_clip: Number | None = None
+    override_optimizer_config: Arguments = Field(default_factory=dict)
+
+    @classmethod
+    def recognises(cls, block: Mapping[str, Any]) -> bool:
+        if "_target_" in block:
+            return str(block["_target_"]).rpartition(".")[2] == cls.target
+        return "lr" in block and not cls.marks.isdisjoint(block)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_near_misses(cls, data: Data) -> Data:
+        """A key that is like none of these may be a later verl's, and only gets a note."""
+        for key in data.keys() - cls.model_fields.keys():
+            if key == "eps":
+                raise ValueError("eps is not a key here; put it in override_optimizer_config")
+            if get_close_matches(key.lower(), cls.model_fields, cutoff=0.75):
+                raise UnknownKeyError(key, list(cls.model_fields))
+        return data
+
+    def translate(self, context: Context) -> Data:
+        unknown = sorted((self.model_extra or {}).keys() - {"_target_"})
+        context.notes += [f"{key} has no effect; {self.target} has no such key" for key in unknown]
+        return self.sections(context)
+
+    @abstractmethod
+    def sections(self, context: Context) -> Data: ...
+
+    def total(self, context: Context) -> int | None:
+        """The trainer overwrites the block's placeholder with its own count."""
+        trainer = context.root.get("trainer")
+        stated = trainer.get(_TOTAL) if isinstance(trainer, dict) else None
+        trainers: int | None = TypeAdapter(Integer | None).validate_python(stated)
+        return context.length(self.total_training_steps, trainers)
+
+    def needed(self, total: int | None, purpose: str) -> int:
+        return needed(total, purpose, _TOTAL)
+
+    def warmup(self, context: Context, length: int | None) -> int:
+        if self.lr_warmup_steps > 0:
+            self.unused(context, ["lr_warmup_steps_ratio"], "while lr_warmup_steps is positive")
+            return self.lr_warmup_steps
+        return self.warmup_by_ratio(length)
+
+    def warmup_by_ratio(self, length: int | None) -> int:
+        ratio = self.lr_warmup_steps_ratio
+        return math.floor(of_run(ratio, length, "lr_warmup_steps_ratio", _TOTAL))
+
+    def clip(self, context: Context) -> Data:
+        limit = self.clip_grad
+        if self.grad_clip is not None:
+            context.deprecated("grad_clip", "clip_grad")
+            limit = self.grad_clip
+        if (beside := context.parent.get("grad_clip")) is not None and typed(beside) != limit:
+            context.notes.append(
+                f"grad_clip={beside} beside the block has no effect; its own limit is {limit:g}"
+            )
+        return {"norm": limit}

@@ -1,0 +1,69 @@
+"""verl's `FSDPOptimizerConfig`."""
+
+from typing import Annotated, Literal
+
+from stepwell.recipe.dialects.base import Context, Data, schedule
+from stepwell.recipe.dialects.optimizers import optimizer
+from stepwell.recipe.dialects.verl import Verl
+from stepwell.recipe.fields import AnyCase, Fraction, Number
+
+_Curve = Annotated[Literal["constant", "cosine"], AnyCase]
+
+
+class VerlFSDP(Verl):
+    dialect = "verl-fsdp"
+    target = "FSDPOptimizerConfig"
+    marks = frozenset(
+        {"total_training_steps", "lr_warmup_steps", "lr_warmup_steps_ratio", "clip_grad"}
+        | {"grad_clip", "optimizer_impl", "override_optimizer_config", "warmup_style"}
+    )
+
+    optimizer: str = "AdamW"
+    optimizer_impl: str = "torch.optim"
+    min_lr_ratio: Fraction = 0.0
+    warmup_style: _Curve | None = None
+    lr_scheduler_type: _Curve = "constant"
+    num_cycles: Number = 0.5
+    zero_indexed_step: bool = True
+
+    def sections(self, context: Context) -> Data:
+        return {
+            "optimizer": self._optimizer(context),
+            "schedule": self._schedule(context),
+            "clip": self.clip(context),
+            "no_decay": "nothing",
+        }
+
+    def _optimizer(self, context: Context) -> Data:
+        settings: Data = {"lr": self.lr, "weight_decay": self.weight_decay}
+        if any(word in self.optimizer.lower() for word in ("adam", "ademamix")):
+            settings["betas"] = self.betas
+        else:
+            self.unused(context, ["betas"], f"on {self.optimizer}; use override_optimizer_config")
+        arguments = self.override_optimizer_config
+        if "ademamix" in self.optimizer.lower() and "betas" not in arguments:
+            context.notes.append("AdEMAMix takes three betas; the third is its own, 0.9999")
+            settings["betas"] = (*self.betas, 0.9999)
+        name = f"{self.optimizer_impl}.{self.optimizer}"
+        return optimizer(context, "optimizer", name, arguments=arguments, **settings)
+
+    def _schedule(self, context: Context) -> Data:
+        total = self.total(context)
+        warmup = self.warmup(context, total)
+        if self.warmup_style is not None:
+            context.deprecated("warmup_style", "lr_scheduler_type")
+        if (self.warmup_style or self.lr_scheduler_type) == "constant":
+            ignored = "min_lr_ratio", "num_cycles", "zero_indexed_step"
+            self.unused(context, ignored, "on a constant schedule")
+            return schedule("constant", total, warmup)
+        total, ahead = self.needed(total, "a cosine schedule"), int(not self.zero_indexed_step)
+        return schedule(
+            "cosine",
+            total,
+            warmup,
+            warmup_offset=ahead,
+            decay_start=warmup - ahead,
+            decay_steps=max(1, total - warmup),
+            min_lr_ratio=self.min_lr_ratio,
+            cycles=self.num_cycles,
+        )
