@@ -1,5 +1,6 @@
 """Canonical parameter names: the same whether or not a module is wrapped or compiled."""
 
+import sys
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -9,10 +10,11 @@ _WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any `torch.compile` and data-parallel wrappers."""
+    """The module inside any `torch.compile`, data-parallel and DeepSpeed wrappers."""
     if isinstance(module, DataParallel | DistributedDataParallel):
         return unwrap(module.module)
-    inner = dict(module.named_children()).get("_orig_mod")
+    is_engine = any(kind.__name__ == "DeepSpeedEngine" for kind in type(module).__mro__)
+    inner = dict(module.named_children()).get("module" if is_engine else "_orig_mod")
     return module if inner is None else unwrap(inner)
 
 
@@ -21,8 +23,17 @@ def canonical(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_ATTRIBUTES)
 
 
+def reshard(module: nn.Module) -> None:
+    """After a forward pass FSDP2 leaves whole copies in place of the parameters that it trains."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for each in module.modules():
+            if isinstance(each, fsdp.FSDPModule):
+                each.reshard()
+
+
 def all_names(module: nn.Module) -> dict[Tensor, list[str]]:
     """Each parameter once, with its canonical names. Only a tied one has several."""
+    reshard(module)
     names: dict[Tensor, list[str]] = {}
     for name, param in unwrap(module).named_parameters(remove_duplicate=False):
         names.setdefault(param, []).append(canonical(name))

@@ -1,7 +1,27 @@
-"""Where a tensor's values are, and how many processes share the run."""
+"""Where a tensor's values are, and the few reductions over ranks that need to know."""
+
+import sys
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import prod
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+
+def world_size() -> int:
+    """The number of processes in this run."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -9,13 +29,122 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def is_dtensor(value: object) -> TypeGuard["DTensor"]:
+    """Importing the class is slow, and until something has, there are none."""
+    module = sys.modules.get("torch.distributed.tensor._api")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, which shares its memory."""
+    if not is_dtensor(tensor):
+        return tensor
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    part: Tensor = tensor._local_tensor
+    return part.wait() if isinstance(part, AsyncCollectiveTensor) else part
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of it. For a DTensor, every rank must call this."""
+    return local(tensor.full_tensor()) if is_dtensor(tensor) else tensor
+
+
 def shape_of(param: Tensor) -> torch.Size:
     """The whole parameter's. ZeRO-3 leaves an empty tensor, and notes the shape on it."""
     return torch.Size(vars(param).get("ds_shape", param.shape))
 
 
-def world_size() -> int:
-    """The number of processes in this run."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_world_size()
-    return 1
+def settled_gradient(param: Tensor) -> Tensor | None:
+    """Its gradient, placed as it is. Tensor parallelism may leave one as partial sums."""
+    grad = param.grad
+    if is_dtensor(grad) and is_dtensor(param) and grad.placements != param.placements:
+        param.grad = grad = grad.redistribute(placements=param.placements)
+    return grad
+
+
+def gathered(vector: Tensor) -> Tensor:
+    """A row for each rank's `vector`, in one collective, on the vector's device."""
+    device = vector.device
+    if f"{device.type}:" not in dist.get_backend_config():  # as for offloaded gradients and NCCL
+        device = torch.device(dist.get_backend_config().partition(":")[0])
+    rows = vector.new_empty((world_size(), len(vector)), device=device)
+    dist.all_gather(list(rows.unbind()), vector.to(device))
+    return rows.to(vector.device)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's block of a tensor that a mesh shares."""
+
+    mesh: "DeviceMesh"
+    placements: tuple[Any, ...]
+    whole: torch.Size
+
+    @property
+    def cuts(self) -> dict[int, int]:
+        """Into how many parts each dimension that is cut is."""
+        cuts: dict[int, int] = {}
+        for index, placement in self._cutting:
+            cuts[placement.dim] = cuts.get(placement.dim, 1) * self.mesh.size(index)
+        return cuts
+
+    @property
+    def replicas(self) -> float:
+        """How many of the run's ranks hold this same block."""
+        return world_size() / prod(self.cuts.values())
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(_block(self)[0])
+
+    @property
+    def offset(self) -> tuple[int, ...]:
+        return _block(self)[1]
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.offset, self.shape, strict=True))
+
+    def wrap(self, part: Tensor) -> "DTensor":
+        """`part`, as this rank's block of the whole. It stays on its device."""
+        from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+        meta = TensorMeta(self.whole, torch.empty(self.whole, device="meta").stride(), part.dtype)
+        return DTensor(part, DTensorSpec(self.mesh, self.placements, meta), requires_grad=False)
+
+    def of_matrix(self, shape: tuple[int, ...]) -> "Shard":
+        """The same cuts on a matrix that has this tensor's rows. A vector is one row."""
+        if len(self.whole) > 1:
+            return replace(self, whole=torch.Size(shape))
+        from torch.distributed.tensor import Shard as Cut
+
+        placements = tuple(each if each.is_replicate() else Cut(1) for each in self.placements)
+        return Shard(self.mesh, placements, torch.Size(shape))
+
+    def add_up(self, parts: Tensor) -> Tensor:
+        """The sum of `parts` over the ranks that hold different blocks."""
+        total = parts.to(self.mesh.device_type).contiguous()
+        for index, _ in self._cutting:
+            dist.all_reduce(total, group=self.mesh.get_group(index))
+        return total.to(parts.device)
+
+    @property
+    def _cutting(self) -> list[tuple[int, Any]]:
+        numbered = enumerate(self.placements)
+        return [(i, p) for i, p in numbered if not p.is_replicate() and self.mesh.size(i) > 1]
+
+
+def shard_of(tensor: Tensor) -> Shard | None:
+    return (
+        Shard(tensor.device_mesh, tensor.placements, tensor.shape) if is_dtensor(tensor) else None
+    )
+
+
+@lru_cache(maxsize=4096)
+def _block(shard: Shard) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    shape, offset = compute_local_shape_and_global_offset(shard.whole, shard.mesh, shard.placements)
+    return tuple(shape), tuple(offset)

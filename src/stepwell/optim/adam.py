@@ -15,6 +15,8 @@ from stepwell.rules.base import is_slow
 class Adam(Optimizer):
     """A drop-in for `torch.optim.Adam`, with stepwell's `Extras`. Decay joins the gradient."""
 
+    _IS_ELEMENTWISE = True
+
     def __init__(
         self,
         params: ParamsT,

@@ -20,6 +20,7 @@ from stepwell.optim.plan import Plan
 from stepwell.optim.release import Release
 from stepwell.optim.state import Demand, Layout, State
 from stepwell.rules.base import Rule
+from stepwell.sharding import local
 
 
 class Optimizer(torch.optim.Optimizer, ABC):
@@ -27,6 +28,8 @@ class Optimizer(torch.optim.Optimizer, ABC):
 
     _NEEDS_STEP: ClassVar[bool] = True
     """Whether a loaded state must hold its count of updates."""
+    _IS_ELEMENTWISE: ClassVar[bool] = False
+    """Whether it gives the same updates on parameters that were flattened together."""
 
     _plans: dict[int | None, Plan]
     """One for the whole step, under None; with gradient release, one for each parameter's id."""
@@ -66,17 +69,22 @@ class Optimizer(torch.optim.Optimizer, ABC):
         return None if self._reading is None else self._reading.outcome
 
     def master(self, param: Tensor) -> Tensor:
-        """A copy of the full-precision value of `param`: fp32, or fp64 for an fp64 weight."""
+        """A copy of the full-precision value of `param`: fp32, or fp64 for an fp64 weight.
+
+        For a DTensor it is one too.
+        """
         if (place := self._locate(param)) is None:
             raise OptimizerError("this tensor is not one of the optimizer's parameters")
         self._require(param, check_parameter(param))
         group, state = self.param_groups[place[0]], self.state.get(param, {})
         layout = self._demand(group, self._options(group)).layout(param)
         self._require(param, layout.misfit(state))
-        weights, hidden = layout.program.weights, layout.hidden(state, param)
-        if len(hidden) < len(weights.hidden):
-            return param.detach().to(weights.dtype, copy=True)
-        return weights.load([param.detach(), *hidden.values()]).clone()
+        weights, own = layout.program.weights, local(param).detach()
+        hidden = list(map(local, layout.hidden(state, param).values()))
+        is_whole = len(hidden) == len(weights.hidden)
+        value = weights.load([own, *hidden]) if is_whole else own
+        value = value.to(weights.dtype, copy=True)
+        return value if layout.shard is None else layout.shard.wrap(value)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

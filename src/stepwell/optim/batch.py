@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import MutableMapping
+from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter, is_not
 from typing import cast
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from stepwell.kernels.protocol import Backend, Columns, widest_float
 from stepwell.optim.passes import Passes
+from stepwell.optim.sharded import ShardedPasses
 from stepwell.optim.state import Layout, State
 from stepwell.rules.base import Options
+from stepwell.sharding import local, settled_gradient, shard_of
 
 States = MutableMapping[Tensor, State]
 
@@ -36,6 +39,9 @@ class Batch:
         self._step_views = self._steps.unbind()
         for param, step in zip(keys, self._step_views, strict=True):
             states[param]["step"] = step
+        self._starts = None
+        if layout.shard is not None:
+            self._starts = torch.tensor(list(map(_start, keys)), device=device).to(torch.int32)
         self._names = layout.names
         self._columns = self._gather(states)
         self._launch = backend.prepare(program, self.columns)
@@ -56,7 +62,8 @@ class Batch:
 
     def update(self, options: Options, factor: Tensor, skip: Tensor) -> None:
         skip = skip.to(self._steps.device)
-        passes = Passes(
+        shard = self._layout.shard
+        passes = (Passes if shard is None else partial(ShardedPasses, shard=shard))(
             layout=self._layout,
             backend=self._backend,
             launch=self._launch,
@@ -65,6 +72,7 @@ class Batch:
             step=self._steps.to(self._sizes.dtype) + 1,
             sizes=self._sizes,
             keys=self._keys,
+            starts=self._starts,
             scaling=(
                 -factor if options["maximize"] else factor,
                 options["max_grad_value"] or math.inf,
@@ -73,17 +81,28 @@ class Batch:
         )
         self._layout.program.rule.apply(passes, options)
         self._steps.add_(~skip)
+        if shard is not None:  # the kernels have marked only the local tensors as written
+            torch.autograd.graph.increment_version(self.params)
 
     def _gather(self, states: States) -> Columns:
         own: list[State] = list(map(states.get, self.params, repeat({})))
         steps, *state = (list(map(dict.get, own, repeat(name))) for name in ("step", *self._names))
-        grads = list(map(GRAD, self.params))
+        sharded = self._layout.shard is not None
+        grads = list(map(settled_gradient if sharded else GRAD, self.params))
         intact = (
             not any(map(is_not, steps, self._step_views))
             and all(map(isinstance, chain(*state), repeat(Tensor)))
             and set(map(_LAYOUT, grads)) == {torch.strided}
         )
-        return cast(Columns, [grads, self.params, *state]) if intact else []
+        columns = cast(Columns, [grads, self.params, *state]) if intact else []
+        return [list(map(local, column)) for column in columns] if sharded else columns
+
+
+def _start(param: Tensor) -> int:
+    """The index in the whole parameter of this rank's first element."""
+    shard = shard_of(param)
+    assert shard is not None
+    return sum(at * math.prod(shard.whole[dim + 1 :]) for dim, at in enumerate(shard.offset))
 
 
 def _fingerprint(columns: Columns) -> list[list[object]]:

@@ -9,6 +9,7 @@ from torch.optim.optimizer import StateDict
 
 from stepwell.errors import OptimizerError
 from stepwell.optim.loading import load_uncast
+from stepwell.sharding import local
 
 
 class MasterCopies(torch.optim.Optimizer):
@@ -65,7 +66,7 @@ class MasterCopies(torch.optim.Optimizer):
         for param, master in self._masters.items():
             if master.grad is None and param.grad is not None:
                 master.grad = param.grad.to(master.dtype, copy=True)
-        return [param.grad for param in self._stepped() if param.grad is not None]
+        return [local(param.grad) for param in self._stepped() if param.grad is not None]
 
     def state_dict(self) -> StateDict:
         """The inner optimizer's, with a `master_copy` in the state of each 16-bit weight."""

@@ -15,6 +15,7 @@ from stepwell.kernels.layout import is_walkable
 from stepwell.optim.checks import check_gradient
 from stepwell.optim.deferred import Deferred
 from stepwell.optim.options import limit
+from stepwell.sharding import gathered, local, settled_gradient, shard_of, world_size
 
 _CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
@@ -26,6 +27,10 @@ class Controls:
     loss_scale: Tensor | None = None
     spike_limit: Tensor | None = None
     """A gradient norm from this up skips the step."""
+    across_ranks: bool = False
+    """Whether all ranks must agree, even if no parameter is sharded."""
+    rider: Tensor | None = None
+    """A number to be averaged over the ranks, in the collective that the norm needs anyway."""
 
 
 NO_CONTROLS = Controls()
@@ -64,7 +69,9 @@ class Outcome:
     @property
     def culprit(self) -> Tensor | None:
         """A parameter whose gradient was not finite, if there was one."""
-        return None if math.isfinite(self.grad_norm) else self._params[int(self._numbers.values[3])]
+        if math.isfinite(self.grad_norm) or not self._params:
+            return None
+        return self._params[int(self._numbers.values[3])]
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,7 @@ class Reading:
     skip: Tensor
     scale: Tensor | None
     """The loss scale that the gradients carry. `norm` and `peak` are free of it."""
+    rider: Tensor | None
 
     @classmethod
     def of(
@@ -86,21 +94,32 @@ class Reading:
         params: Sequence[Tensor],
         tables: list[Tensor],
         controls: Controls = NO_CONTROLS,
+        replicas: Tensor | None = None,
     ) -> Self:
-        """The result is on the device of the first table."""
+        """The result is on the device of the first table.
+
+        With `replicas`, the ranks that have each row's gradient, it is that of the whole run.
+        """
         table, *others = tables or [torch.zeros(1, 2)]
         if others:
             table = torch.cat([table, *(other.to(table) for other in others)])
-        squares, peaks = table.unbind(1)
-        # On the CPU a running sum is serial, whereas a long .sum() is split between threads.
-        norm = (squares.cumsum(0)[-1] if squares.is_cpu else squares.sum()).sqrt()
-        peak = peaks.amax()
+        rider = controls.rider
+        if replicas is not None or controls.across_ranks:
+            table, rider = _over_ranks(table, world_size() if replicas is None else replicas, rider)
+        norm, peak = _total(table[:, 0]).sqrt(), table[:, 1].amax()
         scale, spike_limit = controls.loss_scale, controls.spike_limit
         if scale is not None:
             scale = scale.to(norm).reshape(())
             norm, peak = norm / scale, peak / scale
         skip = ~(norm < (math.inf if spike_limit is None else spike_limit.to(norm)))
-        return cls(params, table, norm, peak, skip, scale)
+        return cls(params, table, norm, peak, skip, scale, rider)
+
+    @classmethod
+    def from_engine(cls, norm: float, scale: Tensor, rider: Tensor | None) -> Self:
+        """For an engine that tells only the norm. The peak is then -1."""
+        value = torch.tensor(norm, dtype=torch.float64)
+        peak = torch.full_like(value, -1)
+        return cls([], torch.zeros(1, 2), value, peak, ~value.isfinite(), scale, rider)
 
     @classmethod
     def merged(cls, readings: Sequence[Self]) -> Self:
@@ -108,7 +127,7 @@ class Reading:
 
     @property
     def grads(self) -> list[Tensor]:
-        return [param.grad for param in self.params if param.grad is not None]
+        return [local(param.grad) for param in self.params if param.grad is not None]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -131,8 +150,33 @@ class Reading:
         return Outcome(Deferred(torch.stack(numbers)), self.params)
 
 
+def _total(values: Tensor) -> Tensor:
+    """On the CPU a running sum is serial, whereas a long .sum() is split between threads."""
+    return values.cumsum(0)[-1] if values.is_cpu else values.sum()
+
+
+def _over_ranks(
+    table: Tensor, replicas: Tensor | int, rider: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """A table whose worst row stands for the whole run, and is the same on every rank.
+
+    A rank sends the same few numbers however many gradients it has, so ranks that disagree about
+    that cannot hang. They are gathered rather than reduced: a collective's maximum may drop a NaN.
+    """
+    squares = table[:, 0] / replicas
+    carried = table.new_zeros(()) if rider is None else rider.to(table)
+    rows = gathered(torch.stack([_total(squares), table[:, 1].amax(), squares.argmax(), carried]))
+    worst = rows[:, 2].gather(0, rows[:, 0].argmax(0, keepdim=True)).clamp(max=len(table) - 1)
+    row = torch.stack([_total(rows[:, 0]), rows[:, 1].amax()])
+    whole = torch.zeros_like(table).index_copy_(0, worst.long(), row[None])
+    return whole, None if rider is None else rows[:, 3].mean()
+
+
 class Meter:
-    """Measures the gradients of `params` for as long as they keep the layout of `grads`."""
+    """Measures the gradients of `params` for as long as they keep the layout of `grads`.
+
+    Those are this rank's blocks. Beside DTensors, a plain parameter counts as replicated.
+    """
 
     def __init__(
         self, params: Sequence[Tensor], grads: Sequence[Tensor], backend: str = "auto"
@@ -141,6 +185,10 @@ class Meter:
         for index, grad in enumerate(grads):
             kinds.setdefault((grad.device, grad.dtype, is_walkable([grad])), []).append(index)
         self._params = [params[index] for indices in kinds.values() for index in indices]
+        self._replicas = None
+        if world_size() > 1 and any(shards := list(map(shard_of, self._params))):
+            counts = [world_size() if shard is None else shard.replicas for shard in shards]
+            self._replicas = torch.tensor(counts, dtype=torch.float32, device=grads[0].device)
         self._launches = [
             (indices, backend_for(backend, device).prepare_measure([grads[i] for i in indices]))
             for (device, _, _), indices in kinds.items()
@@ -148,7 +196,7 @@ class Meter:
 
     def read(self, grads: Sequence[Tensor], controls: Controls) -> Reading:
         tables = [measure([grads[i] for i in indices]) for indices, measure in self._launches]
-        return Reading.of(self._params, tables, controls)
+        return Reading.of(self._params, tables, controls, self._replicas)
 
 
 def read_gradients(params: Tensor | Iterable[Tensor], controls: Controls = NO_CONTROLS) -> Reading:
@@ -157,11 +205,11 @@ def read_gradients(params: Tensor | Iterable[Tensor], controls: Controls = NO_CO
     for index, param in enumerate(
         dict.fromkeys([params] if isinstance(params, Tensor) else params)
     ):
-        if (grad := param.grad) is not None:
+        if (grad := settled_gradient(param)) is not None:
             if problem := check_gradient(grad):
                 raise OptimizerError(f"parameter {index} (shape {list(param.shape)}) {problem}")
             owners.append(param)
-            grads.append(grad)
+            grads.append(local(grad))
     return Meter(owners, grads).read(grads, controls)
 
 

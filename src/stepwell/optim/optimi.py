@@ -36,6 +36,7 @@ class Lion(_OptimiOptions):
     """
 
     _NEEDS_STEP = False
+    _IS_ELEMENTWISE = True
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
@@ -28,6 +28,8 @@ class Passes:
     step: Tensor
     sizes: Tensor
     keys: Tensor
+    starts: Tensor | None
+    """Each shard's first index in its parameter."""
     scaling: tuple[Tensor | float, float]
     """The gradient's factor and its limit."""
     skip: Tensor
@@ -43,14 +45,13 @@ class Passes:
         return self._run(Result.TOTAL, function, inputs)[0] / self.sizes
 
     def means(self, function: Callable[..., Tensor], *inputs: Input) -> tuple[Tensor, Tensor]:
-        if len(self.shape) != 2:  # a kernel's rows are slices of the first dimension
-            values = self.values(function, *inputs)
-            return values.mean(dim=-1), values.mean(dim=-2)
-        along, down = self._run(Result.MARGINS, function, inputs)
-        return along / self.shape[1], down / self.shape[0]
+        along, down = self._margins(function, inputs)
+        return along / self.shape[-1], down / self.shape[-2]
 
     def values(self, function: Callable[..., Tensor], *inputs: Input) -> Tensor:
-        return self._run(Result.VALUES, function, inputs)[0].view(-1, *self.shape)
+        return self._run(Result.VALUES, function, inputs)[0].view(
+            len(self.step), *self.layout.block
+        )
 
     def product(self, matrices: Tensor, *, transposed: bool, rough: bool) -> Tensor:
         (factor, limit), program = self.scaling, self.layout.program
@@ -59,9 +60,9 @@ class Passes:
             dtype = torch.bfloat16
         factor = torch.as_tensor(factor).to(self.step.device, exact)
         matrices = matrices.to(self.step.device, dtype).expand(len(self.step), -1, -1)
-        size = len(matrices), matrices.shape[1], self.shape[not transposed]
+        size = len(matrices), matrices.shape[1], self.layout.block[not transposed]
         products = matrices.new_empty(size, dtype=exact)
-        cast = matrices.new_empty(self.shape)  # reused, as fresh memory is slow to touch
+        cast = matrices.new_empty(self.layout.block)  # reused, as fresh memory is slow to touch
         for product, matrix, grad in zip(products, matrices, self.columns[0], strict=True):
             if program.clamp:
                 grad = (grad.to(exact) * factor).clamp(-limit, limit)
@@ -81,15 +82,28 @@ class Passes:
             raise TypeError(f"the rule declares no sketch of shape {list(values.shape[1:])}")
         each = values.to(layout.program.weight_dtype).contiguous().unbind()
         columns = [each, each, *(self.state[name] for name in layout.program.state)]
-        return replace(
-            self,
+        return Passes(
             layout=layout,
+            backend=self.backend,
+            state=self.state,
+            step=self.step,
+            skip=self.skip,
+            starts=None,
             launch=self.backend.prepare(layout.program, columns),
             columns=columns,
             sizes=torch.full_like(self.sizes, layout.shape.numel()),
             keys=~self.keys,
             scaling=(1.0, math.inf),
         )
+
+    def _margins(
+        self, function: Callable[..., Tensor], inputs: Sequence[Input]
+    ) -> Sequence[Tensor]:
+        """The sums over the last dimension, and over the last but one."""
+        if len(self.shape) == 2:
+            return self._run(Result.MARGINS, function, inputs)
+        values = Passes.values(self, function, *inputs)  # a kernel's rows are the first dimension
+        return values.sum(dim=-1), values.sum(dim=-2)
 
     def _run(
         self, result: Result, function: Callable[..., Any], inputs: Sequence[Input]
@@ -108,7 +122,7 @@ class Passes:
                 extents.append(Extent.PARAMETER)
                 scalars.append(value)
         noisy = program.noisy and result is Result.STORED
-        keys = step_keys(self.keys, self.step) if noisy else None
+        keys = step_keys(self.keys, self.step, self.starts) if noisy else None
         arguments = Arguments(self._table(scalars), spreads, keys, self.skip)
         job = Pass(program, function.__func__, result, tuple(extents))
         return self.launch(job, self.columns, arguments)
@@ -116,12 +130,14 @@ class Passes:
     def _as_matrices(self, values: Tensor) -> tuple[Extent, Tensor]:
         if not self.layout.program.rule.shaped:
             raise TypeError("only a shaped rule can pass a Spread; set shaped = True")
-        count, (rows, columns) = len(self.step), as_matrix(self.shape)
+        count, (rows, columns) = len(self.step), as_matrix(self.layout.block)
         if len(self.shape) == 2 and values.shape == (count, rows, 1):
             return Extent.ROW, values
         if len(self.shape) == 2 and values.shape == (count, 1, columns):
             return Extent.COLUMN, values
-        return Extent.ELEMENT, values.expand(count, *self.shape).reshape(count, rows, columns)
+        return Extent.ELEMENT, values.expand(count, *self.layout.block).reshape(
+            count, rows, columns
+        )
 
     def _table(self, numbers: Sequence[Tensor | float]) -> Tensor:
         """A column for each number, and a row for each parameter."""

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from stepwell.kernels.backends import backend_for
 from stepwell.optim.batch import GRAD, Batch, States
-from stepwell.optim.checks import check_pair
+from stepwell.optim.checks import check_idle, check_pair
 from stepwell.optim.gradients import Controls, Meter, Reading
 from stepwell.optim.state import Demand, Layout
 from stepwell.rules.base import Options
+from stepwell.sharding import settled_gradient
 
 _SHAPED_ELEMENTS = 2**23
 """A shaped rule may need temporaries the size of its batch, so that is bounded."""
@@ -43,7 +44,9 @@ class Plan:
         seen: set[Tensor] = set()
         for index, (demand, params) in enumerate(zip(demands, groups, strict=True)):
             for param in params:
-                if (grad := param.grad) is None or param in seen:
+                if (grad := settled_gradient(param)) is None:
+                    require(param, check_idle(param))
+                if grad is None or param in seen:
                     continue
                 seen.add(param)  # a tied weight may be listed twice
                 require(param, check_pair(param, grad))
@@ -51,8 +54,9 @@ class Plan:
                 if problem := layout.misfit(states.get(param, {})):
                     require(param, f"{problem}; delete its entry in optimizer.state")
                 backend_for(demand.backend, param.device)
-                kind = layout if layout.program.rule.shaped else replace(layout, shape=torch.Size())
-                direct = layout.program.can_walk([grad, param])  # others would slow their batch
+                kind = layout if layout.program.rule.shaped else _of_any_shape(layout)
+                # Others would slow their batch. But all ranks must have the same batches.
+                direct = layout.shard is not None or layout.program.can_walk([grad, param])
                 kinds.setdefault((index, kind, param.device, direct), {})[param] = layout
 
         self._demands, self._active = demands, _active(groups)
@@ -93,6 +97,11 @@ class Plan:
 
     def _grads(self) -> list[Tensor]:
         return [grad for _, batch in self._batches for grad in batch.columns[0]]
+
+
+def _of_any_shape(layout: Layout) -> Layout:
+    shard = layout.shard and replace(layout.shard, whole=torch.Size())
+    return replace(layout, shape=torch.Size(), shard=shard)
 
 
 def _active(groups: Sequence[Sequence[Tensor]]) -> list[list[int]]:

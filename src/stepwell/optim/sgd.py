@@ -17,6 +17,7 @@ class SGD(Optimizer):
     """A drop-in for `torch.optim.SGD`, with stepwell's `Extras`."""
 
     _NEEDS_STEP = False
+    _IS_ELEMENTWISE = True
 
     def __init__(
         self,

@@ -13,9 +13,13 @@ from stepwell.kernels.program import Program
 from stepwell.kernels.store import SMALL, Store
 from stepwell.optim.checks import check_memory
 from stepwell.rules.base import Moment, Rule
+from stepwell.sharding import Shard, local, shard_of, whole
+from stepwell.storage.fields import field_shard, keeps_blocks
 from stepwell.storage.masters import resized_remainder
 
 State = dict[str, Any]
+Tensors = dict[str, tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]]
+"""Each one's dtype, shape and contiguous strides."""
 
 _BITS = {torch.int8: 8, torch.uint8: 4, torch.bfloat16: 16}
 
@@ -32,10 +36,14 @@ class Demand:
     seed: int
 
     def layout(self, param: Tensor, grad_dtype: torch.dtype | None = None) -> "Layout":
-        return _layout(self, param.shape, param.dtype, grad_dtype or param.dtype)
+        return _layout(self, param.shape, param.dtype, grad_dtype or param.dtype, shard_of(param))
 
-    def bits_for(self, shape: torch.Size) -> int:
-        return self.state_bits if shape.numel() >= SMALL else 32
+    def bits_for(self, shape: torch.Size, shard: Shard | None = None) -> int:
+        if shape.numel() < SMALL:
+            return 32
+        if self.state_bits <= 8 and shard is not None and not keeps_blocks(shard):
+            return 16 if len(shape) > 1 else 32
+        return self.state_bits
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,13 @@ class Layout:
     program: Program
     shape: torch.Size
     sketch: "Layout | None" = None
+    shard: Shard | None = None
+    """For a DTensor. The program's state is cut alike, and the rest is whole on every rank."""
+
+    @property
+    def block(self) -> torch.Size:
+        """The shape of what this rank holds."""
+        return self.shape if self.shard is None else self.shard.shape
 
     @property
     def names(self) -> list[str]:
@@ -57,8 +72,12 @@ class Layout:
 
     def nbytes(self, ranks: int = 1) -> int:
         """On the fullest of `ranks` that share the parameter by rows, its count included."""
-        sizes = ((dtype, size or (1,)) for dtype, size, _ in self._tensors.values())
-        return 4 + sum(d.itemsize * -(-size[0] // ranks) * prod(size[1:]) for d, size in sizes)
+        rows = self.shape[0] if self.shape else 1
+        share = -(-rows // ranks) / max(1, rows)
+        return 4 + sum(
+            round(dtype.itemsize * prod(size) * (share if name in self.program.state else 1))
+            for name, (dtype, size, _) in self._tensors.items()
+        )
 
     def misfit(self, state: Mapping[str, Any]) -> str | None:
         """Why `state` cannot be made to fit, as the end of a sentence about the parameter."""
@@ -76,6 +95,31 @@ class Layout:
 
     def conformed(self, state: Mapping[str, Any], param: Tensor, *, copy: bool) -> State:
         """`state` at this precision and on the parameter's device, with zeros where it has none."""
+        if self.shard is None:
+            return self._conformed({k: _whole(v) for k, v in state.items()}, param, copy=copy)
+        shard, fields = self.shard, self.program.state
+        cut = {n: field_shard(shard, t.shape) for n, t in state.items() if self._is_cut(n, t)}
+        if all(cut.values()):
+            state = {n: _block(t, cut[n]) if n in cut else _whole(t) for n, t in state.items()}
+        else:  # blocks that this sharding cuts through are decoded first
+            everything = {name: _whole(value) for name, value in state.items()}
+            blank = torch.empty(self.shape, dtype=param.dtype, device=param.device)
+            state = self._conformed(everything, blank, copy=False)
+            state |= {name: state[name][shard.slices].clone() for name in fields}
+        result = self._conformed(state, local(param), copy=copy)
+        for name, field in fields.items():
+            whole_shape = field.shape(self.shape)
+            result[name] = (shard if field.per == 1 else shard.of_matrix(whole_shape)).wrap(
+                result[name]
+            )
+        return result
+
+    def _is_cut(self, name: str, value: object) -> bool:
+        own = [*self.program.weights.hidden, *(each.name for each in self.program.rule.moments)]
+        return isinstance(value, Tensor) and name.removesuffix("_scale") in own
+
+    def _conformed(self, state: Mapping[str, Any], param: Tensor, *, copy: bool) -> State:
+        """For plain tensors. Those of the program have the parameter's shape, the whole or not."""
         # torch's SGD and Muon keep no count, and their first step is over once they have state.
         count = state.get("step", 1 if state else 0)
         if (names := self.moment_names) and not any(name in state for name in names):
@@ -83,11 +127,11 @@ class Layout:
         step = torch.as_tensor(count).detach().reshape(())
         result: State = {"step": step.to(param.device, torch.float32, copy=True)}
         tensors = self.hidden(state, param)
-        for store, shape in self._stores:
+        for store, shape in self._stores_for(param.shape):
             tensors |= _converted(store, shape, state, param.device)
         # Where a kernel may walk in memory order, state is laid out as the parameter is.
         permuted = not (self.program.ordered or param.is_contiguous())
-        for name, (dtype, size, stride) in self._tensors.items():
+        for name, (dtype, size, stride) in self._tensors_for(param.shape).items():
             if permuted and name in self.program.state:
                 stride = torch.empty_like(param, device="meta").stride()
             tensor, wanted = tensors.get(name), (dtype, param.device, stride)
@@ -112,17 +156,23 @@ class Layout:
 
     @cached_property
     def _stores(self) -> list[tuple[Store, tuple[int, ...]]]:
-        stores = [(self.program.moments, tuple(self.shape))]
+        return self._stores_for(self.shape)
+
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return self._tensors_for(self.shape)
+
+    def _stores_for(self, block: torch.Size) -> list[tuple[Store, tuple[int, ...]]]:
+        stores = [(self.program.moments, tuple(block))]
         for name, shape in self.program.rule.statistics(self.shape).items():
             stores.append((Store((Moment(name),), 32, self.program.weights.dtype), shape))
         return stores + (self.sketch._stores if self.sketch else [])
 
-    @cached_property
-    def _tensors(self) -> dict[str, tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]]:
-        """Each one's dtype, shape and contiguous strides."""
-        hidden = self.program.weights.hidden, tuple(self.shape)
+    @lru_cache(maxsize=4096)  # noqa: B019 (layouts are cached anyway)
+    def _tensors_for(self, block: torch.Size) -> Tensors:
+        hidden = self.program.weights.hidden, tuple(block)
         tensors = {}
-        for fields, shape in (hidden, *((store.fields, shape) for store, shape in self._stores)):
+        for fields, shape in (hidden, *((s.fields, shape) for s, shape in self._stores_for(block))):
             for name, field in fields.items():
                 size = field.shape(shape)
                 tensors[name] = field.dtype, size, torch.empty(size, device="meta").stride()
@@ -131,17 +181,31 @@ class Layout:
 
 @lru_cache(maxsize=4096)
 def _layout(
-    demand: Demand, shape: torch.Size, dtype: torch.dtype, grad_dtype: torch.dtype
+    demand: Demand,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    grad_dtype: torch.dtype,
+    shard: Shard | None,
 ) -> Layout:
     """A model has few distinct ones, and a mixture of experts may need a new plan at every step."""
     rule = demand.rule.for_shape(shape)
-    state_bits = demand.bits_for(shape) if rule.moments else 32
+    state_bits = demand.bits_for(shape, shard) if rule.moments else 32
     master_bits = demand.master_bits if dtype == torch.bfloat16 else 32
     program = Program(rule, dtype, grad_dtype, state_bits, master_bits, demand.clamp)
     if (sketch := rule.sketch(shape)) is None:
-        return Layout(program, shape)
+        return Layout(program, shape, None, shard)
     (inner, size), wide = sketch, program.weights.dtype
-    return Layout(program, shape, Layout(Program(inner, wide, wide, demand.bits_for(size)), size))
+    stand_in = Layout(Program(inner, wide, wide, demand.bits_for(size)), size)
+    return Layout(program, shape, stand_in, shard)
+
+
+def _whole(value: Any) -> Any:
+    return whole(value) if isinstance(value, Tensor) else value
+
+
+def _block(tensor: Tensor, shard: Shard | None) -> Tensor:
+    assert shard is not None
+    return local(tensor) if shard_of(tensor) == shard else whole(tensor)[shard.slices].clone()
 
 
 def _as_found(store: Store, state: Mapping[str, Any]) -> Store | None:

@@ -2,13 +2,14 @@
 
 import torch
 
+from stepwell.engines.base import Engine
+from stepwell.engines.updates import parameters_of
 from stepwell.errors import TrainingError
 from stepwell.optim.base import Optimizer
 from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.schema import Recipe
 from stepwell.stepper.loss_scale import LossScale
 from stepwell.stepper.spikes import SpikeGuard
-from stepwell.stepper.updates import parameters_of
 
 CANNOT_ACCUMULATE = (
     "gradient_release updates during each backward, so it cannot accumulate; use one micro-batch "
@@ -16,10 +17,12 @@ CANNOT_ACCUMULATE = (
 )
 
 
-def loss_scale_for(optimizer: torch.optim.Optimizer, recipe: Recipe) -> LossScale | None:
-    params, enabled = parameters_of(optimizer), recipe.loss_scale.enabled
+def loss_scale_for(engine: Engine, recipe: Recipe, *, fp16_products: bool) -> LossScale | None:
+    if engine.owns_optimizer:
+        return None
+    params, enabled = parameters_of(engine.optimizer), recipe.loss_scale.enabled
     if enabled is None:
-        enabled = any(param.dtype == torch.float16 for param in params)
+        enabled = fp16_products or any(param.dtype == torch.float16 for param in params)
     return LossScale(recipe.loss_scale, params[0].device) if enabled else None
 
 
@@ -29,10 +32,15 @@ def spike_guard_for(optimizer: torch.optim.Optimizer, recipe: Recipe) -> SpikeGu
     return SpikeGuard(sigmas, recipe.skip.spike_window, parameters_of(optimizer)[0].device)
 
 
-def releases_gradients(optimizer: torch.optim.Optimizer, recipe: Recipe, *, scaled: bool) -> bool:
+def releases_gradients(engine: Engine, recipe: Recipe, *, scaled: bool) -> bool:
     """Whether backward does the update. If so, nothing may need all the gradients first."""
-    if not optimizer.param_groups[0].get("gradient_release"):
+    if not engine.optimizer.param_groups[0].get("gradient_release"):
         return False
+    if engine.name != "local":
+        raise TrainingError(
+            f"gradient_release would update before {engine.name} has averaged the ranks' "
+            "gradients; turn it off"
+        )
     if scaled:
         raise TrainingError(
             "gradient_release cannot undo the updates before an overflow, so it cannot go with "
@@ -43,9 +51,16 @@ def releases_gradients(optimizer: torch.optim.Optimizer, recipe: Recipe, *, scal
     return True
 
 
-def accumulate_in_fp32(optimizer: torch.optim.Optimizer) -> None:
+def accumulate_in_fp32(engine: Engine) -> None:
     """Autograd then widens each 16-bit gradient as it arrives, and adds in fp32."""
-    narrow = [param for param in parameters_of(optimizer) if param.element_size() == 2]
+    optimizer = engine.optimizer
+    narrow = [param for param in engine.model.parameters() if param.element_size() == 2]
+    narrow = [param for param in narrow if param.requires_grad]
+    if narrow and engine.name != "local":
+        raise TrainingError(
+            f"{engine.name} keeps the gradients, so accumulation.fp32 cannot; turn it off, and use "
+            "the engine's own setting, such as FSDP2's reduce_dtype"
+        )
     if narrow and not isinstance(optimizer, Optimizer | MasterCopies):
         raise TrainingError(
             f"{type(optimizer).__name__} cannot take fp32 gradients for 16-bit weights; "

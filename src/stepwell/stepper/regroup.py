@@ -39,16 +39,26 @@ def regrouped(
         now = _at(built_now, index)
         if match := earlier.get(frozenset(params)):
             group, then = match
-            changed = {key: now[key] for key in now if not _same(then.get(key), now[key])}
-            if group.get("scheduled_decay"):  # the saved value was the schedule's
-                changed |= {"scheduled_decay": False} | _only(
-                    now, "scheduled_decay", "weight_decay"
-                )
-            groups.append({**group, **changed})
+            groups.append({**group, **_changed(group, then, now)})
         else:
             live = optimizer.param_groups[index]
             groups.append({**saved["param_groups"][0], **live, **now, "params": params})
     return {**saved, "param_groups": groups}
+
+
+def reapply(
+    optimizer: torch.optim.Optimizer, built_then: Sequence[Options], built_now: Sequence[Options]
+) -> None:
+    """The same for groups that an engine has loaded already."""
+    for index, group in enumerate(optimizer.param_groups):
+        group.update(_changed(group, _at(built_then, index), _at(built_now, index)))
+
+
+def _changed(saved: Options, then: Options, now: Options) -> Options:
+    changed = {key: now[key] for key in now if not _same(then.get(key), now[key])}
+    if saved.get("scheduled_decay"):  # the saved value was the schedule's
+        changed |= {"scheduled_decay": False} | _only(now, "scheduled_decay", "weight_decay")
+    return changed
 
 
 def with_schedules(built_now: Sequence[Options], built_then: Sequence[Options]) -> list[Options]:

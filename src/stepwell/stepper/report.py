@@ -26,9 +26,9 @@ class StepReport:
         return self._outcome.grad_norm
 
     @property
-    def max_grad(self) -> float:
-        """The largest magnitude of any gradient element, likewise."""
-        return self._outcome.max_grad
+    def max_grad(self) -> float | None:
+        """The largest magnitude of any gradient element, likewise. DeepSpeed does not give it."""
+        return None if self._outcome.max_grad < 0 else self._outcome.max_grad
 
     @property
     def skipped(self) -> bool:

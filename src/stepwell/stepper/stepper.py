@@ -1,25 +1,27 @@
 """`Stepper`: everything between the loss and the next forward pass."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from fractions import Fraction
-from typing import Any, Literal, SupportsFloat
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from stepwell.errors import CheckpointError, RecipeError, TrainingError, warn
+from stepwell.engines.detection import engine_for
+from stepwell.engines.updates import parameters_of
+from stepwell.errors import CheckpointError, TrainingError, warn
 from stepwell.names import named_parameters
-from stepwell.optim.backlog import Backlog
 from stepwell.optim.deferred import Deferred
 from stepwell.optim.gradients import Controls
 from stepwell.optim.named import check_same_parameters, load_named_state_dict, named_state_dict
 from stepwell.optim.options import number
-from stepwell.recipe.building import build_optimizer
 from stepwell.recipe.loading import Source, load_recipe
 from stepwell.recipe.scheduler import write_weight_decay
 from stepwell.recipe.schema import Recipe
-from stepwell.sharding import world_size
+from stepwell.sharding import whole
 from stepwell.stepper.features import (
     CANNOT_ACCUMULATE,
     accumulate_in_fp32,
@@ -28,21 +30,25 @@ from stepwell.stepper.features import (
     spike_guard_for,
 )
 from stepwell.stepper.rates import Rates
-from stepwell.stepper.regroup import group_options, regrouped, with_schedules
+from stepwell.stepper.regroup import group_options, reapply, regrouped, with_schedules
 from stepwell.stepper.report import StepReport
-from stepwell.stepper.updates import parameters_of, update_for
-from stepwell.stepper.window import Batch, Window, counts
+from stepwell.stepper.skips import Skips
+from stepwell.stepper.window import Batch, Count, Window, nullified
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 
 class Stepper:
     """Accumulates, scales, clips, schedules and updates, as a recipe says.
 
     Args:
-        model: The module to train.
+        model: The module to train, which may be wrapped in DDP or sharded by FSDP2.
         recipe: A `Recipe`, or anything that `load_recipe` reads.
         optimizer: Any torch optimizer, in place of the recipe's. The recipe still sets the rate,
             the schedule and the clipping.
-        batches_per_epoch: The number of micro-batches in one pass over the data, for `epoch`.
+        accelerator: Prepares the model, on whichever engine it is set up for.
+        batches_per_epoch: A rank's micro-batches in one pass over the data, for `epoch`.
     """
 
     def __init__(
@@ -51,43 +57,41 @@ class Stepper:
         recipe: Source,
         *,
         optimizer: torch.optim.Optimizer | None = None,
+        accelerator: "Accelerator | None" = None,
         batches_per_epoch: int | None = None,
     ) -> None:
-        if world_size() > 1:
-            raise TrainingError(
-                "Stepper runs in one process, and this run has several; "
-                "step stepwell's optimizer from your own loop"
-            )
         if batches_per_epoch is not None and batches_per_epoch < 1:
             raise TrainingError(f"batches_per_epoch={batches_per_epoch}; make it 1 or more")
-        self.model = model
         self.recipe = recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-        if optimizer is None:
-            optimizer = build_optimizer(model, recipe)
-        elif recipe.groups and not all("lr_scale" in group for group in optimizer.param_groups):
-            raise RecipeError(
-                "the recipe's groups cannot apply to an optimizer that was built without them; "
-                "leave out one of the two, or use build_optimizer"
-            )
-        self.optimizer: torch.optim.Optimizer = optimizer
-        self._rates = Rates(optimizer, recipe.optimizer.lr)
-        self._update = update_for(optimizer, recipe.clip)
-        self._built = group_options(optimizer)
+        self._engine = engine = engine_for(model, optimizer, recipe, accelerator)
+        self.model: nn.Module = engine.model
+        self.optimizer: torch.optim.Optimizer = engine.optimizer
+        self._rates = Rates(self.optimizer, recipe.optimizer.lr)
+        self._built = group_options(self.optimizer)
 
-        self._loss_scale = loss_scale_for(optimizer, recipe)
-        self._spikes = spike_guard_for(optimizer, recipe)
-        self._releases = releases_gradients(optimizer, recipe, scaled=self._loss_scale is not None)
+        fp16_products = accelerator is not None and accelerator.mixed_precision == "fp16"
+        self._loss_scale = scale = loss_scale_for(engine, recipe, fp16_products=fp16_products)
+        self._spikes = spike_guard_for(self.optimizer, recipe)
+        self._releases = releases_gradients(engine, recipe, scaled=scale is not None)
         if recipe.accumulation.fp32:
-            accumulate_in_fp32(optimizer)
+            accumulate_in_fp32(engine)
+        self._skips = Skips(
+            recipe.skip.max_consecutive,
+            engine.backs_off_from if scale is None else scale.can_back_off_from,
+            partial(_names, self.model),
+        )
 
         self._batches_per_epoch = batches_per_epoch
         self._step_count = self._schedule_step = self._tokens_seen = 0
-        self._skipped_steps = self._skipped_in_a_row = 0
         self._epoch = Fraction(0)
-        self._backlog: Backlog[StepReport] = Backlog()
         self._window: Window | None = None
         self._loss: Tensor | None = None
         self._schedule()
+
+    @property
+    def engine(self) -> str:
+        """What was detected: "local", "ddp", "fsdp2" or "deepspeed"."""
+        return self._engine.name
 
     @property
     def step_count(self) -> int:
@@ -117,7 +121,7 @@ class Stepper:
 
     @property
     def tokens_seen(self) -> int:
-        """The tokens in every window that `accumulate` has finished."""
+        """The tokens in every window that `accumulate` has finished, on all ranks."""
         return self._tokens_seen
 
     @property
@@ -128,17 +132,18 @@ class Stepper:
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped, loss-scale back-offs included. Waits for the device."""
-        self._count_skips(wait=True)
-        return self._skipped_steps
+        return self._skips.total
 
     def accumulate(
         self,
         batches: Iterable[Batch],
-        weight: Callable[[Batch], SupportsFloat] | None = None,
+        weight: Count[Batch] | None = None,
         *,
-        tokens: Callable[[Batch], SupportsFloat] | None = None,
+        tokens: Count[Batch] | None = None,
     ) -> Iterator[Batch]:
         """Read all of `batches`, then yield each; their update is that of one joined batch.
+
+        All ranks call it, and the joined batch is that of them all.
 
         Args:
             weight: How many terms a micro-batch's loss averages over. By default they are equal.
@@ -147,19 +152,16 @@ class Stepper:
         if self._window is not None:
             raise TrainingError("accumulate() is already running; finish its loop first")
         window = list(batches)
-        if not window:
-            raise TrainingError("accumulate() got no batches; start the next epoch, or stop")
         if self._releases and len(window) > 1:
             raise TrainingError(CANNOT_ACCUMULATE)
-        weights = counts("weight", weight, window) if weight else []
-        token_counts = counts("tokens", tokens, window) if tokens else weights
-        self._window = Window(weights or [1.0] * len(window))
+        self._window = shares = Window.of(window, weight, tokens, self._engine)
         try:
-            for self._window.position, batch in enumerate(window):
-                yield batch
+            for shares.position, batch in enumerate(window):
+                with self._engine.micro_batch(last=shares.on_last):
+                    yield batch
         finally:
             self._window = None
-        self._tokens_seen += round(math.fsum(token_counts))
+        self._tokens_seen += shares.tokens
         if self._batches_per_epoch is not None:
             self._epoch += Fraction(len(window), self._batches_per_epoch)
 
@@ -174,8 +176,13 @@ class Stepper:
             found = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r}"
             raise TrainingError(f"the loss {found}; give a tensor of one element")
         share = 1.0 if self._window is None else self._window.share(reduction)
-        if share == 0:
-            return  # a mean over no tokens is NaN, and 0 times that would be too
+        if share == 0:  # a mean over no tokens is NaN, and 0 times that would be too
+            if self._engine.lockstep or (self._engine.ranks > 1 and self.syncing):
+                with nullified(loss):
+                    self._engine.backward(loss.reshape(()))
+                if self._loss is None and self._window and self._window.mean_total:
+                    self._loss = torch.zeros((), device=loss.device)
+            return
         if self._releases:  # backward itself will update
             if self._loss is not None:
                 raise TrainingError(CANNOT_ACCUMULATE)
@@ -183,8 +190,10 @@ class Stepper:
             self._schedule()
         part = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
         scale = self._loss_scale
-        (part if scale is None else part * scale.value.to(part.device)).backward()
-        self._loss = part.detach() if self._loss is None else self._loss + part.detach()
+        with self._engine.micro_batch(last=True) if self._window is None else nullcontext():
+            self._engine.backward(part if scale is None else part * scale.value.to(part.device))
+        part = whole(part.detach())
+        self._loss = part if self._loss is None else self._loss + part
 
     def step(self, *, lr: float | None = None, advance: bool = True) -> StepReport:
         """Set the rates, clip, update and clear the gradients.
@@ -208,16 +217,16 @@ class Stepper:
         rate = self.lr if lr is None else number("lr", lr)
         scale = None if self._loss_scale is None else self._loss_scale.value
         self._rates.write(rate)
-        reading = self._update(
-            Controls(scale, None if self._spikes is None else self._spikes.limit)
-        )
+        limit = None if self._spikes is None else self._spikes.limit
+        loss = torch.tensor(math.nan) if self._loss is None else self._loss
+        reading = self._engine.update(Controls(scale, limit, rider=loss))
         if self._loss_scale is not None:
             self._loss_scale.update(overflow=~reading.norm.isfinite())
         if self._spikes is not None:
             self._spikes.update(reading.norm)
 
-        loss = torch.full_like(reading.norm, math.nan) if self._loss is None else self._loss
-        used_scale = torch.ones_like(loss) if scale is None else scale.to(loss)
+        loss = (loss if reading.rider is None else reading.rider).to(reading.norm)
+        used_scale = torch.ones_like(loss) if reading.scale is None else reading.scale.to(loss)
         self.zero_grad()
         self._step_count += 1
         self._schedule_step += bool(advance)
@@ -226,34 +235,34 @@ class Stepper:
         report = StepReport(
             self._step_count, rate, self._tokens_seen, self.epoch, reading.outcome, numbers
         )
-        self._backlog.add(reading.outcome, report)
-        self._count_skips(wait=False)
+        self._skips.add(reading.outcome, report)
         return report
 
     def zero_grad(self) -> None:
         """Drop the gradients gathered since the last step, as after running out of memory."""
-        self.optimizer.zero_grad(set_to_none=True)
+        self._engine.zero_grad()
         self._loss = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything but the weights. The optimizer's state is keyed by parameter name."""
+        """Everything but the weights. The optimizer's state is keyed by parameter name.
+
+        Under DeepSpeed the engine keeps that, and `Checkpoints` saves it beside this.
+        """
         if self._window is not None or self._loss is not None:
             raise TrainingError(
                 "the Stepper holds gradients, which are not saved; save after step()"
             )
-        self._count_skips(wait=True)
         return {
             "step_count": self._step_count,
             "schedule_step": self._schedule_step,
             "tokens_seen": self._tokens_seen,
             "epoch": list(self._epoch.as_integer_ratio()),
-            "skipped_steps": self._skipped_steps,
-            "skipped_in_a_row": self._skipped_in_a_row,
+            **self._skips.state_dict(),
             "loss_scale": None if self._loss_scale is None else self._loss_scale.state_dict(),
             "spikes": None if self._spikes is None else self._spikes.state_dict(),
             "recipe": self.recipe.to_dict(),
             "built_groups": self._built,
-            "optimizer": named_state_dict(self.optimizer, self._names()),
+            "optimizer": self._optimizer_state(),
         }
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -268,7 +277,13 @@ class Stepper:
                 f"the state is that of {then}, and the recipe now asks for {now}; change it back, "
                 "or start a new run from these weights with weights_only=True"
             )
-        check_same_parameters(self.optimizer, self._names(), state["optimizer"])
+        if (state["optimizer"] is None) != self._engine.owns_optimizer:
+            raise CheckpointError(
+                "only DeepSpeed resumes DeepSpeed's optimizer state, and it resumes no other; "
+                "use the same engine, or start a new run from these weights with weights_only=True"
+            )
+        if state["optimizer"] is not None:
+            check_same_parameters(self.optimizer, _names(self.model), state["optimizer"])
 
     def load_state_dict(self, state: Mapping[str, Any], *, assign: bool = False) -> None:
         """Go on from `state`. Where the recipe has changed, the new one applies, with a warning.
@@ -281,20 +296,19 @@ class Stepper:
             self._built = with_schedules(self._built, state["built_groups"])
         if changes := self.recipe.differences(state["recipe"]):
             warn(f"the recipe has changed, and the new one applies: {'; '.join(changes)}")
-        names = self._names()
-        saved = regrouped(
-            self.optimizer, names, state["optimizer"], state["built_groups"], self._built
-        )
-        load_named_state_dict(self.optimizer, names, saved, assign=assign)
+        names, built = _names(self.model), (state["built_groups"], self._built)
+        if state["optimizer"] is None:
+            reapply(self.optimizer, *built)
+        else:
+            saved = regrouped(self.optimizer, names, state["optimizer"], *built)
+            load_named_state_dict(self.optimizer, names, saved, assign=assign)
         self._step_count, self._schedule_step = state["step_count"], state["schedule_step"]
         self._tokens_seen, self._epoch = state["tokens_seen"], Fraction(*state["epoch"])
-        self._skipped_steps = state["skipped_steps"]
-        self._skipped_in_a_row = state["skipped_in_a_row"]
+        self._skips.load_state_dict(state)
         if self._loss_scale is not None and state["loss_scale"] is not None:
             self._loss_scale.load_state_dict(state["loss_scale"])
         if self._spikes is not None and state["spikes"] is not None:
             self._spikes.load_state_dict(state["spikes"])
-        self._backlog = Backlog()
         self.zero_grad()
         self._schedule()
 
@@ -302,27 +316,14 @@ class Stepper:
         self._rates.write(self.lr)
         write_weight_decay(self.optimizer, self.recipe, self._schedule_step)
 
-    def _names(self) -> dict[Tensor, str]:
-        return {param: name for name, param in named_parameters(self.model)}
-
     def _has_gradients(self) -> bool:
         return any(param.grad is not None for param in parameters_of(self.optimizer))
 
-    def _count_skips(self, *, wait: bool) -> None:
-        for outcome, report in self._backlog.take(wait=wait):
-            self._skipped_steps += outcome.skipped
-            if (culprit := outcome.culprit) is None:
-                self._skipped_in_a_row = 0
-                continue
-            if self._loss_scale and self._loss_scale.can_back_off_from(report.loss_scale):
-                continue
-            self._skipped_in_a_row += 1
-            limit = self.recipe.skip.max_consecutive
-            if limit is not None and self._skipped_in_a_row >= limit:
-                name = self._names().get(culprit, f"a parameter of shape {list(culprit.shape)}")
-                raise TrainingError(
-                    f"{self._skipped_in_a_row} steps in a row were skipped, up to step "
-                    f"{report.step}, where the gradient of {name} was not finite (loss "
-                    f"{report.loss:g}); check the data, lower the rate, or raise "
-                    "skip.max_consecutive"
-                )
+    def _optimizer_state(self) -> dict[str, Any] | None:
+        if self._engine.owns_optimizer:
+            return None
+        return named_state_dict(self.optimizer, _names(self.model))
+
+
+def _names(model: nn.Module) -> dict[Tensor, str]:
+    return {param: name for name, param in named_parameters(model)}

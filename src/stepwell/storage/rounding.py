@@ -38,15 +38,19 @@ class Dither:
 
     @cached_property
     def _hash(self) -> Tensor:
-        return _mixed(self.index * _GOLDEN ^ self.key)
+        return _mixed(self.index * _GOLDEN + self.key)
 
     def __call__(self, stream: int, bits: int) -> Tensor:
         return _top(self._hash * _int32(pow(0x846CA68B, stream + 1, 2**32)), bits)
 
 
-def step_keys(parameter_keys: Tensor, steps: Tensor) -> Tensor:
-    """The key of each parameter's noise in one update."""
-    return _mixed(steps.to(torch.int32) * _GOLDEN ^ parameter_keys) * _MIX
+def step_keys(parameter_keys: Tensor, steps: Tensor, starts: Tensor | None = None) -> Tensor:
+    """The key of each parameter's noise in one update.
+
+    A shard that `starts` at some index of its parameter gets the noise that the whole has there.
+    """
+    keys = _mixed(steps.to(torch.int32) * _GOLDEN ^ parameter_keys) * _MIX
+    return keys if starts is None else keys + starts * _GOLDEN
 
 
 def _mixed(x: Tensor) -> Tensor:

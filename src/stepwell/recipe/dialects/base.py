@@ -67,7 +67,8 @@ class Keys(BaseModel):
                 raise UnknownKeyError(key, known)
             if meant := misspelling(key, known):
                 raise UnknownKeyError(key, [meant])
-        return {key: value for key, value in (data or {}).items() if value is not None}
+        given = {key: value for key, value in (data or {}).items() if value is not None}
+        return {key: v.strip() if isinstance(v, str) else v for key, v in given.items()}
 
     def unused(self, context: Context, keys: Iterable[str], reason: str) -> None:
         """Note each of `keys` that is not at its default."""

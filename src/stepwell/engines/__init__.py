@@ -1,0 +1,1 @@
+"""What runs the model: one process, DDP, FSDP2 or DeepSpeed, by itself or under Accelerate."""

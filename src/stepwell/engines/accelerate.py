@@ -1,0 +1,89 @@
+"""Having Accelerate prepare the model. What it returns then runs on its own engine."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from stepwell.engines import deepspeed
+from stepwell.errors import TrainingError, warn
+from stepwell.names import unwrap
+from stepwell.recipe.building import build_optimizer, parameter_groups
+from stepwell.recipe.loading import load_recipe
+from stepwell.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+
+def prepared(
+    accelerator: "Accelerator",
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    recipe: Recipe,
+) -> tuple[nn.Module, torch.optim.Optimizer | None]:
+    """The model to call, and the bare optimizer. None is DeepSpeed's, or one yet to be built."""
+    from accelerate.optimizer import AcceleratedOptimizer
+
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    for each in accelerator._models:
+        if unwrap(each) is unwrap(model):  # the user has prepared it
+            return each if model is unwrap(model) else model, optimizer
+    if accelerator.distributed_type == "DEEPSPEED":
+        return _on_deepspeed(accelerator, model, optimizer, recipe), None
+    if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
+        raise TrainingError("FSDP1 is not supported; set fsdp_version to 2")
+    if optimizer is None and not accelerator.is_fsdp2:
+        model = accelerator.prepare(model)
+        optimizer = build_optimizer(model, recipe)
+        accelerator.prepare(optimizer)  # for save_state
+        return model, optimizer
+    optimizer = optimizer or build_optimizer(model, recipe)
+    return accelerator.prepare(model, optimizer)[0], optimizer
+
+
+def _on_deepspeed(
+    accelerator: "Accelerator",
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    recipe: Recipe,
+) -> nn.Module:
+    from accelerate.utils import DummyOptim
+
+    config: dict[str, Any] = accelerator.deepspeed_plugin.deepspeed_config
+    deepspeed.check_recipe(recipe, config.get("zero_optimization", {}).get("stage", 0))
+    limit = recipe.clip.norm or 0.0
+    if (own := config.get("gradient_clipping", "auto")) not in ("auto", limit):
+        raise TrainingError(deepspeed.clip_conflict(own, recipe))
+    if "optimizer" in config and optimizer is None:
+        client = DummyOptim(_groups_for_its_own(model, recipe, config), lr=recipe.optimizer.lr)
+    else:
+        unclipped = load_recipe(recipe, overrides=["clip={}"])
+        client = optimizer or build_optimizer(model, unclipped)
+        deepspeed.check_optimizer(client)
+        config.setdefault("zero_force_ds_cpu_optimizer", False)  # Accelerate would swap ours
+    if config.pop("scheduler", None) and recipe.dialect != "deepspeed":
+        warn("the recipe's schedule applies, not the scheduler in DeepSpeed's config")
+    config["gradient_clipping"] = limit
+    if config.get("train_micro_batch_size_per_gpu", "auto") == "auto":
+        config["train_micro_batch_size_per_gpu"] = 1  # it feeds only DeepSpeed's own statistics
+    engine: nn.Module = accelerator.prepare(model, client)[0]
+    return engine
+
+
+def _groups_for_its_own(
+    model: nn.Module, recipe: Recipe, config: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """The recipe's groups and rates, for the optimizer in DeepSpeed's config."""
+    params, ours = config["optimizer"].setdefault("params", {}), recipe.optimizer.model_dump()
+    params |= {key: ours[key] for key, value in params.items() if value == "auto" and key in ours}
+    theirs = load_recipe({"optimizer": config["optimizer"]}).optimizer.model_dump()
+    compared = "name", "betas", "eps", "weight_decay"
+    if differing := [
+        f"{key}={theirs[key]}" for key in compared if theirs.get(key) != ours.get(key)
+    ]:
+        warn(f"the optimizer in DeepSpeed's config applies, with {', '.join(differing)}")
+    kept = "params", "lr", "lr_scale", "weight_decay", "betas", "eps", "scheduled_decay"
+    groups = parameter_groups(model, recipe)
+    return [{key: group[key] for key in kept if key in group} for group in groups]

@@ -1,0 +1,108 @@
+"""DeepSpeed's ZeRO stages. The engine scales, clips and skips; the optimizer sees flat shards."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.engines.base import Engine
+from stepwell.errors import TrainingError
+from stepwell.optim.base import Optimizer
+from stepwell.optim.gradients import Controls, Reading
+from stepwell.recipe.schema import Recipe
+from stepwell.sharding import gathered, world_size
+
+
+class DeepSpeed(Engine):
+    name = "deepspeed"
+    lockstep = True
+    owns_optimizer = True
+
+    model: Any
+
+    def __init__(self, engine: Any, recipe: Recipe) -> None:
+        self.model, self.optimizer, self.ranks = engine, engine.basic_optimizer, world_size()
+        self.stage = int(engine.zero_optimization_stage())
+        check_recipe(recipe, self.stage)
+        check_optimizer(self.optimizer)
+        if (limit := engine.gradient_clipping()) != (recipe.clip.norm or 0):
+            raise TrainingError(clip_conflict(limit, recipe))
+        if engine.lr_scheduler is not None:
+            raise TrainingError(
+                "the DeepSpeed engine has a scheduler, but the Stepper sets every rate; "
+                "read that block with load_recipe, and leave it out of the engine's config"
+            )
+        if self.stage < 3:  # by default it would apply non-finite gradients of other dtypes
+            engine.optimizer.check_grad_overflow = True
+        self._synced = False
+
+    @contextmanager
+    def micro_batch(self, *, last: bool) -> Iterator[None]:
+        self.model.set_gradient_accumulation_boundary(last)
+        yield
+
+    def backward(self, loss: Tensor) -> None:
+        if self._synced:
+            raise TrainingError(
+                "DeepSpeed has reduced this step's gradients already; to add up several backward "
+                "passes, use accumulate() with one in each micro-batch"
+            )
+        self._synced = self.model.is_gradient_accumulation_boundary()
+        self.model.backward(loss, scale_wrt_gas=False)
+        if not self._synced:
+            self.model.step()  # between boundaries this only counts the micro-batch
+
+    def update(self, controls: Controls) -> Reading:
+        if not self._synced:
+            raise TrainingError("DeepSpeed has no gradients; call stepper.backward(loss) first")
+        scale = torch.tensor(float(self.model.optimizer.loss_scale))
+        self.model.step()
+        self._synced = False
+        norm = math.inf if self.model.optimizer.overflow else self.model.get_global_grad_norm()
+        rider = controls.rider
+        if rider is not None and self.ranks > 1:
+            rider = gathered(rider.float().reshape(1)).mean()
+        return Reading.from_engine(float(norm), scale, rider)
+
+    def zero_grad(self) -> None:
+        if self._synced:
+            raise TrainingError("DeepSpeed cannot drop gradients that it has reduced; call step()")
+
+    def backs_off_from(self, scale: float) -> bool:
+        return bool(self.model.dynamic_loss_scale() and self.model.fp16_enabled() and scale > 1)
+
+
+def check_recipe(recipe: Recipe, stage: int) -> None:
+    if not stage:
+        raise TrainingError("DeepSpeed without ZeRO is not supported; use stage 1, or DDP")
+    wanted = {"clip.value": recipe.clip.value, "skip.spike_sigmas": recipe.skip.spike_sigmas}
+    if asked := [key for key, value in wanted.items() if value]:
+        raise TrainingError(
+            f"DeepSpeed clips and skips by itself, and has no {asked[0]}; remove it, or use FSDP2"
+        )
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    if not isinstance(optimizer, Optimizer):
+        return
+    if not optimizer._IS_ELEMENTWISE:
+        raise TrainingError(
+            f"{type(optimizer).__name__} needs each parameter's shape, and ZeRO flattens them; "
+            "use FSDP2, or AdamW, Adam, Lion or SGD"
+        )
+    own = "max_grad_norm", "max_grad_value", "gradient_release"
+    if asked := [key for group in optimizer.param_groups for key in own if group[key]]:
+        raise TrainingError(
+            f"under ZeRO the optimizer sees one shard at a time, so it cannot have {asked[0]}; "
+            "remove it, and clip through the recipe"
+        )
+
+
+def clip_conflict(limit: float, recipe: Recipe) -> str:
+    return (
+        f"DeepSpeed's gradient_clipping is {limit}, but the recipe's clip.norm is "
+        f'{recipe.clip.norm}; make them agree, or write "auto"'
+    )
