@@ -25,7 +25,10 @@ from stepwell.optim.sgd import SGD
 
 if TYPE_CHECKING:
     from stepwell.checkpoint.checkpoints import Checkpoints
+    from stepwell.checkpoint.export import export_checkpoint
+    from stepwell.checkpoint.hub import Hub
     from stepwell.checkpoint.retention import Best
+    from stepwell.checkpoint.tools import inspect_checkpoints, prune_checkpoints, verify_checkpoints
     from stepwell.recipe.building import build_optimizer
     from stepwell.recipe.loading import load_recipe
     from stepwell.recipe.planning import RunPlan, plan_run
@@ -48,6 +51,11 @@ else:
 # These load on first use, so that the optimizers alone need neither pydantic nor its start-up time.
 _LAZY = {
     "Checkpoints": "checkpoint.checkpoints",
+    "export_checkpoint": "checkpoint.export",
+    "inspect_checkpoints": "checkpoint.tools",
+    "prune_checkpoints": "checkpoint.tools",
+    "verify_checkpoints": "checkpoint.tools",
+    "Hub": "checkpoint.hub",
     "Best": "checkpoint.retention",
     "build_optimizer": "recipe.building",
     "load_recipe": "recipe.loading",
@@ -70,6 +78,7 @@ __all__ = [
     "Best",
     "CheckpointError",
     "Checkpoints",
+    "Hub",
     "Lion",
     "MasterCopies",
     "Muon",
@@ -86,8 +95,12 @@ __all__ = [
     "TrainingError",
     "build_optimizer",
     "clip_grad_norm_",
+    "export_checkpoint",
     "gradient_norm",
+    "inspect_checkpoints",
     "load_recipe",
     "max_gradient",
     "plan_run",
+    "prune_checkpoints",
+    "verify_checkpoints",
 ]

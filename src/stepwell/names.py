@@ -9,12 +9,17 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 _WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 
 
+def is_deepspeed(module: nn.Module) -> bool:
+    """Until something has imported DeepSpeed, which is slow, there are no engines."""
+    engines = sys.modules.get("deepspeed.runtime.engine")
+    return engines is not None and isinstance(module, engines.DeepSpeedEngine)
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any `torch.compile`, data-parallel and DeepSpeed wrappers."""
     if isinstance(module, DataParallel | DistributedDataParallel):
         return unwrap(module.module)
-    is_engine = any(kind.__name__ == "DeepSpeedEngine" for kind in type(module).__mro__)
-    inner = dict(module.named_children()).get("module" if is_engine else "_orig_mod")
+    inner = dict(module.named_children()).get("module" if is_deepspeed(module) else "_orig_mod")
     return module if inner is None else unwrap(inner)
 
 

@@ -12,8 +12,7 @@ import torch
 import xxhash
 from support import TinyModel, assert_same_bits, python
 
-from stepwell import CheckpointError, Checkpoints, StepwellWarning
-from stepwell.checkpoint.manifest import verify
+from stepwell import CheckpointError, Checkpoints, StepwellWarning, verify_checkpoints
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and resource limits")
 
@@ -51,8 +50,7 @@ def test_any_flipped_bit_is_caught(new_run, tmp_path):
             offsets if path.name == "manifest.json" else random.Random(0).sample(offsets, 20)
         ):
             flip(path, offset)
-            with pytest.raises(CheckpointError, match=path.name):
-                verify(folder)
+            assert path.name in verify_checkpoints(folder)[folder][0]
             flip(path, offset)
 
 
@@ -139,6 +137,7 @@ KILLED_AT_EACH_OPERATION = """
         root = base / str(operation)
         checkpoints = stepwell.Checkpoints(root, {"model": model}, keep=1, background=background)
         save(checkpoints, 20, 1)
+        checkpoints.close()
         if not (child := os.fork()):
             die_at(operation)
             save(checkpoints, step, 2)

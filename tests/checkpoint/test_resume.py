@@ -259,7 +259,7 @@ def partly_frozen():
     [
         (lambda: nn.Linear(2, 2), "it lacks weight, bias; it also has"),
         (lambda: TinyModel(torch.bfloat16, width=4), r"is \[8\], not \[4\]"),
-        (lambda: TinyModel(), "saved as BF16, and is now torch.float32"),
+        (lambda: TinyModel(), "saved as torch.bfloat16, and is now torch.float32"),
         (partly_frozen, "trained embed.weight as well"),
     ],
 )

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwell import Best, CheckpointError, StepwellWarning
-from stepwell.checkpoint.retention import expired
+from stepwell.checkpoint.retention import Retention
 
 
 def test_save_if_due_obeys_every_and_keep(new_run, on_disk):
@@ -42,7 +42,7 @@ def test_a_misspelt_metric_is_warned_of(new_run):
     keep=st.none() | st.integers(1, 4),
 )
 def test_the_newest_and_the_best_never_expire(losses, keep):
-    gone = expired({step: {"m": loss} for step, loss in losses.items()}, keep, Best("m", "max"))
+    gone = Retention(keep, Best("m", "max"), None).expired({s: {"m": m} for s, m in losses.items()})
     kept = {step: loss for step, loss in losses.items() if step not in gone}
     assert set(sorted(losses)[-(keep or 1) :]) <= kept.keys()
     assert len(kept) <= (keep or 1) + 1

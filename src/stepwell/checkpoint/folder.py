@@ -4,14 +4,13 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
 import xxhash
 
-from stepwell.checkpoint.manifest import FileRecord
+from stepwell.checkpoint.manifest import FileRecord, hash_of
 from stepwell.errors import CheckpointError
 
 _COMMITTED = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
@@ -39,45 +38,41 @@ class RunFolder:
         """What killed saves have left behind."""
         return [path for path in self._temporary() if ".staging-" in path.name]
 
-    @contextmanager
-    def staged(self, step: int) -> Iterator[Path]:
-        """A draft folder. A clean exit flushes it and renames it into place; any other drops it."""
-        _make_durably(self.root)
-        self._tidy()
-        draft, final = self._scratch(step, "staging"), self.path(step)
-        draft.mkdir()
-        try:
-            yield draft
-            for folder, _, _ in os.walk(draft, topdown=False):
-                _flush_folder(Path(folder))
-            if final.exists():
-                final.rename(self.root / f".{final.name}.replaced")
-            draft.rename(final)
-            _flush_folder(self.root)
-        finally:
-            self._tidy()
+    def begin(self, step: int) -> Path:
+        """A draft folder, which `tidy` drops unless it is published."""
+        self.tidy()
+        (draft := self._scratch(step, "staging")).mkdir()
+        return draft
+
+    def publish(self, step: int, draft: Path) -> None:
+        for folder, _, _ in os.walk(draft, topdown=False):
+            flush_folder(Path(folder))
+        if (final := self.path(step)).exists():
+            final.rename(self.root / f".{final.name}.replaced")
+        draft.rename(final)
+        flush_folder(self.root)
 
     def remove(self, step: int) -> None:
-        self._discard(self.path(step), step)
+        self.discard(self.path(step), step)
 
     def set_aside(self, step: int) -> Path:
         """Keep a checkpoint under a name that resuming and pruning pass by."""
-        self._tidy()
+        self.tidy()
         names = (self.root / f"checkpoint-{step}.set-aside-{number}" for number in count(1))
         target = self.path(step).rename(next(name for name in names if not name.exists()))
-        _flush_folder(self.root)
+        flush_folder(self.root)
         return target
 
-    def _tidy(self) -> None:
+    def tidy(self) -> None:
         for step, path in self._matching(_REPLACED).items():
             if self.path(step).exists():
-                self._discard(path, step)
+                self.discard(path, step)
             else:
                 path.rename(self.path(step))
         for path in self._temporary():
-            self._discard(path, 0)
+            self.discard(path)
 
-    def _discard(self, path: Path, step: int) -> None:
+    def discard(self, path: Path, step: int = 0) -> None:
         """Renamed first: nobody may find it, or commit it, half deleted."""
         doomed = path.rename(self._scratch(step, "deleting"))
         if doomed.is_symlink():
@@ -116,14 +111,21 @@ def write_file(path: Path, blocks: Iterable[bytes | memoryview]) -> FileRecord:
         return FileRecord(file.tell(), digest.hexdigest())
 
 
-def _make_durably(folder: Path) -> None:
+def adopt_file(path: Path) -> FileRecord:
+    """Flush and hash a file that something else has written."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+    return FileRecord(path.stat().st_size, hash_of(path))
+
+
+def make_durably(folder: Path) -> None:
     if not folder.is_dir():
-        _make_durably(folder.parent)
+        make_durably(folder.parent)
         folder.mkdir(exist_ok=True)
-        _flush_folder(folder.parent)
+        flush_folder(folder.parent)
 
 
-def _flush_folder(folder: Path) -> None:
+def flush_folder(folder: Path) -> None:
     if os.name != "posix":
         return  # Windows cannot open a folder
     descriptor = os.open(folder, os.O_RDONLY)

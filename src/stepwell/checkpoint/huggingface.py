@@ -1,6 +1,7 @@
 """The files that make a checkpoint a folder that `from_pretrained` opens."""
 
 import copy
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +11,19 @@ from torch import nn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+
+WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
+
+_MODEL_FILES = re.compile(
+    r"(adapter_)?model\.safetensors|(\w+_)?config\.json|tokenizer[\w.]*|\w+\.model|vocab\.\w+"
+    r"|merges\.txt|(added_tokens|special_tokens_map)\.json|chat_template\.\w+"
+)
+
+
+def is_model_file(name: str) -> bool:
+    """Whether `from_pretrained` reads it, for a model or its tokenizer."""
+    return _MODEL_FILES.fullmatch(name) is not None
 
 
 class Tokenizer(Protocol):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Self
 
 import xxhash
@@ -37,6 +37,7 @@ class Manifest:
     entries: Mapping[str, str]
     """Each entry of the state, and its kind."""
     files: Mapping[str, FileRecord]
+    ranks: int
 
     def to_bytes(self) -> bytes:
         fields = {"hash": "0" * 32, "format": FORMAT, "version": VERSION, **asdict(self)}
@@ -49,7 +50,7 @@ class Manifest:
         try:
             raw = path.read_bytes()
         except OSError as cause:
-            raise DamagedError(_unreadable(path, cause)) from cause
+            raise DamagedError(unreadable(path, cause)) from cause
         if raw[:_HASH_END] != _OPENING + xxhash.xxh3_128_hexdigest(raw[_HASH_END:]).encode():
             raise DamagedError(f"{path} does not match its own hash")
         fields: dict[str, Any] = json.loads(raw)
@@ -59,10 +60,11 @@ class Manifest:
                 f"{VERSION}; upgrade stepwell"
             )
         for name in fields["files"]:
-            if PurePosixPath(name).is_absolute() or ".." in name.replace("\\", "/").split("/"):
-                raise DamagedError(f"{path} lists {name!r}, which is outside the checkpoint")
+            inside(folder, name, path)
         files = {name: FileRecord(**record) for name, record in fields["files"].items()}
-        return cls(fields["step"], fields["metrics"], fields["entries"], files)
+        return cls(
+            fields["step"], fields["metrics"], fields["entries"], files, fields.get("ranks", 1)
+        )
 
     @classmethod
     def read_if_whole(cls, folder: Path) -> Self | None:
@@ -73,22 +75,25 @@ class Manifest:
             return None
 
 
-def verify(folder: Path) -> Manifest:
-    """Check every file's size and hash. Raises `DamagedError`, naming the first bad one."""
-    manifest = Manifest.read(folder)
-    for name, record in manifest.files.items():
-        path = folder / name
-        try:
-            if (size := path.stat().st_size) != record.size:
-                raise DamagedError(f"{path} has {size:,} bytes, not {record.size:,}")
-            if _hash(path) != record.xxh3_128:
-                raise DamagedError(f"{path} does not match its hash")
-        except OSError as cause:
-            raise DamagedError(_unreadable(path, cause)) from cause
-    return manifest
+def check_file(path: Path, record: FileRecord) -> None:
+    try:
+        if (size := path.stat().st_size) != record.size:
+            raise DamagedError(f"{path} has {size:,} bytes, not {record.size:,}")
+        if hash_of(path) != record.xxh3_128:
+            raise DamagedError(f"{path} does not match its hash")
+    except OSError as cause:
+        raise DamagedError(unreadable(path, cause)) from cause
 
 
-def _hash(path: Path) -> str:
+def inside(folder: Path, name: object, index: Path) -> Path:
+    """The file that `index` names. The Hub's cache links its files, so links are followed."""
+    parts = name.replace("\\", "/").split("/") if isinstance(name, str) else [""]
+    if not parts[0] or ".." in parts or ":" in parts[0] or "\0" in str(name):
+        raise DamagedError(f"{index} lists {name!r}, which is outside the checkpoint")
+    return folder.joinpath(*parts)
+
+
+def hash_of(path: Path) -> str:
     digest, block = xxhash.xxh3_128(), memoryview(bytearray(2**20))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(block):
@@ -96,7 +101,7 @@ def _hash(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _unreadable(path: Path, cause: OSError) -> str:
+def unreadable(path: Path, cause: OSError) -> str:
     if isinstance(cause, FileNotFoundError):
         return f"{path} is missing"
-    return f"{path} cannot be read ({cause.strerror})"
+    return f"{path} cannot be read ({cause.strerror or cause})"

@@ -30,13 +30,25 @@ class Best:
         return [step for _, step in ranked[: self.count]]
 
 
-def expired(checkpoints: Mapping[int, Metrics], keep: int | None, best: Best | None) -> list[int]:
-    """The steps to delete. The newest always stays, and with neither limit everything does."""
-    if keep is None and best is None:
-        return []
-    steps = sorted(checkpoints)
-    kept = {*steps[-(keep or 1) :], *(best.among(checkpoints) if best else ())}
-    return [step for step in steps if step not in kept]
+@dataclass(frozen=True)
+class Retention:
+    keep: int | None
+    best: Best | None
+    every: int | None
+    """Multiples of this are milestones."""
+
+    def __post_init__(self) -> None:
+        for name, value in (("keep", self.keep), ("keep_every", self.every)):
+            if value is not None:
+                check_count(name, value)
+
+    def expired(self, checkpoints: Mapping[int, Metrics]) -> list[int]:
+        """The steps to delete. The newest always stays, and with no limit everything does."""
+        if (self.keep, self.best, self.every) == (None, None, None):
+            return []
+        steps = sorted(checkpoints)
+        kept = {*steps[-(self.keep or 1) :], *(self.best.among(checkpoints) if self.best else ())}
+        return [s for s in steps if s not in kept and not (self.every and s % self.every == 0)]
 
 
 def check_count(name: str, value: object) -> None:

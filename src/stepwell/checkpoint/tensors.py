@@ -1,22 +1,26 @@
 """safetensors files, a piece at a time.
 
-The library reads them. Its writer needs every tensor contiguous and on the host at once, and gives
+The library checks them. Its writer needs every tensor contiguous and on the host at once, and gives
 no chance to hash what it writes, so the few lines of the format are written here.
 """
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from stepwell.checkpoint.manifest import DamagedError, unreadable
+from stepwell.checkpoint.stored import OnDisk, Stored
 from stepwell.errors import CheckpointError
 from stepwell.kernels.layout import pieces
-from stepwell.sharding import is_plain
+from stepwell.sharding import is_plain, local
+
+Files = dict[str, bytes | dict[str, Tensor]]
+"""Contents by relative path: bytes, or the tensors of a safetensors file."""
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -36,6 +40,7 @@ DTYPE_CODES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 _PIECE = 2**21
 
@@ -44,8 +49,8 @@ def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
     for key, tensor in tensors.items():
         if tensor.dtype not in DTYPE_CODES:
             problem = f"safetensors has no {tensor.dtype}; keep it in another dtype"
-        elif tensor.layout != torch.strided or not is_plain(tensor):
-            problem = "it is sparse, sharded or wrapped; keep it as a plain tensor"
+        elif tensor.layout != torch.strided or not is_plain(local(tensor)):
+            problem = "it is sparse or wrapped; keep it as a plain tensor"
         elif tensor.is_meta:
             problem = "it is on the meta device, and has no values; materialise it"
         else:
@@ -53,9 +58,9 @@ def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
         raise CheckpointError(f"cannot save {key} of {entry!r}: {problem}")
 
 
-def serialised(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+def serialised(tensors: Mapping[str, Tensor | Stored]) -> Iterator[bytes | memoryview]:
     """The bytes of a safetensors file. The same tensors always give the same bytes."""
-    order = sorted(tensors, key=lambda key: (-tensors[key].element_size(), key))  # for alignment
+    order = sorted(tensors, key=lambda key: (-tensors[key].dtype.itemsize, key))  # for alignment
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for key in order:
@@ -70,15 +75,33 @@ def serialised(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for key in order:
-        if tensors[key].numel():
-            for (piece,) in pieces([tensors[key].detach()], _PIECE):
-                dense = piece.resolve_conj().resolve_neg().contiguous().cpu()
-                # A contiguous tensor of one element may still claim any stride.
-                yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+        tensor = tensors[key]
+        for part in tensor.blocks() if isinstance(tensor, Stored) else [tensor]:
+            yield from raw_blocks(part)
 
 
-@contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    """Each tensor is read into memory of its own, so none depends on the file afterwards."""
-    with safe_open(path, framework="pt", backend="pread") as file:
-        yield file
+def raw_blocks(tensor: Tensor) -> Iterator[memoryview]:
+    for (piece,) in pieces([tensor.detach()], _PIECE) if tensor.numel() else ():
+        dense = piece.resolve_conj().resolve_neg().contiguous().cpu()
+        # A contiguous tensor of one element may still claim any stride.
+        yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def read_tensors(path: Path) -> dict[str, Stored]:
+    try:
+        with path.open("rb") as file, safe_open(path, framework="pt", backend="pread"):
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except OSError as cause:
+        raise DamagedError(unreadable(path, cause)) from cause
+    except SafetensorError as cause:
+        raise DamagedError(f"{path} is damaged or cut short ({cause})") from cause
+    header.pop("__metadata__", None)
+    if unknown := {entry["dtype"] for entry in header.values()} - DTYPES.keys():
+        raise CheckpointError(f"{path} holds {min(unknown)} tensors, which stepwell cannot read")
+    return {
+        key: OnDisk(
+            torch.Size(e["shape"]), DTYPES[e["dtype"]], path, 8 + length + e["data_offsets"][0]
+        )
+        for key, e in header.items()
+    }

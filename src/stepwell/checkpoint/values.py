@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from stepwell.checkpoint.stored import Stored
 from stepwell.errors import CheckpointError
+from stepwell.sharding import is_dtensor
 
 _SEQUENCES: dict[str, type] = {
     "$tuple": tuple,
@@ -56,7 +58,7 @@ class _Encoder:
             return {"$bytes": base64.b64encode(value).decode()}
         if kind is torch.dtype:
             return {"$dtype": str(value)}
-        if is_traceable_wrapper_subclass(value):  # such as torchao's quantised moments
+        if is_traceable_wrapper_subclass(value) and not is_dtensor(value):  # as torchao has
             names, context = value.__tensor_flatten__()
             parts = {name: vars(value)[name] for name in names}
             fields = [_path_of(kind), parts, context, list(value.size()), list(value.stride())]
@@ -82,23 +84,23 @@ class _Encoder:
         return key
 
 
-def decode(data: Any, tensor: Callable[[str], Tensor]) -> Any:
-    """The inverse of `encode`. `tensor` fetches one by its key."""
+def decode(data: Any, tensor: Callable[[str], Stored], *, lazily: bool = False) -> Any:
+    """The inverse of `encode`. `tensor` finds one by its key. If `lazily`, it stays unread."""
     if isinstance(data, list):
-        return [decode(item, tensor) for item in data]
+        return [decode(item, tensor, lazily=lazily) for item in data]
     if not isinstance(data, dict):
         return data
     tag = next(iter(data), "")
     if not tag.startswith("$"):
-        return {key: decode(item, tensor) for key, item in data.items()}
-    content = decode(data[tag], tensor)
+        return {key: decode(item, tensor, lazily=lazily) for key, item in data.items()}
+    content = decode(data[tag], tensor, lazily=lazily and tag != "$wrapper")
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](content)
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(content))
     match tag:
         case "$tensor":
-            return tensor(content)
+            return tensor(content) if lazily else tensor(content).read()
         case "$wrapper":
             return _loaded_subclass(content[0]).__tensor_unflatten__(*content[1:])
         case "$float":
@@ -114,6 +116,17 @@ def decode(data: Any, tensor: Callable[[str], Tensor]) -> Any:
             array = np.frombuffer(raw, np.dtype(dtype))
             return array[0] if shape is None else array.reshape(shape).copy()
     raise CheckpointError(f"the saved state has the unknown tag {tag!r}; upgrade stepwell")
+
+
+def read_all(data: Any) -> Any:
+    """`data`, with every `Stored` in it read."""
+    if type(data) in _MAPPINGS.values():
+        return type(data)({key: read_all(value) for key, value in data.items()})
+    if type(data) in (list, tuple):
+        return type(data)(map(read_all, data))
+    if type(data) is deque:
+        return deque(map(read_all, data), data.maxlen)
+    return data.read() if isinstance(data, Stored) else data
 
 
 def _path_of(kind: type) -> str:

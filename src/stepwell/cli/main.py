@@ -7,6 +7,7 @@ import warnings
 import typer
 
 from stepwell import StepwellError, StepwellWarning, __version__
+from stepwell.cli.checkpoints import export, inspect, prune, verify
 from stepwell.cli.console import say
 from stepwell.cli.plan.command import plan
 from stepwell.cli.train.command import train
@@ -17,8 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(train)
-app.command()(plan)
+for _command in (train, plan, inspect, verify, export, prune):
+    app.command()(_command)
 
 
 def _show_version(asked: bool) -> None:

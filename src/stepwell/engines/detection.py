@@ -11,7 +11,7 @@ from stepwell.engines.accelerate import prepared
 from stepwell.engines.base import Engine
 from stepwell.engines.deepspeed import DeepSpeed
 from stepwell.errors import RecipeError, TrainingError, warn
-from stepwell.names import reshard
+from stepwell.names import is_deepspeed, reshard
 from stepwell.recipe.building import build_optimizer
 from stepwell.recipe.schema import Recipe
 from stepwell.sharding import is_dtensor, world_size
@@ -34,9 +34,10 @@ def engine_for(
         )
     if accelerator is not None:
         model, optimizer = prepared(accelerator, model, optimizer, recipe)
-    if _holds(model, "deepspeed", "DeepSpeedEngine"):
+    if is_deepspeed(model):
         return DeepSpeed(model, recipe)
-    if _holds(model, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in model.modules()):
         raise TrainingError(
             "FSDP1 is not supported, as it flattens parameters; use FSDP2, which is "
             "torch.distributed.fsdp.fully_shard"
@@ -57,10 +58,3 @@ def engine_for(
             "own; pass the DDP or fully_shard model, or accelerator="
         )
     return Engine(model, optimizer, recipe)
-
-
-def _holds(model: nn.Module, package: str, name: str) -> bool:
-    """Without importing the package: unless something has, the model has no such module."""
-    return package in sys.modules and any(
-        isinstance(module, vars(sys.modules[package])[name]) for module in model.modules()
-    )

@@ -1,0 +1,111 @@
+"""Uploading committed checkpoints to the Hugging Face Hub, while training goes on."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal, get_args
+
+from stepwell.checkpoint.huggingface import is_model_file
+from stepwell.checkpoint.own import Own
+from stepwell.errors import CheckpointError, suggestion, warn
+
+Strategy = Literal["end", "every_save", "checkpoint", "all_checkpoints"]
+
+
+@dataclass(frozen=True)
+class Hub:
+    """Where to upload. The strategies are those of transformers.
+
+    The model's files go to the top of the repository: at the "end", or on "every_save". Besides,
+    "checkpoint" puts all of it in `last-checkpoint/`, and "all_checkpoints" in its own folder.
+    """
+
+    repo_id: str
+    revision: str = "main"
+    strategy: Strategy = "every_save"
+    private: bool = True
+    token: str | None = field(default=None, repr=False)
+    endpoint: str | None = None
+    attempts: int = 4
+    backoff: float = 2.0
+    """The seconds before the second attempt, which double each time."""
+
+    def __post_init__(self) -> None:
+        if self.strategy not in get_args(Strategy):
+            hint = suggestion(str(self.strategy), get_args(Strategy))
+            raise CheckpointError(f"the Hub strategy {self.strategy!r} is unknown; {hint}")
+        if find_spec("huggingface_hub") is None:
+            raise CheckpointError(
+                "uploading needs huggingface_hub; run: pip install huggingface_hub"
+            )
+        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+        try:
+            validate_repo_id(self.repo_id)
+        except ValueError as cause:
+            raise CheckpointError(f"{self.repo_id!r} cannot name a repository: {cause}") from cause
+
+
+class Uploads:
+    """One at a time, in order. A failure is a warning, issued from the training thread."""
+
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+        self._executor = ThreadPoolExecutor(1, "stepwell-upload")
+        self._queue: list[tuple[int, Future[None]]] = []
+
+    @property
+    def busy(self) -> set[int]:
+        """The steps that must stay on disk."""
+        return {step for step, upload in list(self._queue) if not upload.done()}
+
+    def add(self, step: int, folder: Path) -> None:
+        try:
+            upload = self._executor.submit(self._upload, folder)
+        except RuntimeError:  # the interpreter is ending, and starts no more threads
+            self._upload(folder)
+        else:
+            self._queue.append((step, upload))
+
+    def report(self, *, wait: bool) -> None:
+        while self._queue and (wait or self._queue[0][1].done()):
+            error = self._queue[0][1].exception()
+            step, _ = self._queue.pop(0)
+            if error is not None:
+                reason = str(error).strip().partition("\n")[0]
+                warn(
+                    f"checkpoint-{step} is saved, but not uploaded to {self.hub.repo_id}: {reason}"
+                )
+
+    def _upload(self, folder: Path) -> None:
+        saved = Own(folder)
+        if "model" in saved.manifest.entries:
+            saved.check_placeholders()
+        for attempt in range(self.hub.attempts - 1):
+            try:
+                return self._commit(saved)
+            except Exception:  # noqa: BLE001 (the client has no one base; the last is reported)
+                time.sleep(self.hub.backoff * 2**attempt)
+        return self._commit(saved)
+
+    def _commit(self, saved: Own) -> None:
+        """One commit, so that the repository never holds a mix of two checkpoints."""
+        from huggingface_hub import CommitOperationAdd, HfApi
+
+        hub, names = self.hub, [path.relative_to(saved.folder) for path in saved.files()]
+        targets = {str(name): name for name in names if is_model_file(name.as_posix())}
+        within = {"checkpoint": "last-checkpoint", "all_checkpoints": saved.folder.name}
+        if hub.strategy in within:
+            targets |= {f"{within[hub.strategy]}/{name.as_posix()}": name for name in names}
+        api = HfApi(endpoint=hub.endpoint, token=hub.token)
+        repo = api.create_repo(hub.repo_id, private=hub.private, exist_ok=True).repo_id
+        if hub.revision != "main":
+            api.create_branch(repo, branch=hub.revision, exist_ok=True)
+        api.create_commit(
+            repo,
+            [CommitOperationAdd(target, saved.folder / name) for target, name in targets.items()],
+            commit_message=f"Step {saved.step}",
+            revision=hub.revision,
+        )
