@@ -101,6 +101,19 @@ def side_by_side(ways: Mapping[str, Callable[[], object]], rounds: int) -> dict[
     return {name: Timing(times[2:]) for name, times in seconds.items()}
 
 
+def peak_growth(work: Callable[[], object]) -> int:
+    """The bytes by which `work` raises this process's resident memory at most. Linux only."""
+
+    def status(field: str) -> int:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+
+
 def machine(*packages: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

@@ -96,6 +96,15 @@ class TinyModel(nn.Module):
         return nn.functional.cross_entropy(logits, labels, reduction=reduction)
 
 
+def llama(seed=0, **options):
+    import transformers
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(num_hidden_layers=2, **{"vocab_size": 24, **sizes, **options})
+    return transformers.LlamaForCausalLM(config)
+
+
 def train(stepper, steps):
     """Steps on batches from torch's global generator. Returns the reports."""
     reports = []

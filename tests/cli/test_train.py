@@ -30,6 +30,27 @@ def metrics(folder="runs/train"):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.filterwarnings("ignore:the recipe has changed")
+def test_lora_tensorboard_the_plot_and_overwrite(train, cli):
+    import peft
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    base = train("--steps", 2, "--out", "base")[0]["checkpoint"]
+    arguments = "--model", base, "--lora", "--tensorboard", "--set", "optimizer.lr=1e-2"
+    train(*arguments, "--steps", 3)
+    result, errors = train(*arguments, "--steps", 5)
+    assert "resumed from step 3" in errors
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(result["checkpoint"])
+    assert all(param.any() for name, param in model.named_parameters() if "lora_B" in name)
+    board = EventAccumulator("runs/train/tensorboard").Reload()
+    losses = [row["loss"] for row in metrics()]
+    assert [event.value for event in board.Scalars("loss")] == pytest.approx(losses)
+    assert cli("plot", "runs/train")[:2] == (0, "runs/train/metrics.png\n")
+    assert Path("runs/train/metrics.png").read_bytes().startswith(b"\x89PNG")
+    train("--steps", 1, "--overwrite")
+    assert len(metrics()) == 1
+
+
 def test_the_demo_learns_offline_and_prints_a_sample(cli):
     code, out, err = cli("train", "--steps", 40, "--batch-size", 4, "--seq-len", 64)
     assert code == 0
@@ -98,7 +119,7 @@ def test_a_checkpoint_serves_as_the_model_of_a_new_run(train):
         (["--seed", 1], "another --seed (0, not 1)"),
         (["--seq-len", 30], "another --seq-len"),
         (["--data", "other.txt"], "another --data"),
-        (["--dtype", "float32"], "saved as BF16"),
+        (["--dtype", "float32"], "saved as torch.bfloat16"),
     ],
 )
 def test_a_different_run_is_not_resumed(cli, train, change, message):

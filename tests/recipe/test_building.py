@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from support import TinyModel, train
+from support import TinyModel, llama, train
 from torch import nn
 
 import stepwell
@@ -130,10 +130,7 @@ def test_muons_adamw_rate_follows_the_schedule_and_lr_scale():
 
 
 def test_layer_wise_decay_slows_each_layer_below_the_top():
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=9, num_hidden_layers=2, **sizes)
-    )
+    model = llama()
     rates = settings(model, {"match": "*", "layer_decay": 0.5, "lr_scale": 8}, keys=["lr"])
     levels = {"embed_tokens": 1, "layers.0": 2, "layers.1": 4, "model.norm": 8, "lm_head": 8}
     assert rates == {name: tuple(v for k, v in levels.items() if k in name) for name in rates}

@@ -9,6 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from support import llama
 
 import stepwell
 from stepwell import RecipeError, StepwellWarning, load_recipe
@@ -22,12 +23,6 @@ PPO = {
     "critic": {"optim": {**FSDP, "lr": "1e-5", "lr_warmup_steps_ratio": 0.1}},
     "trainer": {"total_training_steps": None},
 }
-
-
-def llama():
-    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=24, num_hidden_layers=2, **sizes)
-    return transformers.LlamaForCausalLM(config)
 
 
 def options(model, recipe, key):

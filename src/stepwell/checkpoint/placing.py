@@ -13,7 +13,7 @@ from stepwell.checkpoint.saved import Weights
 from stepwell.checkpoint.stored import Stored
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import canonical, reshard, unwrap
-from stepwell.sharding import shape_of
+from stepwell.sharding import rank, shape_of
 
 _OBSOLETE = re.compile(r"(inv_freq|position_ids|attn\.bias|attention\.bias|masked_bias)$")
 """Buffers that older versions of transformers saved."""
@@ -91,18 +91,24 @@ def adapted(weights: Weights, target: nn.Module) -> Weights:
 
 
 def _place(saved: Stored, target: Tensor) -> None:
-    """Under ZeRO the engine's master would overwrite a weight at the next step."""
+    """Under ZeRO the engine's master must be set too, or it would overwrite the weight."""
     if "ds_id" in vars(target):
-        from deepspeed import zero
+        from deepspeed import utils, zero
 
         with zero.GatheredParameters([target], modifier_rank=0):
             saved.read_into(target)
-    else:
-        saved.read_into(target)
-    if target.requires_grad and vars(target).keys() & {"ds_id", "_hp_mapping"}:
-        from deepspeed.utils import safe_set_full_fp32_param
+        if target.requires_grad and "_z3_optimizer" in vars(target):
+            # DeepSpeed's setter for a whole parameter fails unless the ranks divide its size.
+            part = torch.zeros_like(utils.safe_get_local_fp32_param(target))
+            own = saved.read().flatten()[rank() * len(part) :][: len(part)]
+            part[: len(own)] = own
+            utils.safe_set_local_fp32_param(target, part)
+        return
+    saved.read_into(target)
+    if "_hp_mapping" in vars(target):
+        from deepspeed import utils
 
-        safe_set_full_fp32_param(target, saved.read().to(target.device, torch.float32))
+        utils.safe_set_full_fp32_param(target, saved.read().to(target.device, torch.float32))
 
 
 def _check_fit(

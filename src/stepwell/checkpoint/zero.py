@@ -30,9 +30,9 @@ class ZeroEntry:
         written: list[str] = []
         errors: list[Exception] = []
 
-        def save(state: object, path: str) -> None:
+        def save(state_dict: object, path: str) -> None:
             try:
-                torch.save(state, path)
+                torch.save(state_dict, path)
             except (OSError, RuntimeError) as error:  # the other ranks wait at the engine's barrier
                 errors.append(error)
             written.append(Path(path).relative_to(draft).as_posix())

@@ -8,7 +8,8 @@ import typer
 
 from stepwell import StepwellError, StepwellWarning, __version__
 from stepwell.cli.checkpoints import export, inspect, prune, verify
-from stepwell.cli.console import say
+from stepwell.cli.console import console, say
+from stepwell.cli.curves import plot
 from stepwell.cli.plan.command import plan
 from stepwell.cli.train.command import train
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (train, plan, inspect, verify, export, prune):
+for _command in (train, plan, plot, inspect, verify, export, prune):
     app.command()(_command)
 
 
@@ -46,6 +47,7 @@ def main() -> None:
         try:
             app(prog_name="stepwell")
         except StepwellError as error:
+            console.quiet = False  # on any rank
             say(f"error: {error}", "red")
             sys.exit(1)
 

@@ -1,6 +1,7 @@
 """The command's options."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,11 +9,11 @@ import typer
 from typer import Option
 
 from stepwell import StepwellError
-from stepwell.cli.console import say
+from stepwell.cli.console import console, say
 from stepwell.cli.extras import require
 from stepwell.cli.options import AsJSON, Dialect, DType, Host, Overrides, Section
 from stepwell.cli.train.corpus import builtin_documents, read_documents
-from stepwell.cli.train.settings import DEFAULT_STEPS, Settings, choose_recipe
+from stepwell.cli.train.settings import DEFAULT_STEPS, Engine, Settings, choose_recipe
 
 
 def train(
@@ -46,6 +47,17 @@ def train(
         DType, Option(help="Of weights and gradients; auto is the model's own, or bfloat16.")
     ] = DType.auto,
     device: Annotated[str, Option(help="Such as cpu or cuda:1.")] = "auto",
+    engine: Annotated[
+        Engine, Option(help="Under torchrun or accelerate launch. deepspeed is ZeRO 2.")
+    ] = Engine.auto,
+    lora: Annotated[bool, Option("--lora", help="Train adapters on the linear layers.")] = False,
+    lora_rank: Annotated[int, Option(min=1, help="Their rank.")] = 8,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Delete the run in --out, and start afresh.")
+    ] = False,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Also log to tensorboard/ in the run's folder.")
+    ] = False,
     tokenizer: Annotated[
         str | None, Option(help="A Hub name, a folder, or 'bytes'.  [default: the model's]")
     ] = None,
@@ -55,6 +67,10 @@ def train(
     as_json: AsJSON = False,
 ) -> None:
     """Train a causal language model. Run it again to resume, after any kill."""
+    is_first = os.environ.get("RANK", "0") == "0"
+    console.quiet = not is_first
+    if lora and model is None:
+        raise StepwellError("--lora adapts a trained model; name one with --model")
     chosen = choose_recipe(
         recipe,
         pretrained=model is not None,
@@ -73,6 +89,8 @@ def train(
         say(f"note: {note}")
     documents = builtin_documents() if data is None else read_documents(data, text_field)
     require("transformers", "stepwell train")
+    if tensorboard:
+        require("tensorboard", "--tensorboard")
     from stepwell.cli.train.run import run  # importing transformers is slow
 
     settings = Settings(
@@ -80,6 +98,8 @@ def train(
         tokenizer=tokenizer,
         dtype=dtype,
         device=device,
+        engine=engine,
+        lora=lora_rank if lora else 0,
         seq_len=seq_len,
         batch_size=batch_size,
         accumulate=accumulate,
@@ -88,6 +108,8 @@ def train(
         save_every=save_every,
         eval_every=eval_every,
         keep=keep,
+        overwrite=overwrite,
+        tensorboard=tensorboard,
         prompt=prompt,
         sample_tokens=sample_tokens,
     )
@@ -96,4 +118,5 @@ def train(
     except KeyboardInterrupt:
         say("interrupted; run the same command to go on from the last checkpoint")
         raise typer.Exit(130) from None
-    print(json.dumps(result.to_dict()) if as_json else result)
+    if is_first:
+        print(json.dumps(result.to_dict()) if as_json else result)

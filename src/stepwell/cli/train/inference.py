@@ -4,29 +4,30 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from stepwell import Stepper
 from stepwell.cli.train.models import context_length, forward
 from stepwell.cli.train.tokens import count_tokens
 
 _TEMPERATURE = 0.7
 
 
-def mean_loss(model: PreTrainedModel, batch: Tensor) -> Tensor:
+def mean_loss(stepper: Stepper, batch: Tensor) -> Tensor:
     """Padding is only ever at the end, where causal attention keeps it from mattering."""
-    labels = batch.to(model.device, torch.int64)
+    labels = batch.to(next(stepper.model.parameters()).device, torch.int64)
     loss: Tensor = forward(
-        model, input_ids=labels.clamp(min=0), labels=labels, use_cache=False
+        stepper, input_ids=labels.clamp(min=0), labels=labels, use_cache=False
     ).loss
     return loss
 
 
 @torch.no_grad()
-def evaluate(model: PreTrainedModel, sequences: Tensor, batch_size: int) -> float:
+def evaluate(stepper: Stepper, sequences: Tensor, batch_size: int) -> float:
     """The mean loss of a token. It leaves the generators alone, so it cannot change the run."""
-    model.eval()
+    stepper.model.eval()
     with torch.random.fork_rng(devices=[]):
         batches = sequences.split(batch_size)
-        total = sum(mean_loss(model, batch).item() * count_tokens(batch) for batch in batches)
-    model.train()
+        total = sum(mean_loss(stepper, batch).item() * count_tokens(batch) for batch in batches)
+    stepper.model.train()
     return total / count_tokens(sequences)
 
 

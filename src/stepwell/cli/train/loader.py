@@ -9,12 +9,20 @@ import xxhash
 from torch import Tensor
 
 from stepwell import CheckpointError
+from stepwell.cli.train.engines import World
+from stepwell.cli.train.tokens import IGNORED
 
 
 class Loader:
-    """Each epoch's order follows from the seed and the epoch, so two numbers are its position."""
+    """Each epoch's order follows from the seed and the epoch, so two numbers are its position.
 
-    def __init__(self, sequences: Tensor, batch_size: int, seed: int, model: str | None) -> None:
+    That is the same on all ranks, so a run can go on with another number of them.
+    """
+
+    def __init__(
+        self, sequences: Tensor, batch_size: int, seed: int, model: str | None, world: World
+    ) -> None:
+        self._rank, self._ranks = world.rank, world.size
         self._sequences, self._batch_size, self._seed = sequences, batch_size, seed
         digest = xxhash.xxh3_64()
         for part in sequences.split(4096):
@@ -28,16 +36,18 @@ class Loader:
         self._start(epoch=0, position=0)
 
     def __len__(self) -> int:
-        """The number of micro-batches in an epoch."""
-        return -(-len(self._sequences) // self._batch_size)
+        """The number of micro-batches that a rank has in an epoch."""
+        return -(-len(self._sequences) // (self._batch_size * self._ranks))
 
     def window(self, size: int) -> list[Tensor]:
         """The next `size` micro-batches, or what is left of the epoch."""
         if self._position == len(self._order):
             self._start(self._epoch + 1, position=0)
-        rows = self._order[self._position : self._position + size * self._batch_size]
+        rows = self._order[self._position :][: size * self._batch_size * self._ranks]
         self._position += len(rows)
-        return list(self._sequences[rows].split(self._batch_size))
+        batches = list(self._sequences[rows].split(self._batch_size))
+        blank = torch.full_like(batches[0][:1], IGNORED)  # so that no rank's window is shorter
+        return [*batches, *[blank] * (-len(batches) % self._ranks)][self._rank :: self._ranks]
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "position": self._position, "identity": self._identity}

@@ -3,13 +3,15 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from stepwell import StepwellError
+
+Log = Callable[[Mapping[str, Any], bool], None]
 
 
 class MetricsLog:
@@ -57,6 +59,32 @@ class MetricsLog:
                 f"cannot write {self._path}: {cause.strerror}. Earlier checkpoints are whole; "
                 "make room or choose another --out, and run again"
             ) from cause
+
+
+@contextmanager
+def logging_to(folder: Path, step: int, *, tensorboard: bool) -> Iterator[Log]:
+    """Gives a function to call with each step's row, and whether a save follows."""
+    log = MetricsLog(folder / "metrics.jsonl", step)
+    with ExitStack() as stack:
+        board = None
+        if tensorboard:
+            from torch.utils.tensorboard.writer import SummaryWriter
+
+            board = stack.enter_context(
+                SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+            )
+
+        def write(row: Mapping[str, Any], saving: bool) -> None:
+            log.write(row)
+            for key, value in row.items():
+                if board is not None and value is not None and key != "step":
+                    board.add_scalar(key, value, row["step"])
+            if saving:
+                log.flush()
+            if saving and board is not None:
+                board.flush()
+
+        yield write
 
 
 def as_json(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,18 +15,19 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from stepwell import StepwellError
+from stepwell import Stepper, StepwellError
 from stepwell.cli.console import say
-from stepwell.cli.extras import loading
+from stepwell.cli.extras import loading, require
 from stepwell.cli.train.settings import Settings
 
 _BYTE_LEVEL_VOCABULARY = range(256, 513)
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 
 
-def load(settings: Settings) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def load(
+    settings: Settings, device: torch.device
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     transformers.logging.disable_progress_bar()
-    device = _device(settings.device)
     if settings.model is None:
         tokenizer = _tokenizer(settings.tokenizer or "bytes")
         model = _small_llama(tokenizer, settings)
@@ -54,15 +55,29 @@ def vocabulary_size(model: PreTrainedModel) -> int:
     return len(model.get_input_embeddings().get_parameter("weight"))
 
 
-def forward(model: PreTrainedModel, **inputs: Any) -> Any:
+def forward(stepper: Stepper, **inputs: Any) -> Any:
     """Call the model. On a CPU the products run in fp32, and weights and gradients stay 16-bit.
 
-    Most CPUs have no 16-bit matrix instructions, and are many times slower without them.
+    Most CPUs have no 16-bit matrix instructions, and are many times slower without them. An engine
+    that shards the weights does its own casting.
     """
-    if model.device.type != "cpu" or model.dtype.itemsize > 2:
-        return model(**inputs)
-    widened = {name: param.float() for name, param in model.named_parameters()}
-    return torch.func.functional_call(model, widened, kwargs=inputs)
+    narrow = {
+        n: p for n, p in stepper.model.named_parameters() if p.is_cpu and p.element_size() == 2
+    }
+    if not narrow or stepper.engine not in ("local", "ddp"):
+        return stepper.model(**inputs)
+    widened = {name: param.float() for name, param in narrow.items()}
+    return torch.func.functional_call(stepper.model, widened, kwargs=inputs)
+
+
+def with_lora(model: PreTrainedModel, rank: int) -> Any:
+    require("peft", "--lora")
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(
+        r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    return get_peft_model(model, config)
 
 
 def _small_llama(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> PreTrainedModel:
@@ -106,16 +121,3 @@ def _tokenizer(name: str) -> PreTrainedTokenizerBase:
     return PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<0x00>", split_special_tokens=True
     )
-
-
-def _device(name: str) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == "auto":
-        return accelerator or torch.device("cpu")
-    present = ["cpu"]
-    if accelerator is not None:
-        count = torch.accelerator.device_count()
-        present += [accelerator.type, *(f"{accelerator.type}:{index}" for index in range(count))]
-    if name not in present:
-        raise StepwellError(f"--device {name} is not available; choose from {', '.join(present)}")
-    return torch.device(name)

@@ -2,7 +2,10 @@
 
 import math
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,10 @@ import transformers
 
 from stepwell import Checkpoints, Recipe, Stepper, StepwellError
 from stepwell.cli.console import say
-from stepwell.cli.train import models
+from stepwell.cli.train import engines, models
 from stepwell.cli.train.inference import evaluate, mean_loss, sample
 from stepwell.cli.train.loader import Loader
-from stepwell.cli.train.metrics import MetricsLog, as_json
+from stepwell.cli.train.metrics import Log, as_json, logging_to
 from stepwell.cli.train.progress import progress
 from stepwell.cli.train.settings import Settings
 from stepwell.cli.train.tokens import count_tokens, split, tokenise
@@ -44,8 +47,9 @@ class Result:
 
 
 def run(settings: Settings, recipe: Recipe, documents: list[str]) -> Result:
+    world = engines.join(settings.engine, settings.device)
     transformers.set_seed(settings.seed)
-    model, tokenizer = models.load(settings)
+    model, tokenizer = models.load(settings, world.device)
     tokens = tokenise(documents, tokenizer)
     training, held_out = split(tokens, settings.seq_len)
     if (highest := int(tokens.max())) >= (size := models.vocabulary_size(model)):
@@ -53,47 +57,40 @@ def run(settings: Settings, recipe: Recipe, documents: list[str]) -> Result:
             f"the tokenizer gives token {highest}, but the model has only {size}; "
             "name the model's own with --tokenizer"
         )
-    model_name = settings.model and Path(settings.model).resolve().name  # a folder may be moved
-    loader = Loader(training, settings.batch_size, settings.seed, model_name)
-    stepper = Stepper(model.train(), recipe, batches_per_epoch=len(loader))
     say(
         f"{model.num_parameters():,} parameters in {str(model.dtype).removeprefix('torch.')} on "
         f"{model.device}; {count_tokens(training):,} tokens, {count_tokens(held_out):,} held out"
     )
+    model = models.with_lora(model, settings.lora) if settings.lora else model
+    model_name = settings.model and Path(settings.model).resolve().name  # a folder may be moved
+    loader = Loader(training, settings.batch_size, settings.seed, model_name, world)
+    stepper = world.stepper(model.train(), recipe, batches_per_epoch=len(loader))
+    if world.rank:  # for its own dropout
+        transformers.set_seed((settings.seed + world.rank) % 2**32)
 
-    eval_loss = None
-    state: dict[str, Any] = {"model": model, "data": loader, "stepper": stepper}
-    with Checkpoints(settings.out, state, keep=settings.keep, tokenizer=tokenizer) as checkpoints:
+    held_out_loss = partial(evaluate, stepper, held_out, settings.batch_size)
+    with Checkpoints(
+        settings.out,
+        {"model": model, "data": loader, "stepper": stepper},
+        keep=settings.keep,
+        overwrite=settings.overwrite,
+        tokenizer=tokenizer,
+        consolidate=True,
+    ) as checkpoints:
         if start := checkpoints.resume():
             say(
                 f"resumed from step {start}" + (", and the run is complete" if stepper.done else "")
             )
-        log = MetricsLog(settings.out / "metrics.jsonl", start)
-        with progress(start, recipe.schedule.total_steps or 0) as show:
-            while not stepper.done:
-                began, tokens_before = time.perf_counter(), stepper.tokens_seen
-                for batch in stepper.accumulate(loader.window(settings.accumulate), count_tokens):
-                    stepper.backward(mean_loss(model, batch))
-                row = stepper.step().to_dict()
-                seconds = time.perf_counter() - began
-                row["tokens_per_second"] = (stepper.tokens_seen - tokens_before) / seconds
+        checkpoints.save_if_due(start)  # another writer is refused before the log is touched
+        quiet: Any = nullcontext(lambda row, saving: None)
+        logging = logging_to(settings.out, start, tensorboard=settings.tensorboard)
+        with quiet if world.rank else logging as log:
+            eval_loss = _loop(settings, stepper, loader, checkpoints, held_out_loss, log)
 
-                step, metrics = stepper.step_count, {}
-                if stepper.done or step % settings.eval_every == 0:
-                    eval_loss = metrics["eval_loss"] = evaluate(
-                        model, held_out, settings.batch_size
-                    )
-                log.write(row | metrics)
-                show(row | metrics)
-                if stepper.done or step % settings.save_every == 0:
-                    log.flush()
-                    checkpoints.save(step, metrics)
-
-    if eval_loss is None:
-        eval_loss = evaluate(model, held_out, settings.batch_size)
-    text = None
-    if settings.sample_tokens and math.isfinite(eval_loss):
+    text, is_whole = None, stepper.engine in ("local", "ddp")
+    if settings.sample_tokens and math.isfinite(eval_loss) and is_whole and not world.rank:
         text = sample(model, tokenizer, settings.prompt, settings.sample_tokens)
+    engines.leave()
     return Result(
         step=stepper.step_count,
         tokens_seen=stepper.tokens_seen,
@@ -102,3 +99,35 @@ def run(settings: Settings, recipe: Recipe, documents: list[str]) -> Result:
         checkpoint=str(settings.out / f"checkpoint-{stepper.step_count}"),
         sample=text,
     )
+
+
+def _loop(
+    settings: Settings,
+    stepper: Stepper,
+    loader: Loader,
+    checkpoints: Checkpoints,
+    held_out_loss: Callable[[], float],
+    log: Log,
+) -> float:
+    """Gives the last held-out loss."""
+    metrics: dict[str, float] = {}
+    with progress(stepper.step_count, stepper.recipe.schedule.total_steps or 0) as show:
+        while not stepper.done:
+            began, tokens_before = time.perf_counter(), stepper.tokens_seen
+            for batch in stepper.accumulate(loader.window(settings.accumulate), count_tokens):
+                stepper.backward(mean_loss(stepper, batch))
+            row = stepper.step().to_dict()
+            seconds = time.perf_counter() - began
+            row["tokens_per_second"] = (stepper.tokens_seen - tokens_before) / seconds
+
+            step = stepper.step_count
+            evaluating, saving = (
+                stepper.done or step % every == 0
+                for every in (settings.eval_every, settings.save_every)
+            )
+            metrics = {"eval_loss": held_out_loss()} if evaluating else {}
+            log(row | metrics, saving)
+            show(row | metrics)
+            if saving:
+                checkpoints.save(step, metrics)
+    return metrics["eval_loss"] if metrics else held_out_loss()

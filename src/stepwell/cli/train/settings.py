@@ -1,6 +1,7 @@
 """What a run is asked to do."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,26 @@ from stepwell.cli.options import DType
 DEFAULT_STEPS = 300
 
 
+class Engine(StrEnum):
+    auto = "auto"
+    local = "local"
+    ddp = "ddp"
+    fsdp2 = "fsdp2"
+    accelerate = "accelerate"
+    deepspeed = "deepspeed"
+    zero1 = "zero1"
+    zero2 = "zero2"
+    zero3 = "zero3"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str | None
     tokenizer: str | None
     dtype: DType
     device: str
+    engine: Engine
+    lora: int
     seq_len: int
     batch_size: int
     accumulate: int
@@ -24,6 +39,8 @@ class Settings:
     save_every: int
     eval_every: int
     keep: int
+    overwrite: bool
+    tensorboard: bool
     prompt: str
     sample_tokens: int
 

@@ -60,9 +60,10 @@ def _engine_config(trainer: TrainerKeys, context: Context) -> Data | None:
 
 
 def _has_key(kind: type[Keys], key: str) -> bool:
-    """Whether `key` is the dialect's, or lies within one. `optimizer.lr` is not in verl's."""
+    """Whether `key` is the dialect's, or is within or around one. verl has no `optimizer.lr`."""
     return any(
-        key == own or (key.startswith(f"{own}.") and own != "optimizer") for own in _keys(kind)
+        f"{own}.".startswith(f"{key}.") or (key.startswith(f"{own}.") and own != "optimizer")
+        for own in _keys(kind)
     )
 
 

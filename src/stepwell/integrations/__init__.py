@@ -1,0 +1,1 @@
+"""stepwell inside other libraries' trainers. Importing one of these imports that library."""

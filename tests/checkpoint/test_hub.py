@@ -1,0 +1,118 @@
+"""The real client, against as much of the Hub's API as an upload needs, on loopback."""
+
+import base64
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from stepwell import CheckpointError, Checkpoints, Hub, StepwellWarning
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        status, answer = 200, {}
+        if self.path == "/api/repos/create":
+            server.created.append(json.loads(body))
+            answer = {"url": f"{server.url}/me/model"}
+        elif "/branch/" in self.path:
+            server.branches.add(self.path.rpartition("/")[2])
+        elif "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            answer["files"] = [{**f, "uploadMode": "regular", "shouldIgnore": False} for f in files]
+        elif server.gate.wait(60) and server.failures:
+            server.failures -= 1
+            status, answer = 400, {"error": "try again"}
+        else:
+            lines = [json.loads(line) for line in body.splitlines()]
+            files = [line["value"] for line in lines if line["key"] == "file"]
+            contents = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            server.commits.append((self.path.rpartition("/")[2], contents))
+            answer = {"commitUrl": f"{server.url}/me/model/commit/0", "commitOid": "0" * 40}
+        content = json.dumps(answer).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.created, server.branches, server.commits, server.failures = [], set(), [], 0
+        server.gate = threading.Event()
+        server.gate.set()
+        server.hub = lambda **more: Hub(
+            "me/model", token="t", endpoint=server.url, backoff=0, **more
+        )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_uploads_queue_and_retry_and_pruning_waits_for_them(server, new_run, tmp_path, on_disk):
+    server.gate.clear()
+    server.failures = 1
+    run = new_run(keep=1, hub=server.hub(revision="run-1")).save_at(1, 2, 3)
+    assert len(on_disk()) == 3
+    weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in on_disk()]
+    server.gate.set()
+    run.checkpoints.close()
+    assert server.commits == [("run-1", {"model.safetensors": each}) for each in weights]
+    assert (on_disk(), server.branches) == (["checkpoint-3"], {"run-1"})
+    assert all(each.get("private") or each["visibility"] == "private" for each in server.created)
+
+
+def test_an_upload_that_keeps_failing_is_only_a_warning(server, new_run):
+    server.failures = 2
+    run = new_run(hub=server.hub(attempts=2), background=True).save_at(1)
+    with pytest.warns(StepwellWarning, match="checkpoint-1 is saved, but not uploaded"):
+        run.checkpoints.wait()
+    run.save_at(2).checkpoints.close()
+    assert len(server.commits) == 1
+
+
+def test_at_the_end_only_the_last_goes_up(server, new_run):
+    run = new_run(hub=server.hub(strategy="end"))
+    with run.checkpoints as checkpoints:
+        run.save_at(1, 2).checkpoints.wait()
+        assert not server.commits
+    last = (checkpoints.root / "checkpoint-2/model.safetensors").read_bytes()
+    assert server.commits == [("main", {"model.safetensors": last})]
+
+
+def test_an_uploaded_checkpoint_resumes(server, new_run, tmp_path):
+    new_run(hub=server.hub(strategy="checkpoint")).save_at(4).checkpoints.close()
+    for name, content in server.commits[0][1].items():
+        (tmp_path / "download" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "download" / name).write_bytes(content)
+    assert new_run().checkpoints.resume(tmp_path / "download/last-checkpoint") == 4
+
+
+def test_placeholders_are_not_uploaded(server, tmp_path):
+    model = torch.nn.Linear(2, 2)
+    model.weight.data = torch.empty(0)
+    with (
+        pytest.warns(StepwellWarning, match="placeholders for weight"),
+        Checkpoints(tmp_path, {"model": model}, hub=server.hub()) as checkpoints,
+    ):
+        checkpoints.save(1)
+    assert not server.created
+
+
+def test_bad_settings_are_named():
+    with pytest.raises(CheckpointError, match="did you mean 'every_save'"):
+        Hub("me/model", strategy="every-save")
+    with pytest.raises(CheckpointError, match="cannot name a repository"):
+        Hub("a/b/c")

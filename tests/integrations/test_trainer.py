@@ -1,0 +1,132 @@
+import pytest
+import torch
+import transformers
+from support import TinyModel, assert_same_bits, llama
+
+import stepwell
+from stepwell.integrations.transformers import Trainer
+
+DATA = [{"input_ids": row, "labels": row} for row in torch.arange(140).view(20, 7) * 7 % 23]
+
+
+def trainer(kind, folder, model=None, arguments=(), **options):
+    settings = {"max_steps": 8, "learning_rate": 1e-2, "weight_decay": 0.1, "warmup_steps": 2}
+    settings |= {"per_device_train_batch_size": 4, "save_steps": 3, "logging_steps": 1}
+    settings |= {"max_grad_norm": 0.3, "use_cpu": True, "disable_tqdm": True, **dict(arguments)}
+    model = model or llama(attention_dropout=0.2)
+    given = transformers.TrainingArguments(folder, **settings)
+    return kind(model, given, train_dataset=DATA, eval_dataset=DATA[:4], **options)
+
+
+def logged(run, key):
+    return [row[key] for row in run.state.log_history if key in row]
+
+
+def weights(run):
+    return dict(run.model.state_dict())
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    run = trainer(transformers.Trainer, tmp_path_factory.mktemp("stock"))
+    run.train()
+    return run
+
+
+def test_it_gives_the_stock_trainers_run_without_pickles(stock, tmp_path):
+    run = trainer(Trainer, tmp_path)
+    run.train()
+    assert type(run.optimizer.optimizer) is stepwell.AdamW
+    torch.testing.assert_close(weights(run), weights(stock), rtol=0, atol=1e-5)
+    for key in ("loss", "grad_norm", "learning_rate"):
+        assert logged(run, key) == pytest.approx(logged(stock, key), rel=1e-4)
+    assert {path.suffix for path in tmp_path.rglob("*.*")} == {".json", ".safetensors"}
+    with pytest.raises(stepwell.CheckpointError, match="overwrite=True"):
+        trainer(Trainer, tmp_path).train()
+
+
+def test_it_goes_on_from_the_stock_trainers_checkpoint(stock, tmp_path):
+    run = trainer(Trainer, tmp_path)
+    run.train(f"{stock.args.output_dir}/checkpoint-3")
+    torch.testing.assert_close(weights(run), weights(stock), rtol=0, atol=1e-5)
+
+
+def lora():
+    import peft
+
+    return peft.get_peft_model(llama(), peft.LoraConfig(lora_dropout=0.2, task_type="CAUSAL_LM"))
+
+
+@pytest.mark.parametrize("build", [lambda: llama(attention_dropout=0.2).bfloat16(), lora])
+def test_resuming_passes_over_damage_and_is_exact(tmp_path, build):
+    recipe = {"optimizer": {"name": "lion", "lr": 1e-3}, "schedule": {"name": "sqrt"}}
+    runs = [trainer(Trainer, tmp_path, build(), recipe=recipe) for _ in range(2)]
+    runs[0].train(resume_from_checkpoint=True)
+    (tmp_path / "checkpoint-8/state/optimizer.json").write_text("")
+    with pytest.warns(stepwell.StepwellWarning, match="resuming from checkpoint-6|set-aside"):
+        runs[1].train(resume_from_checkpoint=True)
+    assert_same_bits(*map(weights, runs))
+    assert logged(runs[1], "learning_rate") == [1e-3 * (1 - (k / 8) ** 0.5) for k in range(8)]
+
+
+def test_the_best_checkpoint_is_kept_and_loaded_at_the_end(tmp_path):
+    arguments = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "save_total_limit": 2}
+    arguments |= {"load_best_model_at_end": True, "greater_is_better": True}
+    run = trainer(Trainer, tmp_path, arguments=arguments | {"metric_for_best_model": "loss"})
+    run.train()
+    assert sorted(path.name[-1] for path in tmp_path.iterdir()) == ["1", "7", "8"]
+    assert run.evaluate()["eval_loss"] == run.state.best_metric
+
+
+def test_our_optimizer_resumes_exactly_in_the_stock_trainer_with_peft(tmp_path):
+    def run(checkpoint):
+        kind = stepwell.AdamW, {"lr": 1e-2, "max_grad_norm": 0.3}
+        made = trainer(
+            transformers.Trainer,
+            tmp_path,
+            lora(),
+            {"max_grad_norm": 0},
+            optimizer_cls_and_kwargs=kind,
+        )
+        made.train(checkpoint)
+        return weights(made)
+
+    assert_same_bits(run(None), run(str(tmp_path / "checkpoint-3")))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+def test_our_optimizer_and_schedule_resume_exactly_in_lightning(tmp_path):
+    import lightning
+
+    recipe = stepwell.load_recipe({"schedule": {"name": "cosine", "total_steps": 4}})
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = TinyModel(torch.bfloat16)
+
+        def training_step(self, batch):
+            return self.model(batch)
+
+        def configure_optimizers(self):
+            optimizer = stepwell.build_optimizer(self.model, recipe)
+            return [optimizer], [stepwell.Scheduler(optimizer, recipe)]
+
+    def fit(epochs, start=None):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        run = lightning.Trainer(max_epochs=epochs, accelerator="cpu", gradient_clip_val=1, **quiet)
+        run.fit(module := Module(), torch.utils.data.DataLoader(range(16), 8), ckpt_path=start)
+        run.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return [run.optimizers[0].master(param) for param in module.parameters()]
+
+    fit(2)
+    assert_same_bits(fit(4, tmp_path / "2.ckpt"), fit(4))
+    stepwell.export_checkpoint(tmp_path / "4.ckpt", tmp_path / "out")
+    assert stepwell.inspect_checkpoints(tmp_path / "out")[0].elements == {"bfloat16": 344}
+
+
+def test_verl_can_build_ours_by_name():
+    """It imports `optimizer_impl`, and calls the attribute `optimizer` with these arguments."""
+    arguments = {"lr": 1e-3, "weight_decay": 0.01, "betas": (0.9, 0.999), "state_bits": 8}
+    optimizer = vars(__import__("stepwell"))["AdamW"](TinyModel().parameters(), **arguments)
+    assert arguments.items() <= optimizer.defaults.items()
