@@ -5,7 +5,7 @@ TRAINS := $(VENV)/.trains
 READY := $(VENV)/.ready
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test lint format bench gpu
+.PHONY: setup demo test test-all lint format bench gpu
 
 setup: $(READY)
 
@@ -22,7 +22,10 @@ demo: $(TRAINS)
 	$(BIN)/stepwell train
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-all: test
+	$(BIN)/pytest -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -35,7 +38,7 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 bench: $(READY)
-	for name in update family memory quality; do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks
 
 # Installs nothing: it runs this tree on the Python at hand, which needs a CUDA build of torch,
 # Triton, NumPy, Numba, xxhash, pytest and hypothesis.

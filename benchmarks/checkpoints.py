@@ -85,8 +85,9 @@ def main() -> None:
                 seconds[name].append(time.perf_counter() - start)
                 if finish is not None:
                     finish()
+        exact = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # freed memory is not reused
         command = [sys.executable, "-c", PEAK, folder / "blocking", folder / "export"]
-        resume, export = map(int, subprocess.check_output(command).split())
+        resume, export = map(int, subprocess.check_output(command, env=exact).split())
 
     times = {name: Timing(each[1:]) for name, each in seconds.items()}
     copied, pause, theirs, saved, torchs = (each.median for each in times.values())

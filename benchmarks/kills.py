@@ -64,9 +64,7 @@ def main() -> None:
         while unbroken.stepper.step_count < max(found):
             if (step := unbroken.step()) in found and found[step] != unbroken.digest():
                 raise SystemExit(f"the state at step {step} is not the unbroken run's")
-    print(
-        f"{kills} kills, {torn} of them within a save or a prune, over {max(found)} steps: all exact"
-    )
+    print(f"{kills} kills, {torn} within a save or a prune, over {max(found)} steps: all exact")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,16 @@ def test_importing_loads_no_extra_and_no_compiler():
     )
 
 
+def test_the_manuals_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), (page, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            slugs = [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]
+            assert not anchor or anchor in slugs, (page, anchor)
+
+
 def test_every_public_name_is_there():
     scope = {}
     exec("from stepwell import *", scope)

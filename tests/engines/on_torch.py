@@ -46,6 +46,7 @@ def split(model, mesh=MESH):
 
 
 WRAP = {"ddp": DistributedDataParallel, "fsdp2": fsdp}
+STEADY = partial(DistributedDataParallel, find_unused_parameters=True)
 
 
 def weights_of(model):
@@ -218,7 +219,9 @@ class Counter:
 class Run:
     def __init__(self, engine, root, seed=0, recipe=LOW_BIT, **options):
         self.model = Net(torch.bfloat16, dropout=0.1, seed=seed)
-        self.stepper = Stepper({**WRAP, "split": split}[engine](self.model), recipe)
+        self.stepper = Stepper(
+            {**WRAP, "split": split, "steady": STEADY}[engine](self.model), recipe
+        )
         self.data = Counter(seed + (0 if engine == "split" else RANK))
         torch.manual_seed(self.data.value)
         state = {"model": self.model, "stepper": self.stepper, "data": self.data}
@@ -351,6 +354,8 @@ def scenarios(kind):
         pairs = [("ddp", "fsdp2"), ("fsdp2", "fsdp2"), ("fsdp2", "ddp")]
         yield from (partial(resumes_from_another_world_size, *pair) for pair in pairs)
         yield partial(a_sharded_rule_gives_the_unsharded_result, "Muon")
+        for engine in ("steady", "fsdp2", "ddp"):
+            yield partial(a_resumed_run_equals_an_unbroken_one, engine, "adamw")
         yield named(partial(matches_one_process, fsdp), "fsdp2_matches_one_process")
         return
     if kind == "four":

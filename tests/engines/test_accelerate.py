@@ -39,6 +39,8 @@ def test_zeros_shards_export_bit_for_bit(zero, tmp_path, source, stage):
         (file,) = stepwell.export_checkpoint(path, tmp_path / str(dtype), dtype=dtype)
         exported, expected = load_file(file), Net(torch.bfloat16).state_dict() | masters
         expected["head.weight"] = expected["embed.weight"]
+        assert_same_bits(exported.pop("gain"), Net().gain)  # the engine casts no buffers
+        del expected["gain"]
         assert_same_bits(exported, {n: v.to(dtype or torch.bfloat16) for n, v in expected.items()})
 
 

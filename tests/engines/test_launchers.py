@@ -55,3 +55,34 @@ def test_train_gives_one_result_on_every_engine(tmp_path):
     expected = run("accelerate", 4, launcher="accelerate.commands.launch")
     for engine in ("auto", "fsdp2", "zero3"):
         assert run(engine, 2) == pytest.approx(expected, rel=1e-4), engine
+
+
+TRAINER = """
+import sys, torch, transformers
+from support import assert_same_bits, llama
+from stepwell.integrations.transformers import Trainer
+
+def run(start):
+    on_zero = sys.argv[1] == "zero"
+    config = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
+    arguments = transformers.TrainingArguments(
+        "run", max_steps=5, save_steps=2, learning_rate=1e-2, optim="adamw_8bit",
+        ddp_backend="gloo", use_cpu=not on_zero,
+        deepspeed={**config, "zero_optimization": {"stage": 2}} if on_zero else None,
+    )
+    data = [{"input_ids": row, "labels": row} for row in torch.arange(350).view(50, 7) * 7 % 23]
+    trainer = Trainer(model := llama(attention_dropout=0.2), arguments, train_dataset=data)
+    trainer.train(start)
+    print(type(trainer.model_wrapped).__name__, arguments.world_size)
+    return dict(model.state_dict())
+
+assert_same_bits(run(True), run("run/checkpoint-2"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("engine", "wrapper"), [("ddp", "DistributedDataParallel"), ("zero", "DeepSpeedEngine")]
+)
+def test_our_trainer_resumes_exactly_on_two_ranks(tmp_path, engine, wrapper):
+    (tmp_path / "script.py").write_text(TRAINER)
+    assert f"{wrapper} 2" in launched(tmp_path, "script.py", engine)

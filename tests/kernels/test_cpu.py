@@ -1,5 +1,3 @@
-import platform
-
 """Threads, processes, processors and memory."""
 
 import sys
@@ -114,13 +112,12 @@ def test_a_step_needs_no_model_sized_temporary():
     assert max(map(float, printed.split())) < 0.3
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is slow on denormals")
-def test_moments_do_not_stay_denormal_and_torchs_arithmetic_is_left_alone():
-    param = torch.nn.Parameter(torch.ones(2**18))
+@pytest.mark.parametrize("bits", [32, 16])
+def test_moments_do_not_stay_denormal(backend, bits):
+    param = torch.nn.Parameter(torch.ones(5000))
     param.grad = torch.zeros_like(param)
-    optimizer = stepwell.AdamW([param], backend="numba")
+    optimizer = stepwell.AdamW([param], state_bits=bits, backend=backend)
     optimizer.step()
-    moments = [optimizer.state[param][name].fill_(1e-40) for name in ("exp_avg", "exp_avg_sq")]
+    moments = [optimizer.state[param][name].fill_(1e-39) for name in ("exp_avg", "exp_avg_sq")]
     optimizer.step()
     assert not any(map(torch.any, moments))
-    assert (torch.full([2**18], 1e-20) * 1e-20).all()

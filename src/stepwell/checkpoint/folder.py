@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,7 @@ from stepwell.errors import CheckpointError
 _COMMITTED = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
 _REPLACED = re.compile(r"\.checkpoint-(0|[1-9][0-9]*)\.replaced")
 _TEMPORARY = re.compile(r"\.checkpoint-[0-9]+\.(staging|deleting)-[0-9a-f]{8}")
+_WRITE_BEHIND = 2**24
 
 
 class RunFolder:
@@ -101,11 +103,15 @@ class RunFolder:
 
 def write_file(path: Path, blocks: Iterable[bytes | memoryview]) -> FileRecord:
     """Write a new file, hashing it on the way, and flush it to the disk."""
-    digest = xxhash.xxh3_128()
+    digest, sent = xxhash.xxh3_128(), 0
     with path.open("xb") as file:
         for block in blocks:
             digest.update(block)
             file.write(block)
+            if sys.platform == "linux" and file.tell() - sent >= _WRITE_BEHIND:
+                # This starts the disk on what is written so far, which fsync would wait for.
+                os.posix_fadvise(file.fileno(), sent, file.tell() - sent, os.POSIX_FADV_DONTNEED)
+                sent = file.tell()
         file.flush()
         os.fsync(file.fileno())
         return FileRecord(file.tell(), digest.hexdigest())

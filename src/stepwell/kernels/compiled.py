@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -76,8 +75,8 @@ def _walked_shape(program: Program, shape: torch.Size) -> Shape:
 def _marking_writes(
     launch: Launch, job: Pass, columns: Columns, arguments: Arguments
 ) -> Sequence[Tensor]:
-    """Autograd cannot see a write through a raw pointer."""
+    """Autograd cannot see a write through a raw pointer. No graph holds the state."""
     results = launch(job, columns, arguments)
     if job.result is Result.STORED:
-        torch.autograd.graph.increment_version(list(chain(*columns[1:])))
+        torch.autograd.graph.increment_version(columns[1])
     return results

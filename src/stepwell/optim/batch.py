@@ -1,11 +1,11 @@
 """Parameters that one launch updates."""
 
 import math
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter, is_not
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -43,7 +43,8 @@ class Batch:
         if layout.shard is not None:
             self._starts = torch.tensor(list(map(_start, keys)), device=device).to(torch.int32)
         self._names = layout.names
-        self._columns = self._gather(states)
+        self._ids = list(map(id, keys))
+        self._columns = self._gather([states[param] for param in keys], list(map(GRAD, keys)))
         self._launch = backend.prepare(program, self.columns)
         self._fingerprint = _fingerprint(self._columns)
 
@@ -52,9 +53,10 @@ class Batch:
         """This step's tensors for the program's fields."""
         return self._columns[: len(self._layout.program.fields)]
 
-    def refresh(self, states: States) -> bool:
-        """Fetch this step's tensors, and say whether the launch still fits them."""
-        self._columns = self._gather(states)
+    def refresh(self, states: Mapping[int, State], grads: Mapping[int, Tensor | None]) -> bool:
+        """Take this step's tensors, by each parameter's id. Says whether the launch still fits."""
+        own: list[State] = list(map(states.get, self._ids, repeat({})))
+        self._columns = self._gather(own, list(map(grads.get, self._ids)))
         return bool(self._columns) and _fingerprint(self._columns) == self._fingerprint
 
     def let_go(self) -> None:
@@ -84,14 +86,13 @@ class Batch:
         if shard is not None:  # the kernels have marked only the local tensors as written
             torch.autograd.graph.increment_version(self.params)
 
-    def _gather(self, states: States) -> Columns:
-        own: list[State] = list(map(states.get, self.params, repeat({})))
+    def _gather(self, own: list[State], grads: list[Any]) -> Columns:
         steps, *state = (list(map(dict.get, own, repeat(name))) for name in ("step", *self._names))
-        sharded = self._layout.shard is not None
-        grads = list(map(settled_gradient if sharded else GRAD, self.params))
+        if sharded := self._layout.shard is not None:
+            grads = list(map(settled_gradient, self.params))
         intact = (
             not any(map(is_not, steps, self._step_views))
-            and all(map(isinstance, chain(*state), repeat(Tensor)))
+            and all(issubclass(kind, Tensor) for kind in set(map(type, chain(*state))))
             and set(map(_LAYOUT, grads)) == {torch.strided}
         )
         columns = cast(Columns, [grads, self.params, *state]) if intact else []
@@ -114,5 +115,5 @@ def _fingerprint(columns: Columns) -> list[list[object]]:
         list(map(Tensor.stride, seen)),
         list(map(bool, map(Tensor.data_ptr, grads))),
         list(map(Tensor.data_ptr, fixed)),
-        list(map(_NBYTES, chain(grads, fixed))),
+        list(map(_NBYTES, seen)),
     ]

@@ -7,15 +7,13 @@ alive, so that they can be freed or offloaded between steps.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress, repeat
-from operator import is_not
 
 import torch
 import xxhash
 from torch import Tensor
 
 from stepwell.kernels.backends import backend_for
-from stepwell.optim.batch import GRAD, Batch, States
+from stepwell.optim.batch import Batch, States
 from stepwell.optim.checks import check_idle, check_pair
 from stepwell.optim.gradients import Controls, Meter, Reading
 from stepwell.optim.state import Demand, Layout
@@ -59,7 +57,7 @@ class Plan:
                 direct = layout.shard is not None or layout.program.can_walk([grad, param])
                 kinds.setdefault((index, kind, param.device, direct), {})[param] = layout
 
-        self._demands, self._active = demands, _active(groups)
+        self._demands, self._active = demands, _active(groups, _gradients(groups))
         self._batches: list[tuple[int, Batch]] = []
         for (index, kind, device, _), layouts in kinds.items():
             for param, layout in layouts.items():
@@ -77,11 +75,16 @@ class Plan:
         self, demands: Sequence[Demand], groups: Sequence[Sequence[Tensor]], states: States
     ) -> bool:
         """Fetch this step's tensors, and say whether the plan still holds."""
-        return (
-            demands == self._demands
-            and _active(groups) == self._active
-            and all(batch.refresh(states) for _, batch in self._batches)
-        )
+        if demands != self._demands:
+            return False
+        grads = _gradients(groups)
+        if _active(groups, grads) != self._active:
+            return False
+        if len(grads) > 1:  # a tensor's hash is a Python method, and slow to call for thousands
+            by_id = dict(zip(map(id, states), states.values(), strict=True))
+        else:  # as under gradient release
+            by_id = {id(p): states.get(p, {}) for params in groups for p in params}
+        return all(batch.refresh(by_id, grads) for _, batch in self._batches)
 
     def run(self, options: Sequence[Options], max_norm: float, controls: Controls) -> Reading:
         """Measure and update, then let go of the tensors. `options` are each group's."""
@@ -104,12 +107,13 @@ def _of_any_shape(layout: Layout) -> Layout:
     return replace(layout, shape=torch.Size(), shard=shard)
 
 
-def _active(groups: Sequence[Sequence[Tensor]]) -> list[list[int]]:
+def _active(groups: Sequence[Sequence[Tensor]], grads: Mapping[int, object]) -> list[list[int]]:
     """Each group's parameters that have a gradient, by identity."""
-    return [
-        list(compress(map(id, params), map(is_not, map(GRAD, params), repeat(None))))
-        for params in groups
-    ]
+    return [[key for key in map(id, params) if grads[key] is not None] for params in groups]
+
+
+def _gradients(groups: Sequence[Sequence[Tensor]]) -> dict[int, Tensor | None]:
+    return {id(param): param.grad for params in groups for param in params}
 
 
 def _key(label: str, seed: int) -> int:

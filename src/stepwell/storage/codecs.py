@@ -47,7 +47,7 @@ class Whole:
         return stored[0]
 
     def encode(self, value: Tensor, rounding: Rounding) -> Sequence[Tensor]:
-        return [value]
+        return [_flushed(value)]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class BFloat16:
         return stored[0]
 
     def encode(self, value: Tensor, rounding: Rounding) -> Sequence[Tensor]:
-        return [top_half(float_bits(value.to(torch.float32)) + rounding(16))]
+        return [top_half(float_bits(_flushed(value.to(torch.float32))) + rounding(16))]
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,12 @@ class Companded:
         level = (stretched.view(torch.int32) - _ONE + rounding(dropped)) >> dropped
         codes = level.clamp(max=sign_bit - 1) | ((value.view(torch.int32) >> 31) & sign_bit)
         return [_packed(codes, self.bits), top_half(scale)]
+
+
+def _flushed(value: Tensor) -> Tensor:
+    """A moment without gradients would decay into denormals and stay there, and many processors
+    take a hundred times as long over those. NaN is kept."""
+    return value.where(value.abs() >= torch.finfo(value.dtype).tiny, value * 0)
 
 
 def _codes(bits: int) -> Field:

@@ -26,7 +26,8 @@ class World:
     def stepper(self, model: nn.Module, recipe: Recipe, batches_per_epoch: int) -> Stepper:
         accelerator = None
         if self.engine is Engine.ddp:
-            model = DistributedDataParallel(model)
+            # Otherwise DDP regroups its buckets after a start, and so reorders its sums.
+            model = DistributedDataParallel(model, find_unused_parameters=self.size > 2)
         elif self.engine is Engine.fsdp2:
             _shard(model, self)
         elif self.engine is not Engine.local:
@@ -76,7 +77,7 @@ def _accelerator(world: World, dtype: torch.dtype) -> Any:
     require("accelerate", f"--engine {world.engine}")
     from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 
-    handlers = [InitProcessGroupKwargs(backend=dist.get_default_backend_for_device(world.device))]
+    handlers = [InitProcessGroupKwargs(backend=dist.get_backend())] if dist.is_initialized() else []
     if world.engine is Engine.accelerate:
         on_cpu = world.device.type == "cpu" and os.environ.get("ACCELERATE_USE_DEEPSPEED") != "true"
         return Accelerator(cpu=on_cpu, kwargs_handlers=handlers)
