@@ -255,6 +255,12 @@ def a_resumed_run_equals_an_unbroken_one(engine, rule):
     assert_same_bits(load_file(folder / "model.safetensors"), saved)
 
 
+def a_resume_that_ddp_will_round_differently_warns():
+    Run("ddp", "regrouped").checkpoints.save(0)
+    with pytest.warns(StepwellWarning, match="find_unused_parameters=True"):
+        Run("ddp", "regrouped").checkpoints.resume()
+
+
 def saves_for_other_world_sizes(engine):
     run = Run(engine, f"resplit-{engine}").to(3)
     assert (run.checkpoints.save(3) / "model.safetensors").exists() == (engine == "ddp")
@@ -354,7 +360,8 @@ def scenarios(kind):
         pairs = [("ddp", "fsdp2"), ("fsdp2", "fsdp2"), ("fsdp2", "ddp")]
         yield from (partial(resumes_from_another_world_size, *pair) for pair in pairs)
         yield partial(a_sharded_rule_gives_the_unsharded_result, "Muon")
-        for engine in ("steady", "fsdp2", "ddp"):
+        yield partial(a_resume_that_ddp_will_round_differently_warns)
+        for engine in ("steady", "fsdp2"):
             yield partial(a_resumed_run_equals_an_unbroken_one, engine, "adamw")
         yield named(partial(matches_one_process, fsdp), "fsdp2_matches_one_process")
         return

@@ -73,7 +73,7 @@ def run(start):
     data = [{"input_ids": row, "labels": row} for row in torch.arange(350).view(50, 7) * 7 % 23]
     trainer = Trainer(model := llama(attention_dropout=0.2), arguments, train_dataset=data)
     trainer.train(start)
-    print(type(trainer.model_wrapped).__name__, arguments.world_size)
+    print(type(trainer.model_wrapped).__name__, torch.distributed.get_world_size())
     return dict(model.state_dict())
 
 assert_same_bits(run(True), run("run/checkpoint-2"))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from stepwell.checkpoint.entries import (
     Entry,
@@ -132,6 +133,11 @@ def _from_own(saved: Own, entries: Mapping[str, Entry], *, weights_only: bool) -
                 steps.append((name, entry.prepare(saved)))
     if weights_only:
         return steps
+    if manifest.ranks == world_size() > 2 and any(map(_regroups_buckets, entries.values())):
+        warn(
+            "DDP regroups its buckets after each start, so the next update differs from the "
+            "unbroken run's by rounding; to prevent that, give it find_unused_parameters=True"
+        )
     if manifest.ranks != world_size():
         own = listing(
             [*(repr(n) for n, each in entries.items() if each.per_rank), "the generators"], 9
@@ -145,6 +151,12 @@ def _from_own(saved: Own, entries: Mapping[str, Entry], *, weights_only: bool) -
     return (
         [*steps, ("generators", _GENERATORS.prepare(saved))] if rank() < manifest.ranks else steps
     )
+
+
+def _regroups_buckets(entry: Entry) -> bool:
+    model = entry.target.model if isinstance(entry, StepperEntry) else nn.Module()
+    wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
+    return any(each.static_graph or not each.find_unused_parameters for each in wrappers)
 
 
 def _from_foreign(saved: Saved, state: Mapping[str, Stateful], *, weights_only: bool) -> Steps:
