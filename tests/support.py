@@ -135,3 +135,14 @@ def memory_bytes(field):
 
 def reset_peak_memory():
     Path("/proc/self/clear_refs").write_text("5")
+
+
+EXPORT_PEAK = """
+    import sys, torch
+    from stepwell import export_checkpoint
+    from support import memory_bytes, reset_peak_memory
+    reset_peak_memory()
+    before = memory_bytes("VmRSS")
+    export_checkpoint(*sys.argv[1:], dtype=torch.bfloat16)
+    print(memory_bytes("VmHWM") - before)
+"""

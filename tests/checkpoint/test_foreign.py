@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
-from support import TinyModel, assert_same_bits, llama, python, train
+from support import EXPORT_PEAK, TinyModel, assert_same_bits, llama, python, train
 
 import stepwell
 from stepwell import CheckpointError, Checkpoints, Stepper, StepwellWarning, verify_checkpoints
@@ -240,17 +240,4 @@ def test_our_export_comes_from_the_masters(tmp_path, dtype, optimizer):
 
 def test_an_export_streams(tmp_path):
     torch.save({f"w{i}": torch.ones(5000, 2500) for i in range(4)}, tmp_path / "pytorch_model.bin")
-    printed = python(
-        """
-        import sys, torch
-        from stepwell import export_checkpoint
-        from support import memory_bytes, reset_peak_memory
-        reset_peak_memory()
-        before = memory_bytes("VmRSS")
-        export_checkpoint(*sys.argv[1:], dtype=torch.bfloat16)
-        print(memory_bytes("VmHWM") - before)
-        """,
-        tmp_path,
-        tmp_path / "out",
-    )
-    assert int(printed) < 50e6
+    assert int(python(EXPORT_PEAK, tmp_path, tmp_path / "out")) < 50e6

@@ -101,6 +101,7 @@ def test_arguments_say_where_to_start(tmp_path):
         run("c", resume_from_checkpoint=False)
     assert run("c", resume_from_checkpoint="true", overwrite_output_dir=True) == 6
     assert run("c", overwrite_output_dir=True) == 0
+    assert run("a", overwrite_output_dir=True, init_from_checkpoint=source) == 0
     with pytest.raises(CheckpointError, match="save_strategy is 'often'"):
         run("d", save_strategy="often")
 

@@ -130,6 +130,12 @@ def zero_3_never_publishes_placeholders_nor_hangs_on_a_full_disk():
             run.checkpoints.save(1)
 
 
+def zero_saves_200_megabytes():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(2500, 2500) for _ in range(8)))
+    Stepper(model, {}, accelerator=zero(3)).model.save_checkpoint("large")
+
+
 def killed_or_not():
     run = Run(3, "run", every=2)
     start = run.checkpoints.resume()
@@ -218,6 +224,7 @@ if sys.argv[1] == "zero":
         *(partial(zero_matches_one_process, s, own) for s in (1, 2, 3) for own in (False, True)),
         *(partial(each, stage) for each in by_stage for stage in (1, 2, 3)),
         partial(zero_refuses_what_cannot_be_right),
+        partial(zero_saves_200_megabytes),
         partial(zero_3_never_publishes_placeholders_nor_hangs_on_a_full_disk),
     ]
 else:

@@ -261,6 +261,25 @@ def a_resume_that_ddp_will_round_differently_warns():
         Run("ddp", "regrouped").checkpoints.resume()
 
 
+def names_are_the_same_under_every_wrapper():
+    def compiled(model):
+        return torch.compile(model, backend="eager")
+
+    def state(wrap, seed):
+        model = wrap(Net(seed=seed))
+        return {"model": model, "stepper": Stepper(model, RECIPE)}
+
+    wraps = [DistributedDataParallel, lambda m: DistributedDataParallel(compiled(m)), fsdp]
+    wraps.append(lambda m: compiled(DistributedDataParallel(m)))
+    for index, saver in enumerate(wraps):
+        folder = Checkpoints(f"names-{index}", state(saver, 0)).save(0)
+        for loader in wraps:
+            Checkpoints("unused", loaded := state(loader, 1)).resume(folder)
+            assert_same_bits(
+                list(map(whole, loaded["model"].parameters())), list(map(whole, Net().parameters()))
+            )
+
+
 def saves_for_other_world_sizes(engine):
     run = Run(engine, f"resplit-{engine}").to(3)
     assert (run.checkpoints.save(3) / "model.safetensors").exists() == (engine == "ddp")
@@ -391,6 +410,7 @@ def scenarios(kind):
             row_shards_give_the_unsharded_bits_at_every_precision,
             an_optimizer_built_after_a_forward_pass_is_right_or_refused,
             what_cannot_be_right_is_refused,
+            names_are_the_same_under_every_wrapper,
             one_rank_commits_after_a_slow_one_and_prunes,
             ranks_agree_on_signals_and_clocks,
             torchs_distributed_checkpoints_carry_our_optimizer_and_are_read,

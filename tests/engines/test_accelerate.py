@@ -6,7 +6,7 @@ import torch
 from engines.common import Net
 from ranks import HERE, assert_all_pass, launch, outcomes
 from safetensors.torch import load_file
-from support import assert_same_bits, python
+from support import EXPORT_PEAK, assert_same_bits, python
 
 import stepwell
 
@@ -56,6 +56,14 @@ def test_zeros_shards_are_read_without_deepspeed_and_a_missing_one_is_named(zero
     (folder / "latest").write_text("../../elsewhere")
     with pytest.raises(stepwell.CheckpointError, match="outside the checkpoint"):
         stepwell.export_checkpoint(folder, tmp_path / "other")
+
+
+@slow
+def test_merging_zeros_shards_holds_about_one_tensor(zero, tmp_path):
+    assert int(python(EXPORT_PEAK, zero[0] / "large", tmp_path)) < 50e6
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(2500, 2500) for _ in range(8))).bfloat16()
+    assert_same_bits(load_file(tmp_path / "model.safetensors"), dict(model.state_dict()))
 
 
 @slow

@@ -166,3 +166,28 @@ def test_planned_bytes_are_those_allocated(name, bits):
     states = stepper.optimizer.state.values()
     assert memory.state == sum(tensor.nbytes for state in states for tensor in state.values())
     assert memory.weights == memory.gradients == sum(p.nbytes for p in model.parameters())
+
+
+def test_zeros_placeholders_are_routed_by_their_true_shapes_and_never_stepped_flat():
+    model = TinyModel()
+    expected = settings(model)
+    for param in model.parameters():
+        param.ds_shape, param.data = param.shape, torch.empty(0)
+    assert settings(model) == expected
+    muon = stepwell.load_recipe({"optimizer": {"name": "muon"}})
+    with pytest.raises(stepwell.OptimizerError, match="have been flattened"):
+        stepwell.build_optimizer(model, muon).step()
+    with pytest.raises(stepwell.RecipeError, match="muon would update no matrix"):
+        stepwell.build_optimizer(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), muon)
+
+
+def test_a_clip_that_is_not_reached_leaves_muons_update_alone():
+    def stepped(clip):
+        torch.manual_seed(0)
+        model = nn.Linear(128, 128, bias=False)
+        stepper = stepwell.Stepper(model, {"optimizer": {"name": "muon"}, "clip": {"norm": clip}})
+        stepper.backward((model.weight * torch.randn(128, 128)).sum() * 1e-3)
+        assert stepper.step().grad_norm < 1
+        return model.weight
+
+    assert torch.equal(stepped(1), stepped(0))

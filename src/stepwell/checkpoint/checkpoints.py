@@ -208,14 +208,16 @@ class Checkpoints:
         source = given.resume_from_checkpoint
         if isinstance(source, Path) and self.root.resolve() in source.resolve().parents:
             return self._resume(source, weights_only=weights_only) or 0
-        if source is False:
-            self._ranks.first(self._claim)
-        elif (step := self._resume(None, weights_only=weights_only)) is not None:
+        afresh = source is False or self._overwrite
+        if not afresh and (step := self._resume(None, weights_only=weights_only)) is not None:
             return step
         if isinstance(source, Path):
             return self._resume(source, weights_only=weights_only) or 0
         if given.init_from_checkpoint is not None:
             self._resume(given.init_from_checkpoint, weights_only=True)
+        if afresh:  # only now, as those weights may have come from what an overwrite deletes
+            self._ranks.first(self._claim)
+            self._overwrite = False
         return 0
 
     def _resume(self, path: str | os.PathLike[str] | None, *, weights_only: bool) -> int | None:

@@ -20,7 +20,7 @@ from stepwell.optim.plan import Plan
 from stepwell.optim.release import Release
 from stepwell.optim.state import Demand, Layout, State
 from stepwell.rules.base import Rule
-from stepwell.sharding import local
+from stepwell.sharding import local, shape_of
 
 
 class Optimizer(torch.optim.Optimizer, ABC):
@@ -35,6 +35,7 @@ class Optimizer(torch.optim.Optimizer, ABC):
     """One for the whole step, under None; with gradient release, one for each parameter's id."""
     _reading: Reading | None
     _controls: Controls | None = None
+    _had_matrices = False
     _release: Release | None = None
 
     def __init__(self, params: ParamsT, defaults: Group, extras: Extras) -> None:
@@ -97,6 +98,7 @@ class Optimizer(torch.optim.Optimizer, ABC):
         except OptimizerError:
             self.param_groups.pop()
             raise
+        self._had_matrices |= any(len(shape_of(param)) > 1 for param in param_group["params"])
         self._hook_parameters()
 
     @overload
@@ -212,9 +214,19 @@ class Optimizer(torch.optim.Optimizer, ABC):
         plan = self._plans.pop(key, None)
         if plan is None or not plan.refresh(demands, params, self.state):
             del plan  # it may hold state that is about to be replaced
+            self._check_not_flattened()
             plan = Plan(demands, params, self.state, self._labels_for(params), self._require)
         self._plans[key] = plan
         return plan.run(options, max_norm, controls)
+
+    def _check_not_flattened(self) -> None:
+        if self._had_matrices and not self._IS_ELEMENTWISE:
+            params = (param for group in self.param_groups for param in group["params"])
+            if all(param.dim() < 2 for param in params):
+                raise OptimizerError(
+                    f"{type(self).__name__} needs each parameter's shape, and they have been "
+                    "flattened, as ZeRO does; use FSDP2, or AdamW, Adam, Lion or SGD"
+                )
 
     def _hook_parameters(self) -> None:
         if any(group["gradient_release"] for group in self.param_groups):

@@ -28,6 +28,13 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     if isinstance(config := recipe.optimizer, ForeignConfig):
         return build_foreign(config, groups)
     assert isinstance(config, NativeConfig)
+    if switch := {"muon": "use_muon", "apollo": "rank"}.get(config.name):
+        taken = (p for g in groups if g.get(switch, dict(config)[switch]) for p in g["params"])
+        if not any(len(shape_of(param)) == 2 for param in taken):
+            raise RecipeError(
+                f"{config.name} would update no matrix, and leave everything to AdamW; set "
+                f"{switch} for some in a group, or use adamw"
+            )
     clip: Options = {"max_grad_norm": recipe.clip.norm, "max_grad_value": recipe.clip.value}
     return config.builds(groups, **config.options(), **clip)
 
