@@ -21,8 +21,9 @@ $(READY): $(TRAINS)
 demo: $(TRAINS)
 	$(BIN)/stepwell train
 
+# Idle OpenMP threads would spin, on the core that the other worker needs.
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 test-all: test
 	$(BIN)/pytest -m slow

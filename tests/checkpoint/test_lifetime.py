@@ -179,6 +179,16 @@ def test_background_saves_reuse_their_buffers_and_a_rollback_needs_no_second_cop
     assert max(map(float, printed.split())) < 0.1
 
 
+def test_a_weight_can_be_offloaded_after_a_save_and_a_resume_but_not_during_one(new_run):
+    run = new_run().save_at(1)
+    run.checkpoints.resume()
+    name, weight = next(run.model.named_parameters())
+    weight.untyped_storage().resize_(0)
+    for work in (lambda: run.checkpoints.save(2), run.checkpoints.resume):
+        with pytest.raises(CheckpointError, match=f"{name}.* has no memory"):
+            work()
+
+
 def lora(seed, adapter_seed=0):
     import peft
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from stepwell import StepwellError
 from stepwell.cli.train.corpus import read_documents
+from stepwell.cli.train.engines import Engine, World
 from stepwell.cli.train.loader import Loader
 from stepwell.cli.train.tokens import IGNORED, split
 
@@ -64,11 +65,15 @@ def test_each_token_is_a_target_once_on_one_side_of_the_split(count, length):
 
 @given(stops=st.sets(st.integers(0, 11)))
 def test_the_order_is_the_same_wherever_the_loader_is_rebuilt(stops):
+    def new_loader():
+        alone = World(Engine.local, torch.device("cpu"))
+        return Loader(torch.arange(64)[:, None], 6, 0, None, alone)
+
     def ids(stops):
-        loader, seen = Loader(torch.arange(64)[:, None], 6, 0, None), []
+        loader, seen = new_loader(), []
         for step in range(12):
             if step in stops:
-                state, loader = loader.state_dict(), Loader(torch.arange(64)[:, None], 6, 0, None)
+                state, loader = loader.state_dict(), new_loader()
                 loader.load_state_dict(state)
             seen += torch.cat(loader.window(2)).flatten().tolist()
         return seen

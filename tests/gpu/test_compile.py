@@ -1,4 +1,4 @@
-"""Each kernel compiles for real cards. With STEPWELL_EVERY_KERNEL=1 that is the whole matrix."""
+"""Each kernel compiles for real cards."""
 
 import json
 import os
@@ -19,8 +19,8 @@ WIDE_ACCESSES = {
 }
 
 
-def test_kernels_compile_for_sm_80_and_sm_90_with_wide_loads_and_stores(tmp_path):
-    extent = "all" if os.environ.get("STEPWELL_EVERY_KERNEL") else "some"
+@pytest.mark.parametrize("extent", ["some", pytest.param("all", marks=pytest.mark.slow)])
+def test_kernels_compile_for_sm_80_and_sm_90_with_wide_loads_and_stores(extent, tmp_path):
     env = {**os.environ, "TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
     env["TRITON_CACHE_DIR"] = str(tmp_path)
     command = [sys.executable, str(Path(__file__).parents[1] / "ptx.py")]

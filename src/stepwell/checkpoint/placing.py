@@ -13,6 +13,7 @@ from stepwell.checkpoint.saved import Weights
 from stepwell.checkpoint.stored import Stored
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import canonical, reshard, unwrap
+from stepwell.optim.checks import check_memory
 from stepwell.sharding import rank, shape_of
 
 _OBSOLETE = re.compile(r"(inv_freq|position_ids|attn\.bias|attention\.bias|masked_bias)$")
@@ -131,6 +132,8 @@ def _check_fit(
     for name, tensor in shared.items():
         if tensor.is_meta:
             raise CheckpointError(f"{name} is on the meta device; call to_empty() first")
+        if problem := check_memory(tensor):
+            raise CheckpointError(f"{name} {problem}")
         if exact and saved[name].dtype != tensor.dtype:
             raise CheckpointError(
                 f"{name} was saved as {saved[name].dtype}, and is now {tensor.dtype}; use the "

@@ -1,5 +1,6 @@
 """Tensors that are still in their files. They are read some rows at a time, and never mapped."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,23 @@ import torch
 from torch import Tensor
 
 from stepwell.checkpoint.manifest import DamagedError
-from stepwell.sharding import Shard, local, shard_of
+from stepwell.errors import CheckpointError
+from stepwell.optim.checks import check_memory
+from stepwell.sharding import Shard, is_plain, local, shard_of
 
 _BLOCK = 2**20
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, which stays alive as long as they do.
+
+    Going through `numpy()` would forbid resizing its storage for good, as offloading needs to.
+    """
+    if problem := check_memory(tensor):
+        raise CheckpointError(f"a tensor of shape {list(tensor.shape)} {problem}")
+    array = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    vars(array)["owner"] = tensor
+    return memoryview(array).cast("B")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +95,31 @@ class OnDisk(Stored):
             self._elements(start * self.stride[0], span).as_strided(shape, self.stride).contiguous()
         )
 
+    def read_into(self, target: Tensor) -> Tensor:
+        """Where the file has the target's very bytes, they need no buffer on the way."""
+        is_alike = self.stride is None and (target.shape, target.dtype) == (self.shape, self.dtype)
+        if not (is_alike and _is_raw(target)):
+            return super().read_into(target)
+        self._fill(target, first=0)
+        torch.autograd.graph.increment_version(target)
+        return target
+
     def _elements(self, first: int, count: int) -> Tensor:
-        elements = torch.empty(count, dtype=self.dtype, device="cpu")
-        if count:
+        return self._fill(torch.empty(count, dtype=self.dtype, device="cpu"), first)
+
+    def _fill(self, elements: Tensor, first: int) -> Tensor:
+        if elements.numel():
             with self.path.open("rb") as file:
                 file.seek(self.offset + first * self.dtype.itemsize)
-                if file.readinto(elements.view(torch.uint8).numpy().data) != elements.nbytes:
+                if file.readinto(memory_of(elements)) != elements.nbytes:
                     raise DamagedError(f"{self.path} is cut short")
         return elements
+
+
+def _is_raw(tensor: Tensor) -> bool:
+    """Whether its values are its bytes, in order, and on the host."""
+    is_dense = is_plain(tensor) and tensor.is_cpu and tensor.is_contiguous()
+    return is_dense and not (tensor.is_conj() or tensor.is_neg())
 
 
 @dataclass(frozen=True, eq=False)

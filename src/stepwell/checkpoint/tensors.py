@@ -14,9 +14,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stepwell.checkpoint.manifest import DamagedError, unreadable
-from stepwell.checkpoint.stored import OnDisk, Stored
+from stepwell.checkpoint.stored import OnDisk, Stored, memory_of
 from stepwell.errors import CheckpointError
 from stepwell.kernels.layout import pieces
+from stepwell.optim.checks import check_memory
 from stepwell.sharding import is_plain, local
 
 Files = dict[str, bytes | dict[str, Tensor]]
@@ -51,8 +52,8 @@ def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
             problem = f"safetensors has no {tensor.dtype}; keep it in another dtype"
         elif tensor.layout != torch.strided or not is_plain(local(tensor)):
             problem = "it is sparse or wrapped; keep it as a plain tensor"
-        elif tensor.is_meta:
-            problem = "it is on the meta device, and has no values; materialise it"
+        elif lack := check_memory(tensor):
+            problem = f"it {lack}"
         else:
             continue
         raise CheckpointError(f"cannot save {key} of {entry!r}: {problem}")
@@ -82,9 +83,7 @@ def serialised(tensors: Mapping[str, Tensor | Stored]) -> Iterator[bytes | memor
 
 def raw_blocks(tensor: Tensor) -> Iterator[memoryview]:
     for (piece,) in pieces([tensor.detach()], _PIECE) if tensor.numel() else ():
-        dense = piece.resolve_conj().resolve_neg().contiguous().cpu()
-        # A contiguous tensor of one element may still claim any stride.
-        yield dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+        yield memory_of(piece.resolve_conj().resolve_neg().contiguous().cpu())
 
 
 def read_tensors(path: Path) -> dict[str, Stored]:
