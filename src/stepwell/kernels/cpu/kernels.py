@@ -14,7 +14,7 @@ from stepwell.kernels.cpu.loops import I64, Accumulator, Chunk, Table, Window
 from stepwell.kernels.cpu.threads import Kernel
 from stepwell.kernels.program import Extent, Pass, Result
 from stepwell.kernels.traced import BITS
-from stepwell.storage.fields import Field
+from stepwell.storage.fields import BLOCK, Field
 from stepwell.storage.rounding import Dither, Noise, nearest
 
 
@@ -79,7 +79,10 @@ class _PassCode:
             results = self._table(self._tables.results, torch.float64)
             results.write(self._number, total.lanes.reduce(operator.add))
         else:
-            chunk.each_row(lambda row: chunk.sweep(row, self._store))
+            # Two blocks share the waits for their maxima. A shaped rule's rows may be too short.
+            program = self._job.program
+            size = BLOCK * (2 if program.state_bits <= 8 and not program.rule.shaped else 1)
+            chunk.each_row(lambda row: chunk.sweep(row, self._store, size=size))
 
     def _store(self, window: Window) -> None:
         targets = self._fields[1:] if self._job.result is Result.STORED else self._others[-1:]

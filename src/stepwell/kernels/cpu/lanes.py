@@ -18,6 +18,7 @@ from numba.core import cgutils
 
 from stepwell.kernels.cpu import half
 from stepwell.kernels.traced import Traced
+from stepwell.storage.fields import BLOCK
 
 _ON_FLOATS = {"+": Builder.fadd, "-": Builder.fsub, "*": Builder.fmul, "/": Builder.fdiv}
 _ON_INTEGERS = {
@@ -76,8 +77,8 @@ class Lanes(Traced):
         return self._unary("fabs")
 
     def amax(self, dim: int = -1, keepdim: bool = True) -> Lanes:
-        """A single lane, which broadcasts."""
-        return self.reduce(Lanes.maximum)
+        """A single lane for each block, which broadcasts."""
+        return self.reduce(Lanes.maximum, self.width // BLOCK)
 
     def view(self, dtype: torch.dtype) -> Lanes:
         vector = ir.VectorType(ELEMENTS[dtype], self.width * self.dtype.itemsize // dtype.itemsize)
@@ -91,16 +92,19 @@ class Lanes(Traced):
         name = f"llvm.fmuladd.{mangled(vector)}"
         return self._new(call(self.builder, name, vector, wide.value, wide.value, self.value))
 
-    def reduce(self, merge: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-        """All lanes merged into one, half with half."""
-        if not (middle := self.width // 2):
+    def reduce(self, merge: Callable[[Lanes, Lanes], Lanes], parts: int = 1) -> Lanes:
+        """The lanes of each of `parts` stretches merged into one, half with half."""
+        if not (middle := self.width // parts // 2):
             return self
-        indices = ir.VectorType(ir.IntType(32), middle)
         low, high = (
-            self._new(self.builder.shuffle_vector(self.value, self.value, indices(list(lanes))))
-            for lanes in (range(middle), range(middle, self.width))
+            self.picked([lane for lane in range(self.width) if lane // middle % 2 == side])
+            for side in (0, 1)
         )
-        return merge(low, high).reduce(merge)
+        return merge(low, high).reduce(merge, parts)
+
+    def picked(self, lanes: list[int]) -> Lanes:
+        indices = ir.VectorType(ir.IntType(32), len(lanes))(lanes)
+        return self._new(self.builder.shuffle_vector(self.value, self.value, indices))
 
     def _constant(self, value: float) -> Lanes:
         return self._new(self.value.type([value] * self.width))
@@ -142,11 +146,10 @@ class Lanes(Traced):
 
 
 def _broadcast(*operands: Lanes) -> list[Any]:
-    """Their values, with any single lane repeated to the width of the others."""
-    builder, width = operands[0].builder, max(lanes.width for lanes in operands)
+    """Their values, with each lane of the narrower ones repeated to the width of the others."""
+    width = max(lanes.width for lanes in operands)
 
     def widened(lanes: Lanes) -> Lanes:
-        scalar = builder.extract_element(lanes.value, ir.IntType(32)(0))
-        return Lanes.splat(builder, scalar, lanes.dtype, width)
+        return lanes.picked([lane * lanes.width // width for lane in range(width)])
 
     return [(lanes if lanes.width == width else widened(lanes)).value for lanes in operands]

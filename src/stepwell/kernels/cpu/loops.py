@@ -43,7 +43,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Window:
-    """One block of a matrix of `width` columns. At a row's end, only `left` elements are there.
+    """`size` elements of a matrix of `width` columns. At a row's end, only `left` are there.
 
     A block is the same on every processor, so sums are always taken in the same order.
     """
@@ -53,11 +53,13 @@ class Window:
     row: Any
     column: Any
     left: Any = None
+    size: int = BLOCK
+    """Whole blocks; one, where there is a `left`."""
 
     @property
     def index(self) -> Lanes:
         """Each element's place in the matrix, wrapped to 32 bits."""
-        return self._lane(BLOCK) + self._splat(self._offset(1), BLOCK)
+        return self._lane(self.size) + self._splat(self._offset(1), self.size)
 
     def load(self, address: Any, field: Field) -> Lanes:
         """Lanes past the end read as zero."""
@@ -69,7 +71,7 @@ class Window:
         return Lanes(builder, value, field.dtype)
 
     def store(self, address: Any, lanes: Lanes) -> None:
-        field = Field(lanes.dtype, BLOCK // lanes.width)
+        field = Field(lanes.dtype, self.size // lanes.width)
         pointer, vector = self._pointer(address, field)
         if (mask := self._mask(field.per)) is None:
             self.builder.store(lanes.value, pointer, align=1)
@@ -88,7 +90,7 @@ class Window:
 
     def _pointer(self, address: Any, field: Field) -> tuple[Any, Any]:
         builder, element = self.builder, ELEMENTS[field.dtype]
-        vector = ir.VectorType(element, BLOCK // field.per)
+        vector = ir.VectorType(element, self.size // field.per)
         first = builder.gep(
             builder.inttoptr(address, element.as_pointer()), [self._offset(field.per)]
         )
@@ -122,20 +124,22 @@ class Chunk:
         with cgutils.for_range_slice(self.builder, self.top, self.bottom, I64(1)) as (row, _):
             body(row)
 
-    def sweep(self, row: Any, body: Callable[[Window], None], streams: int = 1) -> None:
-        """Emit `body` for each block of a row.
+    def sweep(
+        self, row: Any, body: Callable[[Window], None], streams: int = 1, size: int = BLOCK
+    ) -> None:
+        """Emit `body` for each `size` elements of a row, and then for each block of the rest.
 
         With several `streams`, that many stretches are walked abreast: a core reads faster from a
         few places at once than from one.
         """
         builder, start, stop = self.builder, self.start, self.stop
-        turns = builder.udiv(builder.sub(stop, start), I64(BLOCK * streams))
-        stretch = builder.mul(turns, I64(BLOCK))
+        turns = builder.udiv(builder.sub(stop, start), I64(size * streams))
+        stretch = builder.mul(turns, I64(size))
         end = builder.add(start, stretch)
-        with cgutils.for_range_slice(builder, start, end, I64(BLOCK)) as (first, _):
+        with cgutils.for_range_slice(builder, start, end, I64(size)) as (first, _):
             for stream in range(streams):
                 column = builder.add(first, builder.mul(stretch, I64(stream)))
-                body(Window(builder, self.width, row, column))
+                body(Window(builder, self.width, row, column, size=size))
         rest = builder.add(start, builder.mul(stretch, I64(streams)))
         with cgutils.for_range_slice(builder, rest, stop, I64(BLOCK)) as (column, _):
             body(Window(builder, self.width, row, column, builder.sub(stop, column)))
