@@ -1,6 +1,7 @@
 """Saving, resuming and exporting 1 GB of state, beside a plain copy and torch's ways."""
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -36,7 +37,7 @@ def trained() -> tuple[nn.Module, stepwell.Stepper]:
 
 
 def main() -> None:
-    options = timing_options(__doc__, rounds=8)
+    options = timing_options(__doc__, rounds=15)
     warnings.filterwarnings("ignore", module="torch.distributed")
     model, stepper = trained()
     state = {"model": model, "stepper": stepper}
@@ -78,8 +79,10 @@ def main() -> None:
             "torch.save and fsync": torch_save,
         }
         seconds: dict[str, list[float]] = {name: [] for name in ways}
-        for _ in range(options.rounds + 1):
-            for name, way in ways.items():
+        for turn in range(options.rounds + 1):
+            # A disk goes on working after a write or a deletion, at the cost of whoever is next.
+            for name, way in random.Random(turn).sample(list(ways.items()), len(ways)):
+                os.sync()
                 start = time.perf_counter()
                 finish = way()
                 seconds[name].append(time.perf_counter() - start)

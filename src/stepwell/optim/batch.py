@@ -46,7 +46,8 @@ class Batch:
         self._ids = list(map(id, keys))
         self._columns = self._gather([states[param] for param in keys], list(map(GRAD, keys)))
         self._launch = backend.prepare(program, self.columns)
-        self._fingerprint = _fingerprint(self._columns)
+        self._is_flat = not program.ordered and all(map(Tensor.is_contiguous, chain(*self.columns)))
+        self._fingerprint = _fingerprint(self._columns, self._is_flat)
 
     @property
     def columns(self) -> Columns:
@@ -57,7 +58,9 @@ class Batch:
         """Take this step's tensors, by each parameter's id. Says whether the launch still fits."""
         own: list[State] = list(map(states.get, self._ids, repeat({})))
         self._columns = self._gather(own, list(map(grads.get, self._ids)))
-        return bool(self._columns) and _fingerprint(self._columns) == self._fingerprint
+        return (
+            bool(self._columns) and _fingerprint(self._columns, self._is_flat) == self._fingerprint
+        )
 
     def let_go(self) -> None:
         self._columns = []
@@ -106,13 +109,16 @@ def _start(param: Tensor) -> int:
     return sum(at * math.prod(shard.whole[dim + 1 :]) for dim, at in enumerate(shard.offset))
 
 
-def _fingerprint(columns: Columns) -> list[list[object]]:
-    """All that a launch assumes. Gradients may move, but not to address 0 (no memory)."""
+def _fingerprint(columns: Columns, is_flat: bool) -> list[list[object]]:
+    """All that a launch assumes. Gradients may move, but not to address 0 (no memory).
+
+    Strides are slow to fetch, and a launch that walks its tensors as vectors has no need of them.
+    """
     grads, params, *state = columns
     seen, fixed = [*grads, *params], list(chain(params, *state))
     return [
         list(map(_DTYPE, seen)),
-        list(map(Tensor.stride, seen)),
+        list(map(Tensor.is_contiguous, seen) if is_flat else map(Tensor.stride, seen)),
         list(map(bool, map(Tensor.data_ptr, grads))),
         list(map(Tensor.data_ptr, fixed)),
         list(map(_NBYTES, seen)),
