@@ -39,9 +39,11 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part, which shares its memory."""
     if not is_dtensor(tensor):
         return tensor
+    part: Tensor = tensor._local_tensor
+    if type(part) is Tensor:  # even an import that has been done is slow, for every tensor
+        return part
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-    part: Tensor = tensor._local_tensor
     return part.wait() if isinstance(part, AsyncCollectiveTensor) else part
 
 

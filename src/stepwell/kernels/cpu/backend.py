@@ -93,5 +93,8 @@ def _launch(work: _Work, job: Pass, columns: Columns, arguments: Arguments) -> S
         by_chunk = np.zeros((len(work.chunks), *sums.shape[1:]), sums.dtype)
         work.run(pass_kernel(job), grads, work.chunks, results=by_chunk.ctypes.data, **tables)
         with np.errstate(all="ignore"):
-            np.add.reduceat(by_chunk, work.firsts, out=sums)
+            if kind is Result.TOTAL:
+                np.add.reduceat(by_chunk, work.firsts, out=sums)
+            else:  # the tensors have one shape, and reduceat is slow down columns
+                by_chunk.reshape(len(sums), -1, sums.shape[1]).sum(axis=1, out=sums)
     return outputs
