@@ -121,3 +121,16 @@ def test_moments_do_not_stay_denormal(backend, bits):
     moments = [optimizer.state[param][name].fill_(1e-39) for name in ("exp_avg", "exp_avg_sq")]
     optimizer.step()
     assert not any(map(torch.any, moments))
+
+
+@pytest.mark.parametrize("bits", [32, 16, 8, 4])
+def test_gradients_too_small_to_square_do_not_blow_up_under_a_tiny_eps(backend, bits):
+    weight = torch.nn.Parameter(torch.zeros(64, 64))
+    sizes = torch.logspace(-24, -16, 4096).view(64, 64)
+    options = {"eps": 1e-30, "weight_decay": 0, "state_bits": bits, "backend": backend}
+    optimizer = stepwell.AdamW([weight], lr=1.0, **options)
+    for step in range(10):
+        weight.grad = sizes * (step % 2)
+        optimizer.step()
+    assert weight.abs().max() < 20
+    assert weight[-1].mean() < -2

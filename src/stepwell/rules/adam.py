@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from stepwell.rules.base import Batch, Element, Moment, Options, Rule, decay_rate
@@ -54,4 +55,10 @@ class AdamRule(Rule):
 
 
 def next_square(e: Element, grad: Tensor, beta2: Tensor, gain2: Tensor) -> Tensor:
-    return beta2 * e["exp_avg_sq"] + gain2 * grad * grad
+    """A term that would be denormal is slow to make, so it is raised to a normal one.
+
+    Dropping it would leave a live first moment over nothing but eps, which may be tiny too.
+    """
+    size, least = grad.abs(), (2 * torch.finfo(grad.dtype).tiny / gain2).sqrt()
+    size = size.clamp(min=least).where(size > 0, size)
+    return beta2 * e["exp_avg_sq"] + gain2 * size * size
