@@ -51,6 +51,13 @@ def test_lora_tensorboard_the_plot_and_overwrite(train, cli):
     assert len(metrics()) == 1
 
 
+def test_a_plot_names_a_line_whose_loss_is_no_number(cli):
+    losses = enumerate(['"2.5"', "null", '"n/a"'])
+    Path("m.jsonl").write_text("".join(f'{{"step": {k}, "loss": {x}}}\n' for k, x in losses))
+    code, _, err = cli("plot", "m.jsonl")
+    assert (code, "m.jsonl, line 3" in err) == (1, True)
+
+
 def test_the_demo_learns_offline_and_prints_a_sample(cli):
     code, out, err = cli("train", "--steps", 40, "--batch-size", 4, "--seq-len", 64)
     assert code == 0

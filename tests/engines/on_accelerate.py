@@ -25,7 +25,7 @@ GLOO = InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=400))
 RANK = int(os.environ["RANK"])
 
 
-def zero(stage, precision="no", **config):
+def zero(stage, precision="no", offload="none", **config):
     AcceleratorState._reset_state()
     config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 1000}
     config["zero_optimization"] |= {
@@ -36,6 +36,8 @@ def zero(stage, precision="no", **config):
         "allgather_bucket_size": 1000,
         "stage3_prefetch_bucket_size": 99,
     }
+    if offload != "none":
+        config["zero_optimization"]["offload_optimizer"] = {"device": offload}
     plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
     return Accelerator(mixed_precision=precision, deepspeed_plugin=plugin, kwargs_handlers=[GLOO])
 
@@ -67,6 +69,12 @@ def zero_skips_a_nan_on_all_ranks(stage):
     assert (report.skipped, report.max_grad, stepper.skipped_steps) == (True, None, 1)
     assert_same_bits(masters(model), before)
     assert not step(stepper, window(2, RANK)).skipped
+
+
+def zero_offloads_our_optimizer(stage):
+    stepper = Stepper(model := Net(), RECIPE, accelerator=zero(stage, offload="cpu"))
+    assert isinstance(stepper.optimizer, stepwell.AdamW)
+    check_against_one_process(stepper, partial(masters, model))
 
 
 def zero_refuses_what_cannot_be_right():
@@ -223,6 +231,7 @@ if sys.argv[1] == "zero":
     chosen = [
         *(partial(zero_matches_one_process, s, own) for s in (1, 2, 3) for own in (False, True)),
         *(partial(each, stage) for each in by_stage for stage in (1, 2, 3)),
+        *(partial(zero_offloads_our_optimizer, stage) for stage in (2, 3)),
         partial(zero_refuses_what_cannot_be_right),
         partial(zero_saves_200_megabytes),
         partial(zero_3_never_publishes_placeholders_nor_hangs_on_a_full_disk),

@@ -22,7 +22,7 @@ def plot(
     rows = _rows(path)
 
     def series(key: str) -> Series:
-        found = [row for row in rows if isinstance(row.get(key), int | float)]
+        found = [row for row in rows if key in row]
         return [row["step"] for row in found], [row[key] for row in found]
 
     losses = {"training": series("loss"), "held out": series("eval_loss")}
@@ -38,7 +38,10 @@ def _rows(path: Path) -> list[dict[str, Any]]:
     for number, line in enumerate(read_text(path, StepwellError).splitlines(keepends=True), 1):
         try:
             row = json.loads(line)
-            rows.append({**row, "step": int(row["step"])})
+            step, drawn = int(row["step"]), ("loss", "eval_loss", "lr")
+            rows.append(
+                {k: float(row[k]) for k in drawn if row.get(k) is not None} | {"step": step}
+            )
         except (ValueError, TypeError, KeyError):
             if line.endswith("\n") and line.strip():  # a live run may be writing the last one
                 raise StepwellError(f"{path}, line {number}: this is no step's metrics") from None
