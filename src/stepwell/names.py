@@ -48,3 +48,8 @@ def all_names(module: nn.Module) -> dict[Tensor, list[str]]:
 def named_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Each parameter once, under the first of its canonical names."""
     return ((names[0], param) for param, names in all_names(module).items())
+
+
+def names_of(module: nn.Module) -> dict[Tensor, str]:
+    """Each parameter's first canonical name."""
+    return {param: name for name, param in named_parameters(module)}

@@ -151,7 +151,7 @@ class Checkpoints:
         if self._ranks.size == 1 and self._pending is not None and self._pending.done():
             self._finish_write()  # with several ranks, all must meet an error at the same call
         if not self._claimed:
-            self._ranks.first(self._claim)  # better now than after `every` steps of work
+            self._claim()  # better now than after `every` steps of work
             self._claimed = True
         if self._uploads is not None:
             self._uploads.report(wait=False)
@@ -216,8 +216,7 @@ class Checkpoints:
         if given.init_from_checkpoint is not None:
             self._resume(given.init_from_checkpoint, weights_only=True)
         if afresh:  # only now, as those weights may have come from what an overwrite deletes
-            self._ranks.first(self._claim)
-            self._overwrite = False
+            self._claim()
         return 0
 
     def _resume(self, path: str | os.PathLike[str] | None, *, weights_only: bool) -> int | None:
@@ -225,8 +224,7 @@ class Checkpoints:
         if path is not None:
             saved = named(Path(path).expanduser().absolute(), ranks, weights_only=weights_only)
         elif self._overwrite:
-            ranks.first(self._claim)
-            self._overwrite = False
+            self._claim()
             return None
         elif found := newest_whole(self.root, ranks, weights_only=weights_only):
             saved = found
@@ -243,10 +241,13 @@ class Checkpoints:
         return saved.step or 0
 
     def _claim(self) -> None:
+        self._clear_once()
+        self._ranks.first(self._custody.claim)
+
+    def _clear_once(self) -> None:
         if self._overwrite:
-            self._custody.clear()
+            self._ranks.first(self._custody.clear)
             self._overwrite = False
-        self._custody.claim()
 
     def _draft(self, step: int, metrics: Metrics, extra: Mapping[str, bytes]) -> Draft:
         ranks, entries = self._ranks, entries_of(self._state, self._trainable_only)
@@ -273,13 +274,12 @@ class Checkpoints:
             raise CheckpointError(f"{unfit[0]!r} cannot name a file here; give a plain name")
 
         def make_room() -> None:
-            self._claim()
             if self._uploads is not None:
                 self._uploads.report(wait=steps[0] in self._uploads.busy)
             self._custody.make_room(steps[0], went_on_from=self._step or 0)
 
+        self._clear_once()
         ranks.first(make_room)
-        self._overwrite = False
         shared[history.NAME] = self._history.to_bytes(steps[0], numbers, self._cadence.stepper)
         files = own_part(shared | dict(extra), plans, ranks.rank) | own
         if self._background is not None:

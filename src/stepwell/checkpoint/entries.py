@@ -14,7 +14,7 @@ from stepwell.checkpoint.stored import Stored
 from stepwell.checkpoint.tensors import Files, check_storable
 from stepwell.checkpoint.values import encode, read_all
 from stepwell.errors import CheckpointError
-from stepwell.names import named_parameters
+from stepwell.names import names_of
 from stepwell.optim.named import (
     Names,
     check_same_groups,
@@ -128,7 +128,7 @@ class StepperEntry:
         stepper.check_state_dict(state)
 
         def restore() -> None:
-            names = {param: name for name, param in named_parameters(stepper.model)}
+            names = names_of(stepper.model)
             optimizer = state.pop("optimizer")
             optimizer = optimizer and placed(optimizer, stepper.optimizer, names)
             stepper.load_state_dict(read_all(state) | {"optimizer": optimizer}, assign=True)

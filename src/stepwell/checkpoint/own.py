@@ -16,7 +16,7 @@ from stepwell.checkpoint.shards import read_shared
 from stepwell.checkpoint.stored import Derived, Stored
 from stepwell.checkpoint.values import decode
 from stepwell.errors import CheckpointError
-from stepwell.storage.masters import weight_format
+from stepwell.storage.masters import unless_stale, weight_format
 
 
 def is_own(folder: Path) -> bool:
@@ -119,7 +119,7 @@ def _master(weight: Stored, hidden: Stored) -> Stored:
 
     def load(weights: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
         if rest.is_floating_point():
-            return rest.where(rest.to(weights.dtype) == weights, weights)
+            return unless_stale(rest, weights)
         return weight_format(weights.dtype, 16 + 8 * rest.element_size()).load([weights, rest])
 
     return Derived(weight.shape, torch.float32, [weight, hidden], load)

@@ -10,6 +10,7 @@ from torch.optim.optimizer import StateDict
 from stepwell.errors import OptimizerError
 from stepwell.optim.loading import load_uncast
 from stepwell.sharding import local
+from stepwell.storage.masters import unless_stale
 
 
 class MasterCopies(torch.optim.Optimizer):
@@ -99,7 +100,7 @@ class MasterCopies(torch.optim.Optimizer):
     @torch.no_grad()
     def _adopt(self) -> None:
         for param, master in self._masters.items():
-            master.copy_(master.where(master.to(param.dtype) == param, param))
+            master.copy_(unless_stale(master, param))
 
 
 def _copy_options(sources: list[dict[str, Any]], targets: list[dict[str, Any]]) -> None:

@@ -4,7 +4,7 @@ import re
 
 from torch import Tensor, nn
 
-from stepwell.names import all_names, canonical, unwrap
+from stepwell.names import all_names, canonical, names_of, unwrap
 from stepwell.sharding import shape_of
 
 _HEAD_NAMES = frozenset({"lm_head", "head", "output", "embed_out", "classifier", "score"})
@@ -50,7 +50,7 @@ def of_kind(model: nn.Module, kind: str | None) -> set[Tensor]:
 
 
 def not_decayed(model: nn.Module, rule: str) -> set[Tensor]:
-    names = {param: aliases[0] for param, aliases in all_names(model).items()}
+    names = names_of(model)
     match rule:
         case "nothing":
             return set()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stepwell.engines.detection import engine_for
 from stepwell.engines.updates import parameters_of
 from stepwell.errors import CheckpointError, TrainingError, warn
-from stepwell.names import named_parameters
+from stepwell.names import names_of
 from stepwell.optim.deferred import Deferred
 from stepwell.optim.gradients import Controls
 from stepwell.optim.named import check_same_parameters, load_named_state_dict, named_state_dict
@@ -78,7 +78,7 @@ class Stepper:
         self._skips = Skips(
             recipe.skip.max_consecutive,
             engine.backs_off_from if scale is None else scale.can_back_off_from,
-            partial(_names, self.model),
+            partial(names_of, self.model),
         )
 
         self._batches_per_epoch = batches_per_epoch
@@ -283,7 +283,7 @@ class Stepper:
                 "use the same engine, or start a new run from these weights with weights_only=True"
             )
         if state["optimizer"] is not None:
-            check_same_parameters(self.optimizer, _names(self.model), state["optimizer"])
+            check_same_parameters(self.optimizer, names_of(self.model), state["optimizer"])
 
     def load_state_dict(self, state: Mapping[str, Any], *, assign: bool = False) -> None:
         """Go on from `state`. Where the recipe has changed, the new one applies, with a warning.
@@ -296,7 +296,7 @@ class Stepper:
             self._built = with_schedules(self._built, state["built_groups"])
         if changes := self.recipe.differences(state["recipe"]):
             warn(f"the recipe has changed, and the new one applies: {'; '.join(changes)}")
-        names, built = _names(self.model), (state["built_groups"], self._built)
+        names, built = names_of(self.model), (state["built_groups"], self._built)
         if state["optimizer"] is None:
             reapply(self.optimizer, *built)
         else:
@@ -322,8 +322,4 @@ class Stepper:
     def _optimizer_state(self) -> dict[str, Any] | None:
         if self._engine.owns_optimizer:
             return None
-        return named_state_dict(self.optimizer, _names(self.model))
-
-
-def _names(model: nn.Module) -> dict[Tensor, str]:
-    return {param: name for name, param in named_parameters(model)}
+        return named_state_dict(self.optimizer, names_of(self.model))

@@ -111,6 +111,12 @@ def resized_remainder(remainder: Tensor, dtype: torch.dtype) -> Tensor:
     return ((remainder.to(torch.int32) + 128) >> 8).clamp(max=127).to(dtype)
 
 
+def unless_stale(master: Tensor, weight: Tensor) -> Tensor:
+    """A whole `master`, or `weight` wherever it no longer rounds to that."""
+    wide = weight.to(master.dtype)
+    return master.where(master.to(weight.dtype).to(master.dtype) == wide, wide)
+
+
 @dataclass(frozen=True)
 class WholeMaster:
     """fp16 has a narrower exponent than fp32, so its master is kept whole."""
@@ -123,8 +129,7 @@ class WholeMaster:
         return {"master": Field(torch.float32)}
 
     def load(self, stored: Sequence[Tensor]) -> Tensor:
-        weight, master = stored[0].to(torch.float32), stored[1]
-        return master.where(master.to(torch.float16).to(torch.float32) == weight, weight)
+        return unless_stale(stored[1], weight=stored[0])
 
     def store(self, master: Tensor, noise: Noise) -> Sequence[Tensor]:
         return [master.to(torch.float16), master]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stepwell.checkpoint.stored import Stored
 from stepwell.errors import CheckpointError
-from stepwell.names import canonical, named_parameters
+from stepwell.names import canonical, names_of
 from stepwell.recipe.roles import not_decayed
 
 
@@ -27,7 +27,7 @@ def state_by_name(
         given = [canonical(name) for group in groups for name in group["param_names"]]
         return {name: state[key] for key, name in zip(keys, given, strict=True) if key in state}
 
-    names = {param: name for name, param in named_parameters(model)}
+    names = names_of(model)
     sizes, fitting = [len(group["params"]) for group in groups if group["params"]], []
     for grouping in _groupings(model, names, own_groups):
         order = [param for group in grouping for param in group]

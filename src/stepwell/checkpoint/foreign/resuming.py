@@ -15,7 +15,7 @@ from stepwell.checkpoint.foreign.trainer import CONTROLLER, TrainerFolder
 from stepwell.checkpoint.generators import Generators
 from stepwell.checkpoint.values import read_all
 from stepwell.errors import CheckpointError, listing, warn
-from stepwell.names import named_parameters
+from stepwell.names import names_of
 from stepwell.optim.adam import Adam
 from stepwell.optim.named import load_named_state_dict, named_state_dict
 from stepwell.sharding import rank
@@ -60,7 +60,7 @@ def _prepare(saved: TrainerFolder, name: str, target: Stateful, model: nn.Module
     if isinstance(target, Stepper):
         return _for_stepper(saved, target, model)
     if isinstance(target, torch.optim.Optimizer):
-        names = {param: name for name, param in named_parameters(model)}
+        names = names_of(model)
         named = _with_moments(saved, target, named_state_dict(target, names), model)
         if len(groups := saved.optimizer["param_groups"]) == len(named["param_groups"]):
             for own, theirs in zip(named["param_groups"], groups, strict=True):
@@ -95,7 +95,7 @@ def _for_stepper(saved: TrainerFolder, stepper: Stepper, model: nn.Module) -> Re
     }
     if scaler := read_all(saved.part("scaler.pt")):
         state["loss_scale"] = {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]}
-    names = {param: name for name, param in named_parameters(model)}
+    names = names_of(model)
     return lambda: stepper.load_state_dict(
         state | {"optimizer": placed(named, stepper.optimizer, names)}, assign=True
     )

@@ -61,8 +61,7 @@ class Axolotl(TrainerKeys):
         else:
             self.unused(context, ["adam_beta3", "adam_epsilon2"], f"on {self.optimizer}")
         if self.optimizer.lower() == "muon":
-            adamw = {f"adamw_{key}": value for key, value in self.adam.items()}
-            section |= {"adjust_lr_fn": "match_rms_adamw", "adamw_lr": section["lr"], **adamw}
+            section |= self.muon(section["lr"])
             context.notes[:] = [note for note in context.notes if not note.startswith("adam_")]
         groups = translated.get("groups") or self._groups()
         return translated | {"schedule": self._schedule(context), "groups": groups}

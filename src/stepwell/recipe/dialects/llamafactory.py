@@ -53,9 +53,7 @@ class LlamaFactory(Transformers):
             rates = self.loraplus_lr_ratio, self.loraplus_lr_embedding, self.learning_rate
             return translated | {"groups": lora_plus(*rates)}
         if self.use_muon:
-            adamw = {f"adamw_{key}": value for key, value in self.adam.items()}
-            muon = {"adjust_lr_fn": "match_rms_adamw", "adamw_lr": self.learning_rate, **adamw}
-            section = {"name": "muon", **settings, **muon}
+            section = {"name": "muon", **settings, **self.muon(self.learning_rate)}
             return translated | {"optimizer": section, "no_decay": "nothing"}
         return translated
 

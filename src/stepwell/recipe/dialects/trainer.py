@@ -41,6 +41,11 @@ class TrainerKeys(Dialect):
     def adam(self) -> Data:
         return {"betas": (self.adam_beta1, self.adam_beta2), "eps": self.adam_epsilon}
 
+    def muon(self, lr: float) -> Data:
+        """Muon's options, where its matrices and its AdamW share one rate."""
+        adamw = {f"adamw_{key}": value for key, value in self.adam.items()}
+        return {"adjust_lr_fn": "match_rms_adamw", "adamw_lr": lr, **adamw}
+
     @abstractmethod
     def warmup(self, context: Context, total: int | None) -> int: ...
 
