@@ -18,10 +18,10 @@ from stepwell.optim.adam import Adam, AdamW
 from stepwell.optim.apollo import Apollo
 from stepwell.optim.came import CAME
 from stepwell.optim.copies import MasterCopies
-from stepwell.optim.gradients import clip_grad_norm_, gradient_norm, max_gradient
 from stepwell.optim.muon import Muon
 from stepwell.optim.optimi import Lion, StableAdamW
 from stepwell.optim.sgd import SGD
+from stepwell.runtime.gradients import clip_grad_norm_, gradient_norm, max_gradient
 
 if TYPE_CHECKING:
     from stepwell.checkpoint.checkpoints import Checkpoints

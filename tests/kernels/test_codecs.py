@@ -12,10 +12,10 @@ from torch import nn
 
 import stepwell
 from stepwell.kernels.store import Store
-from stepwell.rules.base import Moment
-from stepwell.storage.fields import to_blocks
-from stepwell.storage.masters import SplitMaster
-from stepwell.storage.rounding import Dither, step_keys
+from stepwell.precision.fields import to_blocks
+from stepwell.precision.masters import SplitMaster
+from stepwell.precision.rounding import Dither, step_keys
+from stepwell.rule import Moment
 
 FIRST, SECOND = Moment("m"), Moment("v", signed=False)
 SLOW = Moment("m", decay_is_slow=True)

@@ -9,8 +9,8 @@ from torch import nn
 
 import stepwell
 from stepwell.kernels.cpu import half
-from stepwell.storage.masters import SplitMaster
-from stepwell.storage.rounding import nearest
+from stepwell.precision.masters import SplitMaster
+from stepwell.precision.rounding import nearest
 
 EVERY_BF16 = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.bfloat16)
 FINITE_BF16 = EVERY_BF16[EVERY_BF16.isfinite()]

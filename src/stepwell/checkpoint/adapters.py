@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stepwell.checkpoint.tensors import raw_blocks
+from stepwell.distributed.shards import shape_of, whole
 from stepwell.names import canonical
-from stepwell.sharding import shape_of, whole
 
 _FINGERPRINTS: Any = WeakIdKeyDictionary()
 

@@ -13,18 +13,18 @@ from stepwell.checkpoint.own import Own
 from stepwell.checkpoint.stored import Stored
 from stepwell.checkpoint.tensors import Files, check_storable
 from stepwell.checkpoint.values import encode, read_all
+from stepwell.distributed.shards import is_dtensor, is_plain, local, rank, shard_of
 from stepwell.errors import CheckpointError
 from stepwell.names import names_of
-from stepwell.optim.named import (
+from stepwell.precision.fields import field_shard
+from stepwell.runtime.named import (
     Names,
     check_same_groups,
     check_same_parameters,
     load_named_state_dict,
     named_state_dict,
 )
-from stepwell.sharding import is_dtensor, is_plain, local, rank, shard_of
 from stepwell.stepper.stepper import Stepper
-from stepwell.storage.fields import field_shard
 
 Restore = Callable[[], object]
 

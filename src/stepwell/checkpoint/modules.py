@@ -17,9 +17,9 @@ from stepwell.checkpoint.huggingface import ADAPTER_WEIGHTS, WEIGHTS, as_pretrai
 from stepwell.checkpoint.own import Own
 from stepwell.checkpoint.placing import is_extra, live_state, prepare_weights
 from stepwell.checkpoint.tensors import Files, check_storable
+from stepwell.distributed.shards import is_dtensor, shape_of
 from stepwell.errors import CheckpointError, listing
 from stepwell.names import canonical, unwrap
-from stepwell.sharding import is_dtensor, shape_of
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from stepwell.checkpoint.shards import read_shared
 from stepwell.checkpoint.stored import Derived, Stored
 from stepwell.checkpoint.values import decode
 from stepwell.errors import CheckpointError
-from stepwell.storage.masters import unless_stale, weight_format
+from stepwell.precision.masters import unless_stale, weight_format
 
 
 def is_own(folder: Path) -> bool:

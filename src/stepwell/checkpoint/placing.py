@@ -11,10 +11,10 @@ from stepwell.checkpoint.adapters import adapter_keys, as_peft, fingerprint
 from stepwell.checkpoint.huggingface import as_pretrained
 from stepwell.checkpoint.saved import Weights
 from stepwell.checkpoint.stored import Stored
+from stepwell.distributed.shards import rank, shape_of
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import canonical, reshard, unwrap
-from stepwell.optim.checks import check_memory
-from stepwell.sharding import rank, shape_of
+from stepwell.runtime.checks import check_memory
 
 _OBSOLETE = re.compile(r"(inv_freq|position_ids|attn\.bias|attention\.bias|masked_bias)$")
 """Buffers that older versions of transformers saved."""

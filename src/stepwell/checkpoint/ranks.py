@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from stepwell.distributed.shards import rank, world_size
 from stepwell.errors import CheckpointError
-from stepwell.sharding import rank, world_size
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import torch
 
 from stepwell.checkpoint.stored import Stored, Tiled
 from stepwell.checkpoint.tensors import DTYPE_CODES, DTYPES, Files, read_tensors
-from stepwell.sharding import is_dtensor, local
+from stepwell.distributed.shards import is_dtensor, local
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.planner import SavePlan

@@ -30,9 +30,9 @@ from stepwell.checkpoint.ranks import Ranks
 from stepwell.checkpoint.saved import Saved
 from stepwell.checkpoint.tensors import Files
 from stepwell.checkpoint.zero import ZeroEntry
+from stepwell.distributed.shards import rank, world_size
 from stepwell.errors import CheckpointError, OptimizerError, listing, warn
 from stepwell.names import is_deepspeed, named_parameters, unwrap
-from stepwell.sharding import rank, world_size
 from stepwell.stepper.stepper import Stepper
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from stepwell.checkpoint.manifest import DamagedError
+from stepwell.distributed.shards import Shard, is_plain, local, shard_of
 from stepwell.errors import CheckpointError
-from stepwell.optim.checks import check_memory
-from stepwell.sharding import Shard, is_plain, local, shard_of
+from stepwell.runtime.checks import check_memory
 
 _BLOCK = 2**20
 

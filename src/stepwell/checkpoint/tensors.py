@@ -15,10 +15,10 @@ from torch import Tensor
 
 from stepwell.checkpoint.manifest import DamagedError, unreadable
 from stepwell.checkpoint.stored import OnDisk, Stored, memory_of
+from stepwell.distributed.shards import is_plain, local
 from stepwell.errors import CheckpointError
 from stepwell.kernels.layout import pieces
-from stepwell.optim.checks import check_memory
-from stepwell.sharding import is_plain, local
+from stepwell.runtime.checks import check_memory
 
 Files = dict[str, bytes | dict[str, Tensor]]
 """Contents by relative path: bytes, or the tensors of a safetensors file."""

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stepwell.checkpoint.stored import Stored
+from stepwell.distributed.shards import is_dtensor
 from stepwell.errors import CheckpointError
-from stepwell.sharding import is_dtensor
 
 _SEQUENCES: dict[str, type] = {
     "$tuple": tuple,

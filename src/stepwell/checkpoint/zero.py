@@ -12,8 +12,8 @@ from stepwell.checkpoint.entries import Restore
 from stepwell.checkpoint.foreign.pickles import load_archive
 from stepwell.checkpoint.own import Own
 from stepwell.checkpoint.tensors import Files
+from stepwell.distributed.shards import rank, world_size
 from stepwell.errors import CheckpointError
-from stepwell.sharding import rank, world_size
 
 
 @dataclass(frozen=True)

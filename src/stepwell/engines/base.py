@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from stepwell.engines.updates import update_for
-from stepwell.optim.gradients import Controls, Reading
 from stepwell.recipe.schema import Recipe
+from stepwell.runtime.gradients import Controls, Reading
 
 
 class Engine:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.distributed.shards import gathered, world_size
 from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
-from stepwell.optim.base import Optimizer
-from stepwell.optim.gradients import Controls, Reading
 from stepwell.recipe.schema import Recipe
-from stepwell.sharding import gathered, world_size
+from stepwell.runtime.gradients import Controls, Reading
+from stepwell.runtime.optimizer import Optimizer
 
 
 class DeepSpeed(Engine):

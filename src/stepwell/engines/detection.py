@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from stepwell.distributed.shards import is_dtensor, world_size
 from stepwell.engines.accelerate import prepared
 from stepwell.engines.base import Engine
 from stepwell.engines.deepspeed import DeepSpeed
@@ -14,7 +15,6 @@ from stepwell.errors import RecipeError, TrainingError, warn
 from stepwell.names import is_deepspeed, reshard
 from stepwell.recipe.building import build_optimizer
 from stepwell.recipe.schema import Recipe
-from stepwell.sharding import is_dtensor, world_size
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

@@ -8,10 +8,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
+from stepwell.distributed.shards import world_size
 from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
-from stepwell.sharding import world_size
 
 
 class DDP(Engine):

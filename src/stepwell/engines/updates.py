@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from stepwell.errors import TrainingError, warn
-from stepwell.optim.base import Optimizer
 from stepwell.optim.copies import MasterCopies
-from stepwell.optim.gradients import Controls, Reading, read_gradients, scale_
 from stepwell.recipe.schema import ClipConfig
+from stepwell.runtime.gradients import Controls, Reading, read_gradients, scale_
+from stepwell.runtime.optimizer import Optimizer
 
 
 class Update(Protocol):

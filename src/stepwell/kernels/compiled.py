@@ -10,7 +10,7 @@ from torch import Tensor
 from stepwell.kernels.layout import in_memory_order, is_walkable, overlap, pieces
 from stepwell.kernels.program import Pass, Program, Result
 from stepwell.kernels.protocol import Arguments, Columns, Launch, Measure
-from stepwell.storage.fields import BLOCK, as_matrix
+from stepwell.precision.fields import BLOCK, as_matrix
 
 Shape = tuple[int, int]
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from stepwell.kernels.layout import is_walkable
 from stepwell.kernels.store import Store
-from stepwell.rules.base import Rule
-from stepwell.storage.fields import Field, as_matrix
-from stepwell.storage.masters import WeightFormat, weight_format
-from stepwell.storage.rounding import Noise
+from stepwell.precision.fields import Field, as_matrix
+from stepwell.precision.masters import WeightFormat, weight_format
+from stepwell.precision.rounding import Noise
+from stepwell.rule import Rule
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 from stepwell.kernels.layout import in_memory_order, pieces
 from stepwell.kernels.program import Extent, Pass, Program, Result
 from stepwell.kernels.protocol import Arguments, Columns, Launch, Measure, widest_float
-from stepwell.storage.fields import BLOCK, as_matrix, from_blocks, to_blocks
-from stepwell.storage.rounding import Dither, Noise, nearest
+from stepwell.precision.fields import BLOCK, as_matrix, from_blocks, to_blocks
+from stepwell.precision.rounding import Dither, Noise, nearest
 
 _SUM_WIDTH = 4096
 

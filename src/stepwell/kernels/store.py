@@ -7,10 +7,10 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from stepwell.rules.base import Moment
-from stepwell.storage.codecs import BFloat16, Codec, Companded, Logarithmic, Whole
-from stepwell.storage.fields import Field, as_matrix, from_blocks, to_blocks
-from stepwell.storage.rounding import Noise, nearest
+from stepwell.precision.codecs import BFloat16, Codec, Companded, Logarithmic, Whole
+from stepwell.precision.fields import Field, as_matrix, from_blocks, to_blocks
+from stepwell.precision.rounding import Noise, nearest
+from stepwell.rule import Moment
 
 SMALL = 4096
 """Tensors of fewer elements keep full precision: they cost little, and are often sensitive."""

@@ -6,10 +6,10 @@ from typing import Any, Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepwell.optim.base import Optimizer
-from stepwell.optim.options import Extras, Group, number, several
+from stepwell.rule import is_slow
 from stepwell.rules.adam import AdamRule
-from stepwell.rules.base import is_slow
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import Extras, Group, number, several
 
 
 class Adam(Optimizer):

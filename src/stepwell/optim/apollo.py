@@ -6,10 +6,10 @@ from typing import Any, Unpack, cast
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepwell.optim.base import Optimizer
-from stepwell.optim.options import Extras, Group, choice, number, several, whole_number
+from stepwell.rule import Rule, is_slow
 from stepwell.rules.apollo import ApolloFallbackRule, ApolloRule
-from stepwell.rules.base import Rule, is_slow
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import Extras, Group, choice, number, several, whole_number
 
 DEFAULT_RANK = 256
 

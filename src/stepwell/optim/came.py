@@ -5,10 +5,10 @@ from typing import Any, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from stepwell.optim.base import Optimizer
-from stepwell.optim.options import Extras, Group, number, several
-from stepwell.rules.base import is_slow
+from stepwell.rule import is_slow
 from stepwell.rules.came import CAMERule
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import Extras, Group, number, several
 
 
 class CAME(Optimizer):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
+from stepwell.distributed.shards import local
 from stepwell.errors import OptimizerError
-from stepwell.optim.loading import load_uncast
-from stepwell.sharding import local
-from stepwell.storage.masters import unless_stale
+from stepwell.precision.masters import unless_stale
+from stepwell.runtime.loading import load_uncast
 
 
 class MasterCopies(torch.optim.Optimizer):

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stepwell.errors import OptimizerError
-from stepwell.optim.base import Optimizer
-from stepwell.optim.options import Extras, Group, choice, number, several, whole_number
-from stepwell.rules.base import Rule, is_slow
+from stepwell.rule import Rule, is_slow
 from stepwell.rules.muon import MuonFallbackRule, MuonRule
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import Extras, Group, choice, number, several, whole_number
 
 
 class Muon(Optimizer):

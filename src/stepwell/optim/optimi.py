@@ -5,11 +5,11 @@ from typing import Any, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from stepwell.optim.base import Optimizer
-from stepwell.optim.options import Extras, Group, number, several
-from stepwell.rules.base import is_slow
+from stepwell.rule import is_slow
 from stepwell.rules.lion import LionRule
 from stepwell.rules.stable_adamw import StableAdamWRule
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import Extras, Group, number, several
 
 
 class _OptimiOptions(Optimizer):

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stepwell.errors import OptimizerError
-from stepwell.optim.base import Optimizer
-from stepwell.optim.options import Extras, Group, number
-from stepwell.rules.base import is_slow
+from stepwell.rule import is_slow
 from stepwell.rules.sgd import SGDRule
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import Extras, Group, number
 
 
 class SGD(Optimizer):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepwell.distributed.shards import shape_of
 from stepwell.errors import RecipeError, listing
 from stepwell.names import all_names
 from stepwell.recipe import roles
@@ -13,7 +14,6 @@ from stepwell.recipe.foreign import build_foreign
 from stepwell.recipe.groups import GroupConfig, matches
 from stepwell.recipe.optimizers import ForeignConfig, NativeConfig
 from stepwell.recipe.schema import Recipe
-from stepwell.sharding import shape_of
 
 Options = dict[str, Any]
 

@@ -7,7 +7,6 @@ from pydantic import ConfigDict, model_validator
 
 from stepwell.optim.adam import Adam, AdamW
 from stepwell.optim.apollo import DEFAULT_RANK, Apollo
-from stepwell.optim.base import Optimizer
 from stepwell.optim.came import CAME
 from stepwell.optim.muon import Muon
 from stepwell.optim.optimi import Lion, StableAdamW
@@ -25,6 +24,7 @@ from stepwell.recipe.fields import (
     Section,
     Whole,
 )
+from stepwell.runtime.optimizer import Optimizer
 
 
 class OptimizerConfig(Section):

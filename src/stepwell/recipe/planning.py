@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from stepwell.errors import RecipeError
 from stepwell.names import all_names
-from stepwell.optim.base import Optimizer
 from stepwell.recipe.building import build_optimizer, parameter_groups
 from stepwell.recipe.optimizers import NativeConfig
 from stepwell.recipe.schema import Recipe
+from stepwell.runtime.optimizer import Optimizer
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import re
 
 from torch import Tensor, nn
 
+from stepwell.distributed.shards import shape_of
 from stepwell.names import all_names, canonical, names_of, unwrap
-from stepwell.sharding import shape_of
 
 _HEAD_NAMES = frozenset({"lm_head", "head", "output", "embed_out", "classifier", "score"})
 _BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)

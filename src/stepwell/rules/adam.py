@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stepwell.rules.base import Batch, Element, Moment, Options, Rule, decay_rate
+from stepwell.rule import Batch, Element, Moment, Options, Rule, decay_rate
 
 
 @dataclass(frozen=True)

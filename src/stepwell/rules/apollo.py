@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stepwell.rule import Batch, Element, Moment, Options, Rule, Spread, decay_rate
 from stepwell.rules.adam import AdamRule, next_square
-from stepwell.rules.base import Batch, Element, Moment, Options, Rule, Spread, decay_rate
 
 _GROWTH = 1.01
 _TINY = 1e-8

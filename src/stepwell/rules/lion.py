@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stepwell.rules.base import Batch, Element, Moment, Options, Rule, decay_rate
+from stepwell.rule import Batch, Element, Moment, Options, Rule, decay_rate
 
 
 @dataclass(frozen=True)

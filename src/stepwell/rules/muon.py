@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stepwell.rule import Batch, Element, Moment, Options, Rule, Spread, decay_rate
 from stepwell.rules.adam import AdamRule
-from stepwell.rules.base import Batch, Element, Moment, Options, Rule, Spread, decay_rate
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stepwell.rules.base import Batch, Element, Moment, Options, Rule
+from stepwell.rule import Batch, Element, Moment, Options, Rule
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from stepwell.rule import Batch, Element, Options, decay_rate
 from stepwell.rules.adam import AdamRule, next_square
-from stepwell.rules.base import Batch, Element, Options, decay_rate
 
 
 @dataclass(frozen=True)

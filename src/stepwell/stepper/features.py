@@ -5,9 +5,9 @@ import torch
 from stepwell.engines.base import Engine
 from stepwell.engines.updates import parameters_of
 from stepwell.errors import TrainingError
-from stepwell.optim.base import Optimizer
 from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.schema import Recipe
+from stepwell.runtime.optimizer import Optimizer
 from stepwell.stepper.loss_scale import LossScale
 from stepwell.stepper.spikes import SpikeGuard
 

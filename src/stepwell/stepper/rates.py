@@ -3,7 +3,7 @@
 import torch
 
 from stepwell.errors import TrainingError
-from stepwell.optim.options import number
+from stepwell.runtime.options import number
 
 
 class Rates:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stepwell.optim.named import Names, group_names
+from stepwell.runtime.named import Names, group_names
 
 Options = dict[str, Any]
 

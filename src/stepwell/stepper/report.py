@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepwell.optim.deferred import Deferred
-from stepwell.optim.gradients import Outcome
+from stepwell.runtime.deferred import Deferred
+from stepwell.runtime.gradients import Outcome
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from stepwell.errors import TrainingError
-from stepwell.optim.backlog import Backlog
-from stepwell.optim.gradients import Outcome
+from stepwell.runtime.backlog import Backlog
+from stepwell.runtime.gradients import Outcome
 from stepwell.stepper.report import StepReport
 
 

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
+from stepwell.distributed.shards import whole
 from stepwell.engines.detection import engine_for
 from stepwell.engines.updates import parameters_of
 from stepwell.errors import CheckpointError, TrainingError, warn
 from stepwell.names import names_of
-from stepwell.optim.deferred import Deferred
-from stepwell.optim.gradients import Controls
-from stepwell.optim.named import check_same_parameters, load_named_state_dict, named_state_dict
-from stepwell.optim.options import number
 from stepwell.recipe.loading import Source, load_recipe
 from stepwell.recipe.scheduler import write_weight_decay
 from stepwell.recipe.schema import Recipe
-from stepwell.sharding import whole
+from stepwell.runtime.deferred import Deferred
+from stepwell.runtime.gradients import Controls
+from stepwell.runtime.named import check_same_parameters, load_named_state_dict, named_state_dict
+from stepwell.runtime.options import number
 from stepwell.stepper.features import (
     CANNOT_ACCUMULATE,
     accumulate_in_fp32,

@@ -9,9 +9,9 @@ from typing import Any, Self, SupportsFloat, TypeVar
 import torch
 from torch import Tensor
 
+from stepwell.distributed.shards import gathered
 from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
-from stepwell.sharding import gathered
 
 Batch = TypeVar("Batch")
 Count = Callable[[Batch], SupportsFloat]

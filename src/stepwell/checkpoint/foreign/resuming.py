@@ -14,11 +14,11 @@ from stepwell.checkpoint.foreign.positions import state_by_name
 from stepwell.checkpoint.foreign.trainer import CONTROLLER, TrainerFolder
 from stepwell.checkpoint.generators import Generators
 from stepwell.checkpoint.values import read_all
+from stepwell.distributed.shards import rank
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import names_of
 from stepwell.optim.adam import Adam
-from stepwell.optim.named import load_named_state_dict, named_state_dict
-from stepwell.sharding import rank
+from stepwell.runtime.named import load_named_state_dict, named_state_dict
 from stepwell.stepper.stepper import Stepper
 
 _GENERATOR_KEYS = {

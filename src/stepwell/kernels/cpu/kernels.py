@@ -14,8 +14,8 @@ from stepwell.kernels.cpu.loops import I64, Accumulator, Chunk, Table, Window
 from stepwell.kernels.cpu.threads import Kernel
 from stepwell.kernels.program import Extent, Pass, Result
 from stepwell.kernels.traced import BITS
-from stepwell.storage.fields import BLOCK, Field
-from stepwell.storage.rounding import Dither, Noise, nearest
+from stepwell.precision.fields import BLOCK, Field
+from stepwell.precision.rounding import Dither, Noise, nearest
 
 
 @cache

@@ -18,7 +18,7 @@ from numba.core import cgutils
 
 from stepwell.kernels.cpu import half
 from stepwell.kernels.traced import Traced
-from stepwell.storage.fields import BLOCK
+from stepwell.precision.fields import BLOCK
 
 _ON_FLOATS = {"+": Builder.fadd, "-": Builder.fsub, "*": Builder.fmul, "/": Builder.fdiv}
 _ON_INTEGERS = {

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from stepwell.kernels.cpu.lanes import ELEMENTS, Lanes, call, mangled
-from stepwell.storage.fields import BLOCK, Field
+from stepwell.precision.fields import BLOCK, Field
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 

@@ -23,7 +23,7 @@ from stepwell.kernels.gpu.kernels import (
 )
 from stepwell.kernels.program import Pass, Program, Result
 from stepwell.kernels.protocol import Arguments, Columns, Launch, Measure
-from stepwell.storage.fields import BLOCK
+from stepwell.precision.fields import BLOCK
 
 
 def is_interpreted() -> bool:

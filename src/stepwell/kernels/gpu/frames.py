@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from stepwell.kernels.gpu.tiles import TYPES, Source, Tile
-from stepwell.storage.fields import BLOCK, Field
+from stepwell.precision.fields import BLOCK, Field
 
 _MASKED_BLOCKS = 16
 

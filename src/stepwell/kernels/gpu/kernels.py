@@ -20,8 +20,8 @@ from torch import Tensor
 from stepwell.kernels.gpu.frames import Frame, frames, locate
 from stepwell.kernels.gpu.tiles import Source, Tile
 from stepwell.kernels.program import Extent, Pass, Result
-from stepwell.storage.fields import Field
-from stepwell.storage.rounding import Dither, Noise, nearest
+from stepwell.precision.fields import Field
+from stepwell.precision.rounding import Dither, Noise, nearest
 
 WARPS = 8
 PASS_BLOCKS = 64

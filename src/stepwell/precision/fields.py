@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from stepwell.sharding import Shard
+from stepwell.distributed.shards import Shard
 
 BLOCK = 32
 """The elements that share a scale. A block lies within one row, so row shards can be re-split."""

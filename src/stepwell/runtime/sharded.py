@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.distributed.shards import Shard
 from stepwell.kernels.program import Result
-from stepwell.optim.passes import Passes
-from stepwell.rules.base import Input, Spread
-from stepwell.sharding import Shard
+from stepwell.rule import Input, Spread
+from stepwell.runtime.passes import Passes
 
 
 @dataclass(frozen=True, kw_only=True)

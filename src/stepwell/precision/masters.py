@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from stepwell.storage.fields import Field
-from stepwell.storage.rounding import Noise, float_bits, top_half
+from stepwell.precision.fields import Field
+from stepwell.precision.rounding import Noise, float_bits, top_half
 
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MASTER_BITS = (32, 24, 16)

@@ -9,18 +9,18 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
+from stepwell.distributed.shards import local, shape_of
 from stepwell.errors import OptimizerError, suggestion, warn
 from stepwell.names import canonical
-from stepwell.optim.backlog import Backlog
-from stepwell.optim.checks import check_parameter
-from stepwell.optim.gradients import NO_CONTROLS, Controls, Outcome, Reading
-from stepwell.optim.loading import foreign, merged_groups
-from stepwell.optim.options import DEFAULT_EXTRAS, Extras, Group, common_options, global_clip
-from stepwell.optim.plan import Plan
-from stepwell.optim.release import Release
-from stepwell.optim.state import Demand, Layout, State
-from stepwell.rules.base import Rule
-from stepwell.sharding import local, shape_of
+from stepwell.rule import Rule
+from stepwell.runtime.backlog import Backlog
+from stepwell.runtime.checks import check_parameter
+from stepwell.runtime.gradients import NO_CONTROLS, Controls, Outcome, Reading
+from stepwell.runtime.loading import foreign, merged_groups
+from stepwell.runtime.options import DEFAULT_EXTRAS, Extras, Group, common_options, global_clip
+from stepwell.runtime.plan import Plan
+from stepwell.runtime.release import Release
+from stepwell.runtime.state import Demand, Layout, State
 
 
 class Optimizer(torch.optim.Optimizer, ABC):

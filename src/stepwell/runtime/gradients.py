@@ -9,13 +9,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from stepwell.distributed.shards import gathered, local, settled_gradient, shard_of, world_size
 from stepwell.errors import OptimizerError, TrainingError
 from stepwell.kernels.backends import backend_for
 from stepwell.kernels.layout import is_walkable
-from stepwell.optim.checks import check_gradient
-from stepwell.optim.deferred import Deferred
-from stepwell.optim.options import limit
-from stepwell.sharding import gathered, local, settled_gradient, shard_of, world_size
+from stepwell.runtime.checks import check_gradient
+from stepwell.runtime.deferred import Deferred
+from stepwell.runtime.options import limit
 
 _CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from stepwell.errors import OptimizerError, listing
-from stepwell.optim.options import Group
-from stepwell.optim.state import Layout
-from stepwell.storage.masters import HIDDEN_NAMES
+from stepwell.precision.masters import HIDDEN_NAMES
+from stepwell.runtime.options import Group
+from stepwell.runtime.state import Layout
 
 _OWN_OPTIONS = (
     *("backend", "state_bits", "master_bits", "gradient_release", "param_names"),

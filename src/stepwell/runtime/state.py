@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.distributed.shards import Shard, local, shard_of, whole
 from stepwell.kernels.program import Program
 from stepwell.kernels.store import SMALL, Store
-from stepwell.optim.checks import check_memory
-from stepwell.rules.base import Moment, Rule
-from stepwell.sharding import Shard, local, shard_of, whole
-from stepwell.storage.fields import field_shard, keeps_blocks
-from stepwell.storage.masters import resized_remainder
+from stepwell.precision.fields import field_shard, keeps_blocks
+from stepwell.precision.masters import resized_remainder
+from stepwell.rule import Moment, Rule
+from stepwell.runtime.checks import check_memory
 
 State = dict[str, Any]
 Tensors = dict[str, tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]]

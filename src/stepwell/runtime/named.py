@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from stepwell.errors import CheckpointError, listing
-from stepwell.optim.base import Optimizer
-from stepwell.optim.loading import load_uncast
+from stepwell.runtime.loading import load_uncast
+from stepwell.runtime.optimizer import Optimizer
 
 Names = Mapping[Tensor, str]
 

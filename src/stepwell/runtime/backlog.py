@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from stepwell.optim.gradients import Outcome
+from stepwell.runtime.gradients import Outcome
 
 T = TypeVar("T")
 

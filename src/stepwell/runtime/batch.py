@@ -10,12 +10,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from stepwell.distributed.shards import local, settled_gradient, shard_of
 from stepwell.kernels.protocol import Backend, Columns, widest_float
-from stepwell.optim.passes import Passes
-from stepwell.optim.sharded import ShardedPasses
-from stepwell.optim.state import Layout, State
-from stepwell.rules.base import Options
-from stepwell.sharding import local, settled_gradient, shard_of
+from stepwell.rule import Options
+from stepwell.runtime.passes import Passes
+from stepwell.runtime.sharded import ShardedPasses
+from stepwell.runtime.state import Layout, State
 
 States = MutableMapping[Tensor, State]
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from stepwell.optim.gradients import Reading
-from stepwell.optim.options import Group
+from stepwell.runtime.gradients import Reading
+from stepwell.runtime.options import Group
 
 
 class Release:

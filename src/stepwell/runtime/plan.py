@@ -12,13 +12,13 @@ import torch
 import xxhash
 from torch import Tensor
 
+from stepwell.distributed.shards import settled_gradient
 from stepwell.kernels.backends import backend_for
-from stepwell.optim.batch import Batch, States
-from stepwell.optim.checks import check_idle, check_pair
-from stepwell.optim.gradients import Controls, Meter, Reading
-from stepwell.optim.state import Demand, Layout
-from stepwell.rules.base import Options
-from stepwell.sharding import settled_gradient
+from stepwell.rule import Options
+from stepwell.runtime.batch import Batch, States
+from stepwell.runtime.checks import check_idle, check_pair
+from stepwell.runtime.gradients import Controls, Meter, Reading
+from stepwell.runtime.state import Demand, Layout
 
 _SHAPED_ELEMENTS = 2**23
 """A shaped rule may need temporaries the size of its batch, so that is bounded."""

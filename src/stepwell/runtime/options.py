@@ -9,8 +9,8 @@ from torch import Tensor
 
 from stepwell.errors import OptimizerError, listing, suggestion
 from stepwell.kernels.backends import BACKENDS
-from stepwell.storage.codecs import STATE_BITS
-from stepwell.storage.masters import MASTER_BITS
+from stepwell.precision.codecs import STATE_BITS
+from stepwell.precision.masters import MASTER_BITS
 
 Group = dict[str, Any]
 

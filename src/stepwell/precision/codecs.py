@@ -12,8 +12,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from stepwell.storage.fields import BLOCK, Field
-from stepwell.storage.rounding import float_bits, top_half
+from stepwell.precision.fields import BLOCK, Field
+from stepwell.precision.rounding import float_bits, top_half
 
 STATE_BITS = (32, 16, 8, 4)
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from stepwell.kernels.program import Extent, Pass, Result
 from stepwell.kernels.protocol import Arguments, Backend, Columns, Launch
-from stepwell.optim.state import Layout
-from stepwell.rules.base import Input, Spread
-from stepwell.storage.fields import as_matrix
-from stepwell.storage.rounding import step_keys
+from stepwell.precision.fields import as_matrix
+from stepwell.precision.rounding import step_keys
+from stepwell.rule import Input, Spread
+from stepwell.runtime.state import Layout
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from stepwell.sharding import is_dtensor, is_plain, local
-from stepwell.storage.masters import WEIGHT_DTYPES
+from stepwell.distributed.shards import is_dtensor, is_plain, local
+from stepwell.precision.masters import WEIGHT_DTYPES
 
 
 def check_parameter(param: Tensor) -> str | None:

@@ -1,0 +1,1 @@
+"""Which ranks make up a run, what each holds, and the collectives between them."""

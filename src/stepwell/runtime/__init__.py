@@ -1,0 +1,1 @@
+"""What all optimizers share: the base class, state, gradient statistics, launches and release."""
