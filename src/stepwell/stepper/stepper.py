@@ -1,6 +1,5 @@
 """`Stepper`: everything between the loss and the next forward pass."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from fractions import Fraction
@@ -18,21 +17,17 @@ from stepwell.names import names_of
 from stepwell.recipe.loading import Source, load_recipe
 from stepwell.recipe.scheduler import write_weight_decay
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.deferred import Deferred
-from stepwell.runtime.gradients import Controls
 from stepwell.runtime.named import check_same_parameters, load_named_state_dict, named_state_dict
 from stepwell.runtime.options import number
 from stepwell.stepper.features import (
     CANNOT_ACCUMULATE,
     accumulate_in_fp32,
-    loss_scale_for,
     releases_gradients,
-    spike_guard_for,
 )
 from stepwell.stepper.rates import Rates
 from stepwell.stepper.regroup import group_options, reapply, regrouped, with_schedules
 from stepwell.stepper.report import StepReport
-from stepwell.stepper.skips import Skips
+from stepwell.stepper.update import Updater
 from stepwell.stepper.window import Batch, Count, Window, nullified
 
 if TYPE_CHECKING:
@@ -70,16 +65,13 @@ class Stepper:
         self._built = group_options(self.optimizer)
 
         fp16_products = accelerator is not None and accelerator.mixed_precision == "fp16"
-        self._loss_scale = scale = loss_scale_for(engine, recipe, fp16_products=fp16_products)
-        self._spikes = spike_guard_for(self.optimizer, recipe)
+        self._updater = Updater(
+            engine, recipe, fp16_products=fp16_products, names=partial(names_of, self.model)
+        )
+        self._loss_scale = scale = self._updater.loss_scale
         self._releases = releases_gradients(engine, recipe, scaled=scale is not None)
         if recipe.accumulation.fp32:
             accumulate_in_fp32(engine)
-        self._skips = Skips(
-            recipe.skip.max_consecutive,
-            engine.backs_off_from if scale is None else scale.can_back_off_from,
-            partial(names_of, self.model),
-        )
 
         self._batches_per_epoch = batches_per_epoch
         self._step_count = self._schedule_step = self._tokens_seen = 0
@@ -132,7 +124,7 @@ class Stepper:
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped, loss-scale back-offs included. Waits for the device."""
-        return self._skips.total
+        return self._updater.skipped_steps
 
     def accumulate(
         self,
@@ -215,27 +207,19 @@ class Stepper:
             )
         self._rates.check()
         rate = self.lr if lr is None else number("lr", lr)
-        scale = None if self._loss_scale is None else self._loss_scale.value
         self._rates.write(rate)
-        limit = None if self._spikes is None else self._spikes.limit
-        loss = torch.tensor(math.nan) if self._loss is None else self._loss
-        reading = self._engine.update(Controls(scale, limit, rider=loss))
-        if self._loss_scale is not None:
-            self._loss_scale.update(overflow=~reading.norm.isfinite())
-        if self._spikes is not None:
-            self._spikes.update(reading.norm)
-
-        loss = (loss if reading.rider is None else reading.rider).to(reading.norm)
-        used_scale = torch.ones_like(loss) if reading.scale is None else reading.scale.to(loss)
+        report = self._updater.update(
+            self._loss,
+            step=self._step_count + 1,
+            lr=rate,
+            tokens_seen=self._tokens_seen,
+            epoch=self.epoch,
+        )
         self.zero_grad()
         self._step_count += 1
         self._schedule_step += bool(advance)
         self._schedule()
-        numbers = Deferred(torch.stack([loss, used_scale]))
-        report = StepReport(
-            self._step_count, rate, self._tokens_seen, self.epoch, reading.outcome, numbers
-        )
-        self._skips.add(reading.outcome, report)
+        self._updater.count(report)
         return report
 
     def zero_grad(self) -> None:
@@ -257,9 +241,7 @@ class Stepper:
             "schedule_step": self._schedule_step,
             "tokens_seen": self._tokens_seen,
             "epoch": list(self._epoch.as_integer_ratio()),
-            **self._skips.state_dict(),
-            "loss_scale": None if self._loss_scale is None else self._loss_scale.state_dict(),
-            "spikes": None if self._spikes is None else self._spikes.state_dict(),
+            **self._updater.state_dict(),
             "recipe": self.recipe.to_dict(),
             "built_groups": self._built,
             "optimizer": self._optimizer_state(),
@@ -304,11 +286,7 @@ class Stepper:
             load_named_state_dict(self.optimizer, names, saved, assign=assign)
         self._step_count, self._schedule_step = state["step_count"], state["schedule_step"]
         self._tokens_seen, self._epoch = state["tokens_seen"], Fraction(*state["epoch"])
-        self._skips.load_state_dict(state)
-        if self._loss_scale is not None and state["loss_scale"] is not None:
-            self._loss_scale.load_state_dict(state["loss_scale"])
-        if self._spikes is not None and state["spikes"] is not None:
-            self._spikes.load_state_dict(state["spikes"])
+        self._updater.load_state_dict(state)
         self.zero_grad()
         self._schedule()
 
