@@ -29,12 +29,12 @@ if TYPE_CHECKING:
     from stepwell.checkpoint.hub import Hub
     from stepwell.checkpoint.retention import Best
     from stepwell.checkpoint.tools import inspect_checkpoints, prune_checkpoints, verify_checkpoints
+    from stepwell.loading import load_recipe
     from stepwell.recipe.building import build_optimizer
-    from stepwell.recipe.loading import load_recipe
     from stepwell.recipe.planning import RunPlan, plan_run
-    from stepwell.recipe.scheduler import Scheduler
     from stepwell.recipe.schema import Recipe
     from stepwell.stepper.report import StepReport
+    from stepwell.stepper.scheduler import Scheduler
     from stepwell.stepper.stepper import Stepper
 else:
 
@@ -58,10 +58,10 @@ _LAZY = {
     "Hub": "checkpoint.hub",
     "Best": "checkpoint.retention",
     "build_optimizer": "recipe.building",
-    "load_recipe": "recipe.loading",
+    "load_recipe": "loading",
     "plan_run": "recipe.planning",
     "RunPlan": "recipe.planning",
-    "Scheduler": "recipe.scheduler",
+    "Scheduler": "stepper.scheduler",
     "Recipe": "recipe.schema",
     "StepReport": "stepper.report",
     "Stepper": "stepper.stepper",

@@ -7,9 +7,9 @@ from torch import nn
 
 from stepwell.engines import deepspeed
 from stepwell.errors import TrainingError, warn
+from stepwell.loading import load_recipe
 from stepwell.names import unwrap
 from stepwell.recipe.building import build_optimizer, parameter_groups
-from stepwell.recipe.loading import load_recipe
 from stepwell.recipe.schema import Recipe
 
 if TYPE_CHECKING:

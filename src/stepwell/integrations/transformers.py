@@ -17,11 +17,11 @@ from stepwell.checkpoint.ranks import Ranks
 from stepwell.checkpoint.retention import Best
 from stepwell.engines import deepspeed
 from stepwell.errors import TrainingError
+from stepwell.loading import Source, load_recipe
 from stepwell.recipe.building import build_optimizer
-from stepwell.recipe.loading import Source, load_recipe
-from stepwell.recipe.scheduler import Scheduler
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.stepper.scheduler import Scheduler
 
 __all__ = ["Trainer"]
 

@@ -13,9 +13,8 @@ from stepwell.distributed.shards import whole
 from stepwell.engines.detection import engine_for
 from stepwell.engines.updates import parameters_of
 from stepwell.errors import CheckpointError, TrainingError, warn
+from stepwell.loading import Source, load_recipe
 from stepwell.names import names_of
-from stepwell.recipe.loading import Source, load_recipe
-from stepwell.recipe.scheduler import write_weight_decay
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.named import check_same_parameters, load_named_state_dict, named_state_dict
 from stepwell.runtime.options import number
@@ -27,6 +26,7 @@ from stepwell.stepper.features import (
 from stepwell.stepper.rates import Rates
 from stepwell.stepper.regroup import group_options, reapply, regrouped, with_schedules
 from stepwell.stepper.report import StepReport
+from stepwell.stepper.scheduler import write_weight_decay
 from stepwell.stepper.update import Updater
 from stepwell.stepper.window import Batch, Count, Window, nullified
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from inspect import isclass
 from typing import get_args, get_origin
 
+from stepwell.dialects.base import Context, Data, Keys
+from stepwell.dialects.deepspeed import DeepSpeed
+from stepwell.dialects.detection import DIALECTS, detect
+from stepwell.dialects.hosting import hosted
+from stepwell.dialects.llamafactory import LlamaFactory
+from stepwell.dialects.trainer import TrainerKeys
 from stepwell.errors import RecipeError, suggestion
-from stepwell.recipe.dialects.base import Context, Data, Keys
-from stepwell.recipe.dialects.deepspeed import DeepSpeed
-from stepwell.recipe.dialects.detection import DIALECTS, detect
-from stepwell.recipe.dialects.hosting import hosted
-from stepwell.recipe.dialects.llamafactory import LlamaFactory
-from stepwell.recipe.dialects.trainer import TrainerKeys
 from stepwell.recipe.overrides import set_key
 from stepwell.recipe.schema import Recipe
 from stepwell.recipe.sources import find_beside, read_beside

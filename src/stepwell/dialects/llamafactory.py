@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from stepwell.dialects.base import Context, Data, needed
+from stepwell.dialects.trainer import LAYERWISE, lora_plus, projected
+from stepwell.dialects.transformers import Transformers
 from stepwell.errors import RecipeError
-from stepwell.recipe.dialects.base import Context, Data, needed
-from stepwell.recipe.dialects.trainer import LAYERWISE, lora_plus, projected
-from stepwell.recipe.dialects.transformers import Transformers
 from stepwell.recipe.fields import Number, Positive, PositiveCount
 
 _UNSUPPORTED = "use_galore", "use_badam", "use_adam_mini"

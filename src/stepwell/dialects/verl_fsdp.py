@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from stepwell.recipe.dialects.base import Context, Data, schedule
-from stepwell.recipe.dialects.optimizers import optimizer
-from stepwell.recipe.dialects.verl import Verl
+from stepwell.dialects.base import Context, Data, schedule
+from stepwell.dialects.optimizers import optimizer
+from stepwell.dialects.verl import Verl
 from stepwell.recipe.fields import AnyCase, Fraction, Number
 
 _Curve = Annotated[Literal["constant", "cosine"], AnyCase]

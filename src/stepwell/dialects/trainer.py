@@ -7,10 +7,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from stepwell.dialects.base import Arguments, Context, Data, Dialect
+from stepwell.dialects.optimizers import optimizer
+from stepwell.dialects.transformers_schedules import SchedulerOptions
 from stepwell.errors import RecipeError
-from stepwell.recipe.dialects.base import Arguments, Context, Data, Dialect
-from stepwell.recipe.dialects.optimizers import optimizer
-from stepwell.recipe.dialects.transformers_schedules import SchedulerOptions
 from stepwell.recipe.fields import Beta, Fraction, Integer, Number
 
 _FromJSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from stepwell.recipe.loading import Source, load_recipe
+from stepwell.loading import Source, load_recipe
 from stepwell.recipe.schema import Recipe
 
 

@@ -1,8 +1,8 @@
 """verl's `TorchtitanOptimizerConfig`."""
 
-from stepwell.recipe.dialects.base import Context, Data
-from stepwell.recipe.dialects.torchtitan import DecayType, OptimizerName, curve
-from stepwell.recipe.dialects.verl import Verl
+from stepwell.dialects.base import Context, Data
+from stepwell.dialects.torchtitan import DecayType, OptimizerName, curve
+from stepwell.dialects.verl import Verl
 from stepwell.recipe.fields import Fraction, Number
 
 

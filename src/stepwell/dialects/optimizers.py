@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stepwell.dialects.base import Context, Data
 from stepwell.errors import RecipeError
 from stepwell.recipe.catalogue import look_up
-from stepwell.recipe.dialects.base import Context, Data
 
 _SPEED_SWITCHES = ("foreach", "fused", "triton", "kahan_sum")
 

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
+from stepwell.dialects.base import Context, Data, schedule
+from stepwell.dialects.verl import Verl
 from stepwell.errors import RecipeError
-from stepwell.recipe.dialects.base import Context, Data, schedule
-from stepwell.recipe.dialects.verl import Verl
 from stepwell.recipe.fields import AnyCase, Beta, Count, Number, Positive, PositiveCount, lowered
 
 _Spelt = BeforeValidator(lambda value: str(lowered(value)).replace("-", "_"))

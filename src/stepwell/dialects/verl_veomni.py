@@ -3,8 +3,8 @@
 import math
 from typing import Annotated, Literal
 
-from stepwell.recipe.dialects.base import Context, Data, schedule
-from stepwell.recipe.dialects.verl import Verl
+from stepwell.dialects.base import Context, Data, schedule
+from stepwell.dialects.verl import Verl
 from stepwell.recipe.fields import AnyCase, Number
 
 _LINEAR_FLOOR = 1e-7

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from stepwell.dialects.base import Arguments, Context, Data, Dialect, Keys, schedule
+from stepwell.dialects.optimizers import optimizer
 from stepwell.errors import RecipeError
-from stepwell.recipe.dialects.base import Arguments, Context, Data, Dialect, Keys, schedule
-from stepwell.recipe.dialects.optimizers import optimizer
 from stepwell.recipe.fields import AnyCase, Count, Fraction, Number, Positive, PositiveCount
 
 _MARKS = {

@@ -4,11 +4,11 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+from stepwell.dialects.base import Context, Data, needed
+from stepwell.dialects.deepspeed import DeepSpeed
+from stepwell.dialects.trainer import TrainerKeys
 from stepwell.errors import RecipeError
 from stepwell.recipe.arguments import typed
-from stepwell.recipe.dialects.base import Context, Data, needed
-from stepwell.recipe.dialects.deepspeed import DeepSpeed
-from stepwell.recipe.dialects.trainer import TrainerKeys
 from stepwell.recipe.overrides import set_key
 
 _RATE = "optimizer.params.lr"

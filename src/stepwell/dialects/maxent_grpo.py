@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import Field
 
-from stepwell.recipe.dialects.base import Context, Data, needed, of_run, schedule
-from stepwell.recipe.dialects.trainer import TrainerKeys
+from stepwell.dialects.base import Context, Data, needed, of_run, schedule
+from stepwell.dialects.trainer import TrainerKeys
 
 _MARKS = {"force_custom_loop", "train_grpo_objective", "kl_ctl_step_size"}
 _CURVES = {

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from stepwell.recipe.dialects.base import Arguments, Context, Data, Dialect
-from stepwell.recipe.dialects.optimizers import optimizer
-from stepwell.recipe.dialects.transformers_schedules import SchedulerOptions, checked_type, curve
+from stepwell.dialects.base import Arguments, Context, Data, Dialect
+from stepwell.dialects.optimizers import optimizer
+from stepwell.dialects.transformers_schedules import SchedulerOptions, checked_type, curve
 from stepwell.recipe.fields import AnyCase, Count, Number, PositiveCount
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from stepwell.recipe.dialects.base import Context, Data, Dialect, Keys, schedule
+from stepwell.dialects.base import Context, Data, Dialect, Keys, schedule
 from stepwell.recipe.fields import AnyCase, Beta, Count, Fraction, Number, PositiveCount
 
 OptimizerName = Annotated[Literal["adam", "adamw"], AnyCase]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+from stepwell.dialects.base import Context, Data, Dialect, schedule
 from stepwell.errors import RecipeError
-from stepwell.recipe.dialects.base import Context, Data, Dialect, schedule
 from stepwell.recipe.fields import AnyCase, Fraction, Number, PositiveCount
 from stepwell.recipe.sources import read_beside
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from stepwell.dialects.base import Context, Data, Keys, needed, of_run
+from stepwell.dialects.trainer import TrainerKeys, lora_plus, share
+from stepwell.dialects.transformers_schedules import checked_type, curve
 from stepwell.errors import RecipeError
-from stepwell.recipe.dialects.base import Context, Data, Keys, needed, of_run
-from stepwell.recipe.dialects.trainer import TrainerKeys, lora_plus, share
-from stepwell.recipe.dialects.transformers_schedules import checked_type, curve
 from stepwell.recipe.fields import Beta, Fraction, Number, Positive, PositiveCount
 
 _MARKS = {"base_model", "micro_batch_size", "sample_packing", "cosine_min_lr_ratio", "lr_groups"}

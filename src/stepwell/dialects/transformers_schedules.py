@@ -2,8 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
+from stepwell.dialects.base import Context, Data, Keys, needed, schedule
 from stepwell.errors import RecipeError, suggestion
-from stepwell.recipe.dialects.base import Context, Data, Keys, needed, schedule
 from stepwell.recipe.fields import AnyCase, Count, Fraction, Number, Positive
 
 _Shape = Annotated[Literal["linear", "cosine", "1-sqrt"], AnyCase]

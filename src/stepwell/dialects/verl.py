@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field, TypeAdapter, model_validator
 
+from stepwell.dialects.base import Arguments, Context, Data, Dialect, needed, of_run
 from stepwell.recipe.arguments import typed
-from stepwell.recipe.dialects.base import Arguments, Context, Data, Dialect, needed, of_run
 from stepwell.recipe.fields import Beta, Fraction, Integer, Number, UnknownKeyError
 
 _TOTAL = "total_training_steps"

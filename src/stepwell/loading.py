@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pydantic import TypeAdapter, ValidationError
 
+from stepwell.dialects.base import Context, Data
+from stepwell.dialects.detection import NATIVE, checked_name, locate
+from stepwell.dialects.translation import translate
 from stepwell.errors import RecipeError, suggestion
-from stepwell.recipe.dialects.base import Context, Data
-from stepwell.recipe.dialects.detection import NATIVE, checked_name, locate
-from stepwell.recipe.dialects.translation import translate
 from stepwell.recipe.fields import PositiveCount
 from stepwell.recipe.files import read_file
 from stepwell.recipe.overrides import parse_override, set_key

@@ -3,20 +3,20 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stepwell.dialects.axolotl import Axolotl
+from stepwell.dialects.base import Dialect
+from stepwell.dialects.deepspeed import DeepSpeed
+from stepwell.dialects.hparams import HParams
+from stepwell.dialects.llamafactory import LlamaFactory
+from stepwell.dialects.maxent_grpo import MaxentGRPO
+from stepwell.dialects.specforge import SpecForge
+from stepwell.dialects.torchtitan import Torchtitan
+from stepwell.dialects.verl import Verl
+from stepwell.dialects.verl_fsdp import VerlFSDP
+from stepwell.dialects.verl_megatron import VerlMegatron
+from stepwell.dialects.verl_torchtitan import VerlTorchtitan
+from stepwell.dialects.verl_veomni import VerlVeOmni
 from stepwell.errors import RecipeError, suggestion
-from stepwell.recipe.dialects.axolotl import Axolotl
-from stepwell.recipe.dialects.base import Dialect
-from stepwell.recipe.dialects.deepspeed import DeepSpeed
-from stepwell.recipe.dialects.hparams import HParams
-from stepwell.recipe.dialects.llamafactory import LlamaFactory
-from stepwell.recipe.dialects.maxent_grpo import MaxentGRPO
-from stepwell.recipe.dialects.specforge import SpecForge
-from stepwell.recipe.dialects.torchtitan import Torchtitan
-from stepwell.recipe.dialects.verl import Verl
-from stepwell.recipe.dialects.verl_fsdp import VerlFSDP
-from stepwell.recipe.dialects.verl_megatron import VerlMegatron
-from stepwell.recipe.dialects.verl_torchtitan import VerlTorchtitan
-from stepwell.recipe.dialects.verl_veomni import VerlVeOmni
 
 NATIVE = "stepwell"
 
