@@ -24,9 +24,9 @@ from stepwell.optim.sgd import SGD
 from stepwell.runtime.gradients import clip_grad_norm_, gradient_norm, max_gradient
 
 if TYPE_CHECKING:
-    from stepwell.checkpoint.checkpoints import Checkpoints
     from stepwell.checkpoint.export import export_checkpoint
     from stepwell.checkpoint.hub import Hub
+    from stepwell.checkpoint.manager import Checkpoints
     from stepwell.checkpoint.retention import Best
     from stepwell.checkpoint.tools import inspect_checkpoints, prune_checkpoints, verify_checkpoints
     from stepwell.loading import load_recipe
@@ -50,7 +50,7 @@ else:
 
 # These load on first use, so that the optimizers alone need neither pydantic nor its start-up time.
 _LAZY = {
-    "Checkpoints": "checkpoint.checkpoints",
+    "Checkpoints": "checkpoint.manager",
     "export_checkpoint": "checkpoint.export",
     "inspect_checkpoints": "checkpoint.tools",
     "prune_checkpoints": "checkpoint.tools",

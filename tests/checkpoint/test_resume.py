@@ -19,8 +19,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stepwell
 from stepwell import CheckpointError, Checkpoints, StepwellWarning
-from stepwell.checkpoint.tensors import DTYPE_CODES
-from stepwell.checkpoint.values import decode, encode
+from stepwell.checkpoint.format.tensors import DTYPE_CODES
+from stepwell.checkpoint.format.values import decode, encode
 
 
 class Box:

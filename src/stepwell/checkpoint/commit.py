@@ -4,15 +4,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stepwell.checkpoint import manifest as manifests
-from stepwell.checkpoint.folder import RunFolder, adopt_file, write_file
-from stepwell.checkpoint.huggingface import ADAPTER_WEIGHTS, WEIGHTS
-from stepwell.checkpoint.manifest import FileRecord, Manifest
-from stepwell.checkpoint.own import Own
+from stepwell.checkpoint.format import manifest as manifests
+from stepwell.checkpoint.format.manifest import FileRecord, Manifest
+from stepwell.checkpoint.format.shards import is_sharded
+from stepwell.checkpoint.format.tensors import Files, serialised
+from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
+from stepwell.checkpoint.layouts.transformers import ADAPTER_WEIGHTS, WEIGHTS
 from stepwell.checkpoint.ranks import Ranks
-from stepwell.checkpoint.shards import is_sharded
-from stepwell.checkpoint.tensors import Files, serialised
-from stepwell.checkpoint.zero import ZeroEntry
+from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.stores.posix import RunFolder, adopt_file, write_file
 from stepwell.errors import CheckpointError
 
 
@@ -73,7 +73,7 @@ def _finish(draft: Draft, folder: Path, records: dict[str, FileRecord], run: Run
 
 def _consolidated(folder: Path, manifest: Manifest) -> dict[str, FileRecord]:
     """Whole weights, streamed from the shards on disk, so that no rank has to gather them."""
-    saved = Own(folder)
+    saved = NativeReader(folder)
     saved.manifest = manifest
     name = ADAPTER_WEIGHTS if "adapter_config.json" in manifest.files else WEIGHTS
     if is_sharded(name, manifest.files):

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from stepwell.checkpoint.discovery import named
-from stepwell.checkpoint.folder import flush_folder, make_durably, write_file
-from stepwell.checkpoint.history import read_json
-from stepwell.checkpoint.huggingface import ADAPTER_WEIGHTS, WEIGHTS, is_model_file
-from stepwell.checkpoint.saved import Saved, check_placeholders
-from stepwell.checkpoint.stored import Stored
-from stepwell.checkpoint.tensors import serialised
+from stepwell.checkpoint.format.history import read_json
+from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.format.tensors import serialised
+from stepwell.checkpoint.layouts.transformers import ADAPTER_WEIGHTS, WEIGHTS, is_model_file
+from stepwell.checkpoint.readers.base import Reader, check_placeholders
+from stepwell.checkpoint.readers.discovery import named
+from stepwell.checkpoint.stores.posix import flush_folder, make_durably, write_file
 from stepwell.errors import CheckpointError, warn
 
 
@@ -64,8 +64,8 @@ def export_checkpoint(
 
 
 def _tensors(
-    saved: Saved, dtype: torch.dtype | None, files: Mapping[str, bytes]
-) -> dict[str, Stored]:
+    saved: Reader, dtype: torch.dtype | None, files: Mapping[str, bytes]
+) -> dict[str, LazyTensor]:
     weights = saved.weights()
     check_placeholders(weights.tensors, saved.folder)
     tensors, masters = dict(weights.tensors), {} if dtype is None else saved.masters()
@@ -82,7 +82,7 @@ def _tensors(
     return tensors
 
 
-def _companions(saved: Saved, dtype: torch.dtype | None) -> dict[str, bytes]:
+def _companions(saved: Reader, dtype: torch.dtype | None) -> dict[str, bytes]:
     folder = saved.folder
     if saved.kind in ("deepspeed", "torch.distributed") and not (folder / "config.json").exists():
         folder = folder.parent
@@ -98,8 +98,8 @@ def _companions(saved: Saved, dtype: torch.dtype | None) -> dict[str, bytes]:
     return files
 
 
-def _shards(tensors: Mapping[str, Stored], limit: int) -> dict[str, dict[str, Stored]]:
-    shards: list[dict[str, Stored]] = [{}]
+def _shards(tensors: Mapping[str, LazyTensor], limit: int) -> dict[str, dict[str, LazyTensor]]:
+    shards: list[dict[str, LazyTensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
         if size and size + tensor.nbytes > limit:

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, get_args
 
-from stepwell.checkpoint.huggingface import is_model_file
-from stepwell.checkpoint.own import Own
+from stepwell.checkpoint.layouts.transformers import is_model_file
+from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.errors import CheckpointError, suggestion, warn
 
 Strategy = Literal["end", "every_save", "checkpoint", "all_checkpoints"]
@@ -80,7 +80,7 @@ class Uploads:
                 )
 
     def _upload(self, folder: Path) -> None:
-        saved = Own(folder)
+        saved = NativeReader(folder)
         if "model" in saved.manifest.entries:
             saved.check_placeholders()
         for attempt in range(self.hub.attempts - 1):
@@ -90,7 +90,7 @@ class Uploads:
                 time.sleep(self.hub.backoff * 2**attempt)
         return self._commit(saved)
 
-    def _commit(self, saved: Own) -> None:
+    def _commit(self, saved: NativeReader) -> None:
         """One commit, so that the repository never holds a mix of two checkpoints."""
         from huggingface_hub import CommitOperationAdd, HfApi
 

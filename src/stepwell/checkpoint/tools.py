@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stepwell.checkpoint import history
-from stepwell.checkpoint.discovery import check_exists, expected, listed, opened
-from stepwell.checkpoint.folder import RunFolder
-from stepwell.checkpoint.lock import locked
-from stepwell.checkpoint.own import Own, is_own
+from stepwell.checkpoint.format import history
+from stepwell.checkpoint.readers.base import Reader
+from stepwell.checkpoint.readers.discovery import check_exists, expected, listed, opened
+from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.retention import check_count
-from stepwell.checkpoint.saved import Saved
+from stepwell.checkpoint.stores.lock import locked
+from stepwell.checkpoint.stores.posix import RunFolder
 from stepwell.errors import CheckpointError, listing
 
 
@@ -64,7 +64,7 @@ def prune_checkpoints(
     verdicts: dict[Path, str | None] = {}
     whole, best = 0, None
     for path in reversed(paths):
-        if not (foreign or is_own(path)):
+        if not (foreign or is_native(path)):
             verdicts[path] = "not written by stepwell"
         elif problems := _problems(path, finite=False):
             verdicts[path] = f"damaged: {problems[0]}"
@@ -119,7 +119,7 @@ def _problems(path: Path, *, finite: bool) -> list[str]:
     return [f"{path} has values that are not finite, in {listing(bad)}"] if bad else []
 
 
-def _not_finite(saved: Saved) -> Iterator[str]:
+def _not_finite(saved: Reader) -> Iterator[str]:
     masters = ((f"the master of {name}", tensor) for name, tensor in saved.masters().items())
     for name, tensor in (*saved.weights().tensors.items(), *masters, *saved.moments()):
         blocks = tensor.blocks() if tensor.dtype.is_floating_point else ()
@@ -127,8 +127,8 @@ def _not_finite(saved: Saved) -> Iterator[str]:
             yield name
 
 
-def _has_model(saved: Saved) -> bool:
-    return not isinstance(saved, Own) or saved.main_module is not None
+def _has_model(saved: Reader) -> bool:
+    return not isinstance(saved, NativeReader) or saved.main_module is not None
 
 
 def _best_step(path: Path) -> int | None:

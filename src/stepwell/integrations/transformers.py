@@ -9,11 +9,11 @@ import torch
 import transformers
 from transformers.trainer_callback import ExportableState
 
-from stepwell.checkpoint import history
-from stepwell.checkpoint.checkpoints import Checkpoints
-from stepwell.checkpoint.discovery import named, newest_whole
-from stepwell.checkpoint.generators import Generators
+from stepwell.checkpoint.format import history
+from stepwell.checkpoint.handlers.generators import Generators
+from stepwell.checkpoint.manager import Checkpoints
 from stepwell.checkpoint.ranks import Ranks
+from stepwell.checkpoint.readers.discovery import named, newest_whole
 from stepwell.checkpoint.retention import Best
 from stepwell.engines import deepspeed
 from stepwell.errors import TrainingError

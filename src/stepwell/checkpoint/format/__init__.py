@@ -1,0 +1,1 @@
+"""What is in a checkpoint's files: the manifest, tensors, other values, and shards."""

@@ -1,0 +1,106 @@
+"""safetensors files, a piece at a time.
+
+The library checks them. Its writer needs every tensor contiguous and on the host at once, and gives
+no chance to hash what it writes, so the few lines of the format are written here.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from stepwell.checkpoint.format.lazy_tensor import LazyTensor, OnDisk, memory_of
+from stepwell.checkpoint.format.manifest import DamagedError, unreadable
+from stepwell.distributed.shards import is_plain, local
+from stepwell.errors import CheckpointError
+from stepwell.kernels.layout import pieces
+from stepwell.runtime.checks import check_memory
+
+Files = dict[str, bytes | dict[str, Tensor]]
+"""Contents by relative path: bytes, or the tensors of a safetensors file."""
+
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+
+_PIECE = 2**21
+
+
+def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
+    for key, tensor in tensors.items():
+        if tensor.dtype not in DTYPE_CODES:
+            problem = f"safetensors has no {tensor.dtype}; keep it in another dtype"
+        elif tensor.layout != torch.strided or not is_plain(local(tensor)):
+            problem = "it is sparse or wrapped; keep it as a plain tensor"
+        elif lack := check_memory(tensor):
+            problem = f"it {lack}"
+        else:
+            continue
+        raise CheckpointError(f"cannot save {key} of {entry!r}: {problem}")
+
+
+def serialised(tensors: Mapping[str, Tensor | LazyTensor]) -> Iterator[bytes | memoryview]:
+    """The bytes of a safetensors file. The same tensors always give the same bytes."""
+    order = sorted(tensors, key=lambda key: (-tensors[key].dtype.itemsize, key))  # for alignment
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for key in order:
+        tensor = tensors[key]
+        header[key] = {
+            "dtype": DTYPE_CODES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for key in order:
+        tensor = tensors[key]
+        for part in tensor.blocks() if isinstance(tensor, LazyTensor) else [tensor]:
+            yield from raw_blocks(part)
+
+
+def raw_blocks(tensor: Tensor) -> Iterator[memoryview]:
+    for (piece,) in pieces([tensor.detach()], _PIECE) if tensor.numel() else ():
+        yield memory_of(piece.resolve_conj().resolve_neg().contiguous().cpu())
+
+
+def read_tensors(path: Path) -> dict[str, LazyTensor]:
+    try:
+        with path.open("rb") as file, safe_open(path, framework="pt", backend="pread"):
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except OSError as cause:
+        raise DamagedError(unreadable(path, cause)) from cause
+    except SafetensorError as cause:
+        raise DamagedError(f"{path} is damaged or cut short ({cause})") from cause
+    header.pop("__metadata__", None)
+    if unknown := {entry["dtype"] for entry in header.values()} - DTYPES.keys():
+        raise CheckpointError(f"{path} holds {min(unknown)} tensors, which stepwell cannot read")
+    return {
+        key: OnDisk(
+            torch.Size(e["shape"]), DTYPES[e["dtype"]], path, 8 + length + e["data_offsets"][0]
+        )
+        for key, e in header.items()
+    }

@@ -1,0 +1,143 @@
+"""State as JSON and tensors, without pickle. What JSON lacks is an object with one `$` key."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.distributed.shards import is_dtensor
+from stepwell.errors import CheckpointError
+
+_SEQUENCES: dict[str, type] = {
+    "$tuple": tuple,
+    "$set": set,
+    "$frozenset": frozenset,
+    "$size": torch.Size,
+}
+_MAPPINGS: dict[str, type] = {"$dict": dict, "$ordered_dict": OrderedDict, "$counter": Counter}
+_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+def encode(value: object, name: str) -> tuple[Any, dict[str, Tensor]]:
+    """`value` as JSON data, and its tensors, each keyed by its path within `value`."""
+    encoder = _Encoder(name)
+    return encoder.encode(value, ()), encoder.tensors
+
+
+class _Encoder:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.tensors: dict[str, Tensor] = {}
+
+    def encode(self, value: Any, path: tuple[object, ...]) -> Any:
+        kind = type(value)  # exactly: a subclass would come back as something else
+        if value is None or kind in (bool, int, str):
+            return value
+        if kind is float:
+            return value if math.isfinite(value) else {"$float": str(value)}
+        if kind is list:
+            return [self.encode(item, (*path, index)) for index, item in enumerate(value)]
+        if kind is dict and all(type(key) is str and not key.startswith("$") for key in value):
+            return {key: self.encode(item, (*path, key)) for key, item in value.items()}
+        if kind in _MAPPINGS.values():
+            pairs = [[self.encode(k, path), self.encode(v, (*path, k))] for k, v in value.items()]
+            return {_TAGS[kind]: pairs}
+        if kind in _SEQUENCES.values():
+            return {_TAGS[kind]: self.encode(list(value), path)}
+        if kind is deque:
+            return {"$deque": [self.encode(list(value), path), value.maxlen]}
+        if kind is bytes:
+            return {"$bytes": base64.b64encode(value).decode()}
+        if kind is torch.dtype:
+            return {"$dtype": str(value)}
+        if is_traceable_wrapper_subclass(value) and not is_dtensor(value):  # as torchao has
+            names, context = value.__tensor_flatten__()
+            parts = {name: vars(value)[name] for name in names}
+            fields = [_path_of(kind), parts, context, list(value.size()), list(value.stride())]
+            return {"$wrapper": self.encode(fields, path)}
+        if isinstance(value, Tensor):
+            return {"$tensor": self._keep(value, path)}
+        if (
+            kind is np.ndarray or isinstance(value, np.generic)
+        ) and value.dtype.kind in "biufcSUMm":
+            data = self.encode(value.tobytes(), path)
+            return {"$numpy": [value.dtype.str, value.shape if kind is np.ndarray else None, data]}
+        place = self._name + "".join(f"[{part!r}]" for part in path)
+        raise CheckpointError(
+            f"cannot save {place}: it is a {kind.__qualname__}, and checkpoints hold no pickles; "
+            "have state_dict() give tensors, NumPy values, numbers, text and containers of them"
+        )
+
+    def _keep(self, tensor: Tensor, path: tuple[object, ...]) -> str:
+        key = "/".join(map(str, path))
+        while key in self.tensors or key in ("", "__metadata__"):
+            key += "~"
+        self.tensors[key] = tensor
+        return key
+
+
+def decode(data: Any, tensor: Callable[[str], LazyTensor], *, lazily: bool = False) -> Any:
+    """The inverse of `encode`. `tensor` finds one by its key. If `lazily`, it stays unread."""
+    if isinstance(data, list):
+        return [decode(item, tensor, lazily=lazily) for item in data]
+    if not isinstance(data, dict):
+        return data
+    tag = next(iter(data), "")
+    if not tag.startswith("$"):
+        return {key: decode(item, tensor, lazily=lazily) for key, item in data.items()}
+    content = decode(data[tag], tensor, lazily=lazily and tag != "$wrapper")
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](content)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(content))
+    match tag:
+        case "$tensor":
+            return tensor(content) if lazily else tensor(content).read()
+        case "$wrapper":
+            return _loaded_subclass(content[0]).__tensor_unflatten__(*content[1:])
+        case "$float":
+            return float(content)
+        case "$deque":
+            return deque(*content)
+        case "$bytes":
+            return base64.b64decode(content)
+        case "$dtype":
+            return _DTYPES[content]
+        case "$numpy":
+            dtype, shape, raw = content
+            array = np.frombuffer(raw, np.dtype(dtype))
+            return array[0] if shape is None else array.reshape(shape).copy()
+    raise CheckpointError(f"the saved state has the unknown tag {tag!r}; upgrade stepwell")
+
+
+def read_all(data: Any) -> Any:
+    """`data`, with every `LazyTensor` in it read."""
+    if type(data) in _MAPPINGS.values():
+        return type(data)({key: read_all(value) for key, value in data.items()})
+    if type(data) in (list, tuple):
+        return type(data)(map(read_all, data))
+    if type(data) is deque:
+        return deque(map(read_all, data), data.maxlen)
+    return data.read() if isinstance(data, LazyTensor) else data
+
+
+def _path_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _loaded_subclass(path: str) -> Any:
+    """Only a tensor class that the program has imported itself: a checkpoint imports nothing."""
+    kinds: list[type] = [Tensor]
+    for kind in kinds:
+        if _path_of(kind) == path:
+            return kind
+        kinds += kind.__subclasses__()
+    raise CheckpointError(f"the saved state holds a {path}; import its module before resuming")

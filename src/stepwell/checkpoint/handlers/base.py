@@ -1,0 +1,42 @@
+"""Turning each kind of object in a run's state into files, and back."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+from stepwell.checkpoint.format.tensors import Files, check_storable
+from stepwell.checkpoint.format.values import encode
+from stepwell.checkpoint.readers.native import NativeReader
+
+Restore = Callable[[], object]
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state_dict: Any, /) -> Any: ...
+
+
+class Entry(Protocol):
+    kind: ClassVar[str]
+    per_rank: ClassVar[bool]
+    """Whether each rank writes its own. If not, all give the same files, and share the writing."""
+
+    def files(self) -> Files:
+        """What to write. The tensors are the live ones, not copies."""
+
+    def prepare(self, saved: NativeReader) -> Restore:
+        """Check the saved state, changing nothing. The result puts it in place."""
+
+
+def state_files(stem: str, state: object) -> Files:
+    """`stem`.json, and `stem`.safetensors if there are tensors."""
+    name = Path(stem).name
+    data, tensors = encode(state, name)
+    check_storable(tensors, name)
+    files: Files = {f"{stem}.json": json.dumps(data, allow_nan=False).encode()}
+    if tensors:
+        files[f"{stem}.safetensors"] = tensors
+    return files

@@ -1,0 +1,133 @@
+"""Restoring a run's state from another tool's checkpoint."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from stepwell.checkpoint.format.values import read_all
+from stepwell.checkpoint.handlers.base import Restore, Stateful
+from stepwell.checkpoint.handlers.generators import Generators
+from stepwell.checkpoint.handlers.optimizer import placed
+from stepwell.checkpoint.handlers.positions import state_by_name
+from stepwell.checkpoint.readers.trainer import CONTROLLER, TrainerFolder
+from stepwell.distributed.shards import rank
+from stepwell.errors import CheckpointError, listing, warn
+from stepwell.names import names_of
+from stepwell.optim.adam import Adam
+from stepwell.runtime.named import load_named_state_dict, named_state_dict
+from stepwell.stepper.stepper import Stepper
+
+_GENERATOR_KEYS = {
+    "python": ("python", "random_state"),
+    "numpy": ("numpy", "numpy_random_seed"),
+    "torch": ("cpu", "torch_manual_seed"),
+    "cuda": ("cuda", "torch_cuda_manual_seed"),
+}
+
+
+def prepare_training_state(
+    saved: TrainerFolder, state: Mapping[str, Stateful], model: nn.Module
+) -> list[Restore]:
+    """All but the weights. It warns of whatever such a folder cannot hold."""
+    steps, lacking = [], []
+    for name, target in state.items():
+        if target is model:
+            continue
+        if (step := _prepare(saved, name, target, model)) is None:
+            lacking.append(f"the state of {name!r}")
+        else:
+            steps.append(step)
+    if generators := read_all(saved.generators(rank())):
+        steps.append(partial(_restore_generators, generators))
+    else:
+        lacking.append("this rank's generators")
+    if saved.controller() and not any("controller" in name for name in state):
+        warn(f"{CONTROLLER} is not restored; add an entry called 'controller' to the state")
+    if any(param.element_size() == 2 and param.requires_grad for param in model.parameters()):
+        lacking.append("master weights")
+    if any(isinstance(target, Stepper) for target in state.values()):
+        lacking.append("a recipe (this run's applies)")
+    if lacking:
+        warn(f"{saved.folder} is {saved.kind}'s, and does not hold {listing(lacking, most=16)}")
+    return steps
+
+
+def _prepare(saved: TrainerFolder, name: str, target: Stateful, model: nn.Module) -> Restore | None:
+    if isinstance(target, Stepper):
+        return _for_stepper(saved, target, model)
+    if isinstance(target, torch.optim.Optimizer):
+        names = names_of(model)
+        named = _with_moments(saved, target, named_state_dict(target, names), model)
+        if len(groups := saved.optimizer["param_groups"]) == len(named["param_groups"]):
+            for own, theirs in zip(named["param_groups"], groups, strict=True):
+                own |= {key: read_all(theirs[key]) for key in theirs.keys() & {"lr", "initial_lr"}}
+        return lambda: load_named_state_dict(
+            target, names, placed(named, target, names), assign=True
+        )
+    state = None
+    if isinstance(target, LRScheduler):
+        state = read_all(saved.part("scheduler.pt", "scheduler.bin"))
+    elif isinstance(target, torch.amp.GradScaler):
+        state = read_all(saved.part("scaler.pt"))
+    elif "controller" in name and (state := saved.controller()) and "tau" in state:
+        tau = state["tau"]
+        state = {
+            "tau_log": math.log(tau) if tau > 0 else -math.inf,
+            "tau_entropy_ema": tau,
+            **state,
+        }
+    return partial(target.load_state_dict, state) if state else None
+
+
+def _for_stepper(saved: TrainerFolder, stepper: Stepper, model: nn.Module) -> Restore:
+    state, progress = stepper.state_dict(), saved.progress
+    if state["optimizer"] is None:
+        raise CheckpointError("DeepSpeed cannot take its moments; use weights_only=True")
+    named = _with_moments(saved, stepper.optimizer, state["optimizer"], model)
+    state |= {
+        **dict.fromkeys(["step_count", "schedule_step"], saved.step or 0),
+        "tokens_seen": int(progress.get("num_input_tokens_seen") or 0),
+        "epoch": float(progress.get("epoch") or 0).as_integer_ratio(),
+    }
+    if scaler := read_all(saved.part("scaler.pt")):
+        state["loss_scale"] = {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]}
+    names = names_of(model)
+    return lambda: stepper.load_state_dict(
+        state | {"optimizer": placed(named, stepper.optimizer, names)}, assign=True
+    )
+
+
+def _with_moments(
+    saved: TrainerFolder, optimizer: torch.optim.Optimizer, own: dict[str, Any], model: nn.Module
+) -> dict[str, Any]:
+    """`own`, the optimizer's named state dict, with the saved state in it."""
+    theirs = saved.optimizer
+    are_adams = all({"exp_avg", "exp_avg_sq"} <= each.keys() for each in theirs["state"].values())
+    if not are_adams or not isinstance(optimizer, Adam | torch.optim.Adam):
+        raise CheckpointError(
+            f"only AdamW's moments can be taken from {saved.kind}, and only into AdamW or Adam; "
+            "start a new run from these weights with weights_only=True"
+        )
+    groups = [group["params"] for group in optimizer.param_groups]
+    state = state_by_name(theirs, model, groups, by_trainer=saved.kind == "trainer")
+    trained = {name for group in own["param_groups"] for name in group["params"]}
+    if unknown := sorted(state.keys() - trained):
+        raise CheckpointError(
+            f"its optimizer trained {listing(unknown)} as well; train the same parameters, or use "
+            "weights_only=True"
+        )
+    return {**own, "state": state}
+
+
+def _restore_generators(saved: Mapping[str, Any]) -> None:
+    state = {
+        name: saved[key] for name, keys in _GENERATOR_KEYS.items() for key in keys if key in saved
+    }
+    if isinstance(state.get("cuda"), torch.Tensor):  # of the one device in use
+        state["cuda"] = [state["cuda"]] * torch.cuda.device_count()
+    Generators().load_state_dict(state)

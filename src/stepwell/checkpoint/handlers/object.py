@@ -1,0 +1,45 @@
+"""Any object with a state dict. Each rank saves its own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.handlers.base import Restore, Stateful, state_files
+from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.distributed.shards import is_dtensor, rank
+from stepwell.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class ObjectEntry:
+    """Anything with a state dict. On more ranks than saved it, they take the saved ones in turn."""
+
+    kind: ClassVar[str] = "object"
+    per_rank: ClassVar[bool] = True
+    stem: str
+    target: Stateful
+
+    def files(self) -> Files:
+        files = state_files(self._stem(rank()), self.target.state_dict())
+        tensors = (t for each in files.values() if isinstance(each, dict) for t in each.values())
+        if any(map(is_dtensor, tensors)):
+            raise CheckpointError(
+                f"cannot save {Path(self.stem).name!r}, which holds DTensors: only a module or an "
+                "optimizer can be sharded; keep them as a module's buffers"
+            )
+        return files
+
+    def prepare(self, saved: NativeReader) -> Restore:
+        state = saved.state(self._stem(rank() % saved.manifest.ranks))
+
+        def restore() -> None:
+            self.target.load_state_dict(state)
+            # A loader that applies its state lazily draws a seed from torch's generator when it
+            # does. Asking for its state makes that happen now, before the generators are restored.
+            self.target.state_dict()
+
+        return restore
+
+    def _stem(self, rank: int) -> str:
+        return f"ranks/{rank}/{self.stem}" if rank else self.stem

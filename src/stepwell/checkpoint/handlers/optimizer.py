@@ -1,0 +1,68 @@
+"""An optimizer's state, keyed by the names of its parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.format.values import read_all
+from stepwell.checkpoint.handlers.base import Restore, state_files
+from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.distributed.shards import is_dtensor, is_plain, local, shard_of
+from stepwell.precision.fields import field_shard
+from stepwell.runtime.named import (
+    Names,
+    check_same_groups,
+    check_same_parameters,
+    load_named_state_dict,
+    named_state_dict,
+)
+
+
+@dataclass(frozen=True)
+class OptimizerEntry:
+    kind: ClassVar[str] = "optimizer"
+    per_rank: ClassVar[bool] = False
+    stem: str
+    target: torch.optim.Optimizer
+    names: Names
+
+    def files(self) -> Files:
+        return state_files(self.stem, named_state_dict(self.target, self.names))
+
+    def prepare(self, saved: NativeReader) -> Restore:
+        target, names, state = self.target, self.names, saved.state(self.stem, lazily=True)
+        check_same_parameters(target, names, state)
+        check_same_groups(target, names, state)
+        return lambda: load_named_state_dict(
+            target, names, placed(state, target, names), assign=True
+        )
+
+
+def placed(saved: Mapping[str, Any], optimizer: torch.optim.Optimizer, names: Names) -> Any:
+    """A named state dict with its tensors read: into the optimizer's own, where those fit.
+
+    For a sharded parameter, only this rank's block is.
+    """
+    params, states = {name: param for param, name in names.items()}, {}
+    for name, state in saved["state"].items():
+        if (param := params.get(name)) is not None and isinstance(state, dict):
+            live = optimizer.state.get(param, {})
+            state = {key: _read(value, live.get(key), param) for key, value in state.items()}
+        states[name] = read_all(state)
+    return read_all({**saved, "state": {}}) | {"state": states}
+
+
+def _read(value: Any, live: object, param: Tensor) -> Any:
+    if not isinstance(value, LazyTensor) or (not value.shape and not is_dtensor(live)):
+        return value
+    is_alike = isinstance(live, Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype)
+    if isinstance(live, Tensor) and is_alike and is_plain(local(live)):
+        return value.read_into(live)
+    if (shard := shard_of(param)) and (cut := field_shard(shard, value.shape)):
+        return value.read_block(cut, local(param).device)
+    return value if param.is_cpu else value.read().to(param.device)

@@ -1,0 +1,198 @@
+"""A run's whole state: its entries, the files that they make, and restoring them together."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.handlers.base import Entry, Restore, Stateful
+from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
+from stepwell.checkpoint.handlers.foreign import prepare_training_state
+from stepwell.checkpoint.handlers.generators import Generators
+from stepwell.checkpoint.handlers.module import ModuleEntry
+from stepwell.checkpoint.handlers.object import ObjectEntry
+from stepwell.checkpoint.handlers.optimizer import OptimizerEntry
+from stepwell.checkpoint.handlers.stepper import StepperEntry
+from stepwell.checkpoint.load_weights import adapted, prepare_weights
+from stepwell.checkpoint.ranks import Ranks
+from stepwell.checkpoint.readers.base import Reader
+from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.readers.trainer import TrainerFolder
+from stepwell.distributed.shards import rank, world_size
+from stepwell.errors import CheckpointError, OptimizerError, listing, warn
+from stepwell.names import is_deepspeed, named_parameters, unwrap
+from stepwell.stepper.stepper import Stepper
+
+_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_GENERATORS = ObjectEntry("generators", Generators())
+ENGINE = ".deepspeed"
+
+Steps = list[tuple[str, Restore]]
+
+
+def entries_of(state: Mapping[str, Stateful], trainable_only: bool | None) -> dict[str, Entry]:
+    """An entry for each object. Modules come first, so the rest meets the right weights."""
+    for name, target in state.items():
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise CheckpointError(
+                f"the state's name {name!r} cannot name a file; use letters, digits, _, . and -"
+            )
+        if not isinstance(target, Stateful):
+            raise CheckpointError(
+                f"state[{name!r}] is a {type(target).__name__}; give it state_dict() and "
+                "load_state_dict(), or for a DataLoader use torchdata's StatefulDataLoader"
+            )
+    modules = {name: target for name, target in state.items() if isinstance(target, nn.Module)}
+    called = [*modules.values(), *(t.model for t in state.values() if isinstance(t, Stepper))]
+    engines = list(dict.fromkeys(filter(is_deepspeed, called)))
+    if len(engines) > 1:
+        raise CheckpointError("the state has several DeepSpeed engines; give each its own folder")
+    entries: dict[str, Entry] = {
+        name: ModuleEntry(name, module, trainable_only, unwrap(module) in map(unwrap, engines))
+        for name, module in modules.items()
+    }
+    if engines:
+        entries[ENGINE] = ZeroEntry(engines[0])
+    for name, target in state.items():
+        if isinstance(target, Stepper):
+            entries[name] = StepperEntry(f"state/{name}", target)
+        elif isinstance(target, torch.optim.Optimizer):
+            entries[name] = OptimizerEntry(
+                f"state/{name}", _bare(target), _parameter_names(modules)
+            )
+        elif name not in modules:
+            entries[name] = ObjectEntry(f"state/{name}", target)
+    return entries
+
+
+def files_of(entries: Mapping[str, Entry]) -> tuple[Files, Files]:
+    """Those that the ranks share, and this one's own.
+
+    The generators come last, since asking an object for its state may draw from them.
+    """
+    files: dict[bool, Files] = {False: {}, True: {}}
+    for entry in (*entries.values(), _GENERATORS):
+        files[entry.per_rank] |= entry.files()
+    return files[False], files[True]
+
+
+def restore(
+    saved: Reader, state: Mapping[str, Stateful], ranks: Ranks, *, weights_only: bool
+) -> None:
+    """Load a verified checkpoint. What can be checked is, on all ranks, before anything changes."""
+    steps: Steps = []
+
+    def prepare() -> None:
+        if isinstance(saved, NativeReader):
+            steps.extend(_from_own(saved, entries_of(state, None), weights_only=weights_only))
+        else:
+            steps.extend(_from_foreign(saved, state, weights_only=weights_only))
+
+    def apply() -> None:
+        for name, step in steps:
+            with _context(saved.folder, name):
+                step()
+
+    ranks.each(prepare)
+    ranks.each(apply)
+
+
+def _from_own(saved: NativeReader, entries: Mapping[str, Entry], *, weights_only: bool) -> Steps:
+    folder, manifest, steps = saved.folder, saved.manifest, []
+    if weights_only:
+        entries = {name: each for name, each in entries.items() if isinstance(each, ModuleEntry)}
+        if not entries:
+            raise CheckpointError("the state has no module to take the weights; add the model")
+    elif unused := sorted(manifest.entries.keys() - {*entries, ENGINE}):
+        warn(f"{folder} also holds {listing(map(repr, unused))}, which is not restored")
+    if missing := [name for name in entries if name not in manifest.entries]:
+        way_out = "use the same names" + ("" if weights_only else ", or weights_only=True")
+        raise CheckpointError(
+            f"{folder} has no state for {listing(map(repr, missing))}, only for "
+            f"{listing(map(repr, manifest.entries), most=16)}; {way_out}"
+        )
+    for name, entry in entries.items():
+        with _context(folder, name):
+            if entry.kind != (kind := manifest.entries[name]):
+                raise CheckpointError(f"its kind was {kind}, and is now {entry.kind}")
+            if isinstance(entry, ModuleEntry):
+                steps.append((name, entry.prepare(saved, weights_only=weights_only)))
+            else:
+                steps.append((name, entry.prepare(saved)))
+    if weights_only:
+        return steps
+    if manifest.ranks == world_size() > 2 and any(map(_regroups_buckets, entries.values())):
+        warn(
+            "DDP regroups its buckets after each start, so the next update differs from the "
+            "unbroken run's by rounding; to prevent that, give it find_unused_parameters=True"
+        )
+    if manifest.ranks != world_size():
+        own = listing(
+            [*(repr(n) for n, each in entries.items() if each.per_rank), "the generators"], 9
+        )
+        warn(
+            f"{folder} was saved by {manifest.ranks} ranks, and this run has {world_size()}. "
+            f"Weights and moments are re-split, but each rank had its own state of {own}, so "
+            "the data's order and dropout are no longer exact"
+        )
+    # Ranks that are new keep their generators, rather than repeat another's dropout.
+    return (
+        [*steps, ("generators", _GENERATORS.prepare(saved))] if rank() < manifest.ranks else steps
+    )
+
+
+def _regroups_buckets(entry: Entry) -> bool:
+    model = entry.target.model if isinstance(entry, StepperEntry) else nn.Module()
+    wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
+    return any(each.static_graph or not each.find_unused_parameters for each in wrappers)
+
+
+def _from_foreign(saved: Reader, state: Mapping[str, Stateful], *, weights_only: bool) -> Steps:
+    modules = {name: target for name, target in state.items() if isinstance(target, nn.Module)}
+    if "model" not in modules and len(modules) != 1:
+        raise CheckpointError(f"{saved.folder} has one model's weights; call that entry 'model'")
+    name = "model" if "model" in modules else next(iter(modules))
+    with _context(saved.folder, name):
+        weights = saved.weights()
+        weights = replace(weights, tensors={**weights.tensors, **saved.masters()})
+        steps = [
+            (name, prepare_weights(modules[name], adapted(weights, modules[name]), exact=False))
+        ]
+    if weights_only or not isinstance(saved, TrainerFolder):
+        return list(steps)
+    with _context(saved.folder, "the training state"):
+        rest = prepare_training_state(saved, {k: _bare(v) for k, v in state.items()}, modules[name])
+    return [*steps, *(("the training state", step) for step in rest)]
+
+
+@contextmanager
+def _context(folder: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, OptimizerError, OSError) as cause:
+        raise CheckpointError(f"cannot resume {name!r} from {folder}: {cause}") from cause
+
+
+def _bare(target: Any) -> Any:
+    """The optimizer within Accelerate's wrapper."""
+    accelerate = sys.modules.get("accelerate.optimizer")
+    while accelerate and isinstance(target, accelerate.AcceleratedOptimizer):
+        target = target.optimizer
+    return target
+
+
+def _parameter_names(modules: Mapping[str, nn.Module]) -> dict[Tensor, str]:
+    """Parameters of other modules than "model" carry their entry's name."""
+    names: dict[Tensor, str] = {}
+    for entry in sorted(modules, key=lambda entry: (entry != "model", entry)):
+        for name, param in named_parameters(modules[entry]):
+            names.setdefault(param, name if entry == "model" else f"{entry}:{name}")
+    return names

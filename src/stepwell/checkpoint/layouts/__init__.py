@@ -1,0 +1,1 @@
+"""The files that each model library expects to find in a folder."""

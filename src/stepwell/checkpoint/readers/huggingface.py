@@ -1,0 +1,80 @@
+"""Weights as transformers, diffusers, PEFT and Accelerate write them: whole, or with an index."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from stepwell.checkpoint.format.history import read_json
+from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.format.manifest import DamagedError, inside
+from stepwell.checkpoint.format.pickles import check_archive, load_archive
+from stepwell.checkpoint.format.tensors import read_tensors
+from stepwell.checkpoint.readers.base import Check, Reader, Weights, check_placeholders
+from stepwell.errors import CheckpointError, listing
+
+_NAMES = (
+    *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
+    *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+    "pytorch_model_fsdp.bin",
+)
+
+
+class HuggingFace(Reader):
+    kind = "huggingface"
+
+    def __init__(self, main: Path) -> None:
+        """`main` is the one file of weights, or the index of several."""
+        super().__init__(main.parent)
+        self._main = main
+
+    @classmethod
+    def found_in(cls, folder: Path) -> Self | None:
+        for name in _NAMES:
+            whole, index = folder / name, folder / f"{name}.index.json"
+            if whole.is_file() or index.is_file():
+                return cls(whole if whole.is_file() else index)
+            if any(folder.glob(f"{whole.stem}-*-of-*{whole.suffix}")):
+                return cls(index)  # which is missing
+        return None
+
+    def weights(self) -> Weights:
+        tensors: dict[str, LazyTensor] = {}
+        for path, names in self._shards().items():
+            tensors |= self._tensors(path, names)
+        return Weights(tensors)
+
+    def checks(self) -> Sequence[Check]:
+        return [partial(self._check, path, names) for path, names in self._shards().items()]
+
+    def files(self) -> list[Path]:
+        return sorted(path for path in self.folder.iterdir() if path.is_file())
+
+    def _shards(self) -> dict[Path, list[str]]:
+        if self._main.suffix != ".json":
+            return {self._main: []}
+        if not isinstance(places := read_json(self._main).get("weight_map"), dict):
+            problem = "has no weight_map" if self._main.exists() else "is missing"
+            raise DamagedError(f"{self._main} {problem}")
+        shards: dict[Path, list[str]] = {}
+        for name, file in places.items():
+            shards.setdefault(inside(self.folder, file, self._main), []).append(name)
+        return shards
+
+    def _check(self, path: Path, names: list[str]) -> None:
+        if path.suffix != ".safetensors":
+            check_archive(path)
+        check_placeholders(self._tensors(path, names), path)
+
+    def _tensors(self, path: Path, names: list[str]) -> dict[str, LazyTensor]:
+        data = read_tensors(path) if path.suffix == ".safetensors" else load_archive(path)
+        for key in ("state_dict", "model", "module"):  # Lightning's, and common ones by hand
+            if isinstance(data, dict) and isinstance(data.get(key), dict):
+                data = data[key]
+        items = data.items() if isinstance(data, dict) else ()
+        tensors = {name: value for name, value in items if isinstance(value, LazyTensor)}
+        if not tensors:
+            raise CheckpointError(f"{path} holds no weights; name a model's state dict")
+        if missing := [name for name in names if name not in tensors]:
+            raise DamagedError(f"{path} lacks {listing(missing)}, which {self._main.name} lists")
+        return tensors

@@ -1,0 +1,125 @@
+"""Reading a checkpoint that stepwell wrote."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stepwell.checkpoint.format.lazy_tensor import Derived, LazyTensor
+from stepwell.checkpoint.format.manifest import NAME, Manifest, check_file
+from stepwell.checkpoint.format.shards import read_shared
+from stepwell.checkpoint.format.values import decode
+from stepwell.checkpoint.layouts.transformers import ADAPTER_WEIGHTS, WEIGHTS
+from stepwell.checkpoint.readers.base import Check, Reader, Weights
+from stepwell.checkpoint.readers.deepspeed import DeepSpeed
+from stepwell.errors import CheckpointError
+from stepwell.precision.masters import unless_stale, weight_format
+
+
+def is_native(folder: Path) -> bool:
+    """Even if it is damaged."""
+    marks = (folder / "generators.json", folder / "generators.safetensors")
+    return any(mark.exists() for mark in marks) or Manifest.read_if_whole(folder) is not None
+
+
+def weight_files(entry: str) -> list[str]:
+    """The files that may hold a module's tensors."""
+    return [
+        *([WEIGHTS, ADAPTER_WEIGHTS] if entry == "model" else []),
+        f"weights/{entry}.safetensors",
+    ]
+
+
+class NativeReader(Reader):
+    kind = "stepwell"
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.read(self.folder)
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    def checks(self) -> Sequence[Check]:
+        return [partial(check_file, self.folder / n, r) for n, r in self.manifest.files.items()]
+
+    def files(self) -> list[Path]:
+        return [self.folder / name for name in (*self.manifest.files, NAME)]
+
+    def holds(self) -> list[str]:
+        return [*self.manifest.entries, "generators"]
+
+    def why_weights_only(self) -> None:
+        return None
+
+    def tensors(self, name: str) -> dict[str, LazyTensor]:
+        return read_shared(self.folder, name, self.manifest.files)
+
+    def state(self, stem: str, *, lazily: bool = False) -> Any:
+        """An entry's state dict. If `lazily`, its plain tensors are `LazyTensor`."""
+        tensors = self.tensors(f"{stem}.safetensors")
+        data = json.loads((self.folder / f"{stem}.json").read_bytes())
+        return decode(data, tensors.__getitem__, lazily=lazily)
+
+    def weights(self, entry: str | None = None) -> Weights:
+        if (entry := entry or self.main_module) is None:
+            raise CheckpointError(f"{self.folder} has no entry 'model'; save one under that name")
+        notes, tensors = self.state(f"state/{entry}"), dict[str, LazyTensor]()
+        if (keys := notes.get("in_engine")) is not None:  # under ZeRO-3
+            theirs = self._engine.weights().tensors
+            tensors = {key: theirs[name] for key, name in keys.items()}
+        else:
+            for name in weight_files(entry):
+                tensors |= self.tensors(name)
+        return Weights(tensors, notes["aliases"], notes["extra"], notes.get("frozen", {}))
+
+    def masters(self) -> Mapping[str, LazyTensor]:
+        weights, entry = self.weights(), self.main_module
+        if "zero" in self.manifest.entries.values():
+            return {weights.aliases.get(n, n): t for n, t in self._engine.masters().items()}
+        masters = {}
+        for name, state in self._optimizer_states():
+            name = name.removeprefix(f"{entry}:")
+            key = weights.aliases.get(name, name)
+            hidden = [state[n] for n in ("remainder", "master", "master_copy") if n in state]
+            if key in weights.tensors and hidden and hidden[0].shape == weights.tensors[key].shape:
+                masters[key] = _master(weights.tensors[key], hidden[0])
+        return masters
+
+    def moments(self) -> Iterator[tuple[str, LazyTensor]]:
+        for name, state in self._optimizer_states():
+            yield from (
+                (f"{key} of {name}", v) for key, v in state.items() if isinstance(v, LazyTensor)
+            )
+
+    @cached_property
+    def _engine(self) -> DeepSpeed:
+        return DeepSpeed(self.folder / f"global_step{self.step}")
+
+    def _optimizer_states(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        for entry, kind in self.manifest.entries.items():
+            if kind in ("stepper", "optimizer"):
+                state = self.state(f"state/{entry}", lazily=True)
+                state = (state["optimizer"] or {"state": {}}) if kind == "stepper" else state
+                yield from ((str(k), v) for k, v in state["state"].items() if isinstance(v, dict))
+
+    @property
+    def main_module(self) -> str | None:
+        """The entry called "model", or else the only module."""
+        modules = [name for name, kind in self.manifest.entries.items() if kind == "module"]
+        return "model" if "model" in modules else modules[0] if len(modules) == 1 else None
+
+
+def _master(weight: LazyTensor, hidden: LazyTensor) -> LazyTensor:
+    """As the optimizer would load it: a stale master yields to its weight."""
+
+    def load(weights: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
+        if rest.is_floating_point():
+            return unless_stale(rest, weights)
+        return weight_format(weights.dtype, 16 + 8 * rest.element_size()).load([weights, rest])
+
+    return Derived(weight.shape, torch.float32, [weight, hidden], load)

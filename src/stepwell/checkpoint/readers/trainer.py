@@ -1,0 +1,142 @@
+"""The folders of transformers' Trainer and of Accelerate's `save_state`."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
+
+from stepwell.checkpoint.format import history
+from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.format.pickles import check_archive, load_archive
+from stepwell.checkpoint.readers.base import Check, Reader, Weights
+from stepwell.checkpoint.readers.deepspeed import DeepSpeed
+from stepwell.checkpoint.readers.distributed import Distributed
+from stepwell.checkpoint.readers.huggingface import HuggingFace
+
+CONTROLLER = "controller_state.json"
+
+_ARCHIVES = (
+    "optimizer*.pt",
+    "optimizer*.bin",
+    "scheduler*",
+    "scaler.pt",
+    "rng_state*",
+    "random_states*",
+)
+
+
+class TrainerFolder(Reader):
+    def __init__(self, folder: Path, source: Reader) -> None:
+        """`source` has the weights."""
+        super().__init__(folder)
+        self.kind = "accelerate" if any(folder.glob("random_states_*")) else "trainer"
+        self._source = source
+
+    @classmethod
+    def around(cls, folder: Path, source: Reader) -> Self | None:
+        marks = history.NAME, *_ARCHIVES
+        return cls(folder, source) if any(any(folder.glob(mark)) for mark in marks) else None
+
+    @cached_property
+    def progress(self) -> dict[str, Any]:
+        return history.read_json(self.folder / history.NAME)
+
+    @property
+    def step(self) -> int | None:
+        """Accelerate keeps no count of updates but the optimizer's own."""
+        if isinstance(step := self.progress.get("global_step"), int):
+            return step
+        if self.kind == "trainer" and (
+            named := re.fullmatch(r"checkpoint-(\d+)", self.folder.name)
+        ):
+            return int(named[1])
+        counts = [state["step"] for state in self._states().values() if "step" in state]
+        read = (int(count.read() if isinstance(count, LazyTensor) else count) for count in counts)
+        return max(read, default=self._source.step)
+
+    def weights(self) -> Weights:
+        return self._source.weights()
+
+    def masters(self) -> Mapping[str, LazyTensor]:
+        return self._source.masters()
+
+    def moments(self) -> Iterator[tuple[str, LazyTensor]]:
+        for name, state in self._states().items():
+            yield from (
+                (f"{key} of {name}", v) for key, v in state.items() if isinstance(v, LazyTensor)
+            )
+
+    def checks(self) -> Sequence[Check]:
+        paths = sorted({path for mark in _ARCHIVES for path in self.folder.glob(mark)})
+        checks: list[Check] = [
+            *self._source.checks(),
+            *(partial(check_archive, path) for path in paths),
+        ]
+        if sharded := Distributed.found_in(self.folder / "optimizer_0"):
+            checks += sharded.checks()[:-1]
+        return [*checks, partial(history.read_json, self.folder / history.NAME)]
+
+    def check_placeholders(self) -> None:
+        """A file beside ZeRO's shards is what `from_pretrained` would open."""
+        (HuggingFace.found_in(self.folder) or self._source).check_placeholders()
+
+    def holds(self) -> list[str]:
+        if self.why_weights_only():
+            return ["weights"]
+        optional = {
+            "schedule": self._first("scheduler.pt", "scheduler.bin"),
+            "generators": self._generators_file(0),
+            "loss scale": self._first("scaler.pt"),
+            "controller": self._controller_file(),
+        }
+        return ["weights", "step", "moments", *(name for name, path in optional.items() if path)]
+
+    def why_weights_only(self) -> str | None:
+        if isinstance(self._source, DeepSpeed):
+            return self._source.why_weights_only()
+        if not self._first("optimizer.pt", "optimizer.bin", "optimizer_0"):
+            return f"{self.folder} has no optimizer state"
+        if self.kind == "trainer" and not self.progress and not self._generators_file(0):
+            return (
+                f"{self.folder} lacks {history.NAME} and the generators, so its save was cut short"
+            )
+        return None
+
+    @cached_property
+    def optimizer(self) -> Mapping[str, Any]:
+        """Its state dict, by position or by name."""
+        if path := self._first("optimizer.pt", "optimizer.bin"):
+            state: Mapping[str, Any] = load_archive(path)
+        elif sharded := Distributed.found_in(self.folder / "optimizer_0"):
+            state = sharded.state()["optimizer"]
+            state = {**state, "param_groups": list(state["param_groups"].values())}
+        else:
+            state = {"state": {}, "param_groups": []}
+        return state
+
+    def part(self, *names: str) -> Any:
+        """The content of the first of these archives that is there."""
+        return (path := self._first(*names)) and load_archive(path)
+
+    def generators(self, rank: int) -> Any:
+        return (path := self._generators_file(rank)) and load_archive(path)
+
+    def controller(self) -> dict[str, Any]:
+        """maxent-grpo's, which may be in the run's folder instead."""
+        return history.read_json(path) if (path := self._controller_file()) else {}
+
+    def _states(self) -> Mapping[Any, Mapping[str, Any]]:
+        states: Mapping[Any, Mapping[str, Any]] = self.optimizer.get("state", {})
+        return states
+
+    def _generators_file(self, rank: int) -> Path | None:
+        names = [f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"]
+        return self._first(*names, *([] if rank else ["rng_state.pth"]))
+
+    def _controller_file(self) -> Path | None:
+        paths = self.folder / CONTROLLER, self.folder.parent / CONTROLLER
+        return next((path for path in paths if path.is_file()), None)
+
+    def _first(self, *names: str) -> Path | None:
+        return next((self.folder / name for name in names if (self.folder / name).exists()), None)

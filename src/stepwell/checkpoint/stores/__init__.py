@@ -1,0 +1,1 @@
+"""Where a checkpoint's bytes go, and how a commit happens there."""
