@@ -85,3 +85,20 @@ def run_scenarios(scenarios):
     Path(f"outcomes{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.barrier()
     os._exit(0)  # gloo's threads now and then abort an orderly exit
+
+
+def scenario(*cases, ranks=2):
+    """Marks a function for `on_arrangements.py`, to run once with each case as its arguments."""
+
+    def mark(function):
+        function.cases = [each if isinstance(each, tuple) else (each,) for each in cases] or [()]
+        function.ranks = ranks
+        return function
+
+    return mark
+
+
+def on_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from stepwell.distributed.topology import Topology
 from stepwell.engines.updates import update_for
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.gradients import Controls, Reading
@@ -27,7 +28,8 @@ class Engine:
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe) -> None:
         self.model, self.optimizer = model, optimizer
-        self._update = update_for(optimizer, recipe.clip)
+        self.topology = Topology.of(model)
+        self._update = update_for(optimizer, recipe.clip, self.topology)
 
     @contextmanager
     def micro_batch(self, *, last: bool) -> Iterator[None]:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell.distributed.shards import gathered, world_size
+from stepwell.distributed.shards import world_size
+from stepwell.distributed.topology import Topology
 from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
@@ -25,6 +26,7 @@ class DeepSpeed(Engine):
 
     def __init__(self, engine: Any, recipe: Recipe) -> None:
         self.model, self.optimizer, self.ranks = engine, engine.basic_optimizer, world_size()
+        self.topology = Topology()
         self.stage = int(engine.zero_optimization_stage())
         check_recipe(recipe, self.stage)
         check_optimizer(self.optimizer)
@@ -64,7 +66,7 @@ class DeepSpeed(Engine):
         norm = math.inf if self.model.optimizer.overflow else self.model.get_global_grad_norm()
         rider = controls.rider
         if rider is not None and self.ranks > 1:
-            rider = gathered(rider.float().reshape(1)).mean()
+            rider = self.topology.gather(rider.float().reshape(1)).mean()
         return Reading.from_engine(float(norm), scale, rider)
 
     def zero_grad(self) -> None:

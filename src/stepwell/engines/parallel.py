@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from stepwell.distributed.shards import world_size
 from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
@@ -20,7 +19,7 @@ class DDP(Engine):
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe) -> None:
         super().__init__(model, optimizer, recipe)
         self._wrapper = next(m for m in model.modules() if isinstance(m, DistributedDataParallel))
-        self.ranks = world_size()
+        self.ranks = self.topology.size
         self.copies = self.ranks // torch.distributed.get_world_size(self._wrapper.process_group)
 
     @contextmanager
@@ -38,7 +37,7 @@ class FSDP2(Engine):
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe) -> None:
         super().__init__(model, optimizer, recipe)
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        self.ranks = world_size()
+        self.ranks = self.topology.size
         self.copies = self.ranks // max(map(_data_ranks, self._units), default=1)
         live = set(model.parameters())
         if any(p not in live for group in optimizer.param_groups for p in group["params"]):

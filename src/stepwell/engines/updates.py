@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from stepwell.distributed.topology import Topology
 from stepwell.errors import TrainingError, warn
 from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.schema import ClipConfig
@@ -16,10 +17,11 @@ class Update(Protocol):
     def __call__(self, controls: Controls) -> Reading: ...
 
 
-def update_for(optimizer: torch.optim.Optimizer, clip: ClipConfig) -> Update:
+def update_for(optimizer: torch.optim.Optimizer, clip: ClipConfig, topology: Topology) -> Update:
     if isinstance(optimizer, Optimizer):
+        optimizer.topology = topology
         return _Folded(optimizer, clip)
-    return _InTurn(optimizer, clip)
+    return _InTurn(optimizer, clip, topology)
 
 
 class _Folded:
@@ -44,8 +46,10 @@ class _Folded:
 class _InTurn:
     """This waits for the device, since only the host can leave out a foreign `step`."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, clip: ClipConfig) -> None:
-        self._optimizer, self._clip = optimizer, clip
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, clip: ClipConfig, topology: Topology
+    ) -> None:
+        self._optimizer, self._clip, self._topology = optimizer, clip, topology
         is_torchs = type(optimizer).__module__.startswith("torch.optim.")
         if is_torchs and any(param.element_size() == 2 for param in parameters_of(optimizer)):
             warn(
@@ -55,7 +59,7 @@ class _InTurn:
 
     def __call__(self, controls: Controls) -> Reading:
         with torch.no_grad():
-            reading = read_gradients(parameters_of(self._optimizer), controls)
+            reading = read_gradients(parameters_of(self._optimizer), controls, self._topology)
             if reading.skip:
                 return reading
             copies = self._optimizer if isinstance(self._optimizer, MasterCopies) else None

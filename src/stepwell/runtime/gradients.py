@@ -9,7 +9,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from stepwell.distributed.shards import gathered, local, settled_gradient, shard_of, world_size
+from stepwell.distributed.shards import local, settled_gradient, world_size
+from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError, TrainingError
 from stepwell.kernels.backends import backend_for
 from stepwell.kernels.layout import is_walkable
@@ -94,18 +95,19 @@ class Reading:
         params: Sequence[Tensor],
         tables: list[Tensor],
         controls: Controls = NO_CONTROLS,
-        replicas: Tensor | None = None,
+        topology: Topology | None = None,
+        replicas: Tensor | int = 1,
     ) -> Self:
         """The result is on the device of the first table.
 
-        With `replicas`, the ranks that have each row's gradient, it is that of the whole run.
+        With `topology`, it is that of the whole run. `replicas` ranks have each row's gradient.
         """
         table, *others = tables or [torch.zeros(1, 2)]
         if others:
             table = torch.cat([table, *(other.to(table) for other in others)])
         rider = controls.rider
-        if replicas is not None or controls.across_ranks:
-            table, rider = _over_ranks(table, world_size() if replicas is None else replicas, rider)
+        if topology is not None and (topology.is_split or controls.across_ranks):
+            table, rider = _over_ranks(topology, table, replicas, rider)
         norm, peak = _total(table[:, 0]).sqrt(), table[:, 1].amax()
         scale, spike_limit = controls.loss_scale, controls.spike_limit
         if scale is not None:
@@ -156,7 +158,7 @@ def _total(values: Tensor) -> Tensor:
 
 
 def _over_ranks(
-    table: Tensor, replicas: Tensor | int, rider: Tensor | None
+    topology: Topology, table: Tensor, replicas: Tensor | int, rider: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """A table whose worst row stands for the whole run, and is the same on every rank.
 
@@ -165,9 +167,10 @@ def _over_ranks(
     """
     squares = table[:, 0] / replicas
     carried = table.new_zeros(()) if rider is None else rider.to(table)
-    rows = gathered(torch.stack([_total(squares), table[:, 1].amax(), squares.argmax(), carried]))
+    own = torch.stack([_total(squares), table[:, 1].amax(), squares.argmax(), carried])
+    rows = topology.gather(own.double())
     worst = rows[:, 2].gather(0, rows[:, 0].argmax(0, keepdim=True)).clamp(max=len(table) - 1)
-    row = torch.stack([_total(rows[:, 0]), rows[:, 1].amax()])
+    row = torch.stack([_total(rows[:, 0]), rows[:, 1].amax()]).to(table)
     whole = torch.zeros_like(table).index_copy_(0, worst.long(), row[None])
     return whole, None if rider is None else rows[:, 3].mean()
 
@@ -175,19 +178,24 @@ def _over_ranks(
 class Meter:
     """Measures the gradients of `params` for as long as they keep the layout of `grads`.
 
-    Those are this rank's blocks. Beside DTensors, a plain parameter counts as replicated.
+    Those are this rank's blocks, and `topology` says how many ranks hold each.
     """
 
     def __init__(
-        self, params: Sequence[Tensor], grads: Sequence[Tensor], backend: str = "auto"
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        backend: str = "auto",
+        topology: Topology | None = None,
     ) -> None:
         kinds: dict[tuple[torch.device, torch.dtype, bool], list[int]] = {}
         for index, grad in enumerate(grads):
             kinds.setdefault((grad.device, grad.dtype, is_walkable([grad])), []).append(index)
         self._params = [params[index] for indices in kinds.values() for index in indices]
-        self._replicas = None
-        if world_size() > 1 and any(shards := list(map(shard_of, self._params))):
-            counts = [world_size() if shard is None else shard.replicas for shard in shards]
+        self._topology = topology if topology is not None and topology.size > 1 else None
+        self._replicas: Tensor | int = 1
+        if self._topology is not None and grads:
+            counts = list(map(self._topology.replicas, self._params))
             self._replicas = torch.tensor(counts, dtype=torch.float32, device=grads[0].device)
         self._launches = [
             (indices, backend_for(backend, device).prepare_measure([grads[i] for i in indices]))
@@ -196,40 +204,49 @@ class Meter:
 
     def read(self, grads: Sequence[Tensor], controls: Controls) -> Reading:
         tables = [measure([grads[i] for i in indices]) for indices, measure in self._launches]
-        return Reading.of(self._params, tables, controls, self._replicas)
+        return Reading.of(self._params, tables, controls, self._topology, self._replicas)
 
 
-def read_gradients(params: Tensor | Iterable[Tensor], controls: Controls = NO_CONTROLS) -> Reading:
+def read_gradients(
+    params: Tensor | Iterable[Tensor],
+    controls: Controls = NO_CONTROLS,
+    topology: Topology | None = None,
+) -> Reading:
     """Check and measure the gradients of those `params` that have one."""
+    params = list(dict.fromkeys([params] if isinstance(params, Tensor) else params))
+    if world_size() > 1:
+        topology = (topology or Topology()).including(params)
     owners, grads = [], []
-    for index, param in enumerate(
-        dict.fromkeys([params] if isinstance(params, Tensor) else params)
-    ):
+    for index, param in enumerate(params):
         if (grad := settled_gradient(param)) is not None:
             if problem := check_gradient(grad):
                 raise OptimizerError(f"parameter {index} (shape {list(param.shape)}) {problem}")
             owners.append(param)
             grads.append(local(grad))
-    return Meter(owners, grads).read(grads, controls)
+    return Meter(owners, grads, topology=topology).read(grads, controls)
 
 
 @torch.no_grad()
-def gradient_norm(params: Tensor | Iterable[Tensor]) -> Tensor:
+def gradient_norm(params: Tensor | Iterable[Tensor], *, topology: Topology | None = None) -> Tensor:
     """The L2 norm of all the gradients as one vector, summed in double precision."""
-    reading = read_gradients(params)
+    reading = read_gradients(params, topology=topology)
     return reading.norm.to(reading.dtype)
 
 
 @torch.no_grad()
-def max_gradient(params: Tensor | Iterable[Tensor]) -> Tensor:
+def max_gradient(params: Tensor | Iterable[Tensor], *, topology: Topology | None = None) -> Tensor:
     """The largest magnitude in any gradient; NaN if there is one."""
-    reading = read_gradients(params)
+    reading = read_gradients(params, topology=topology)
     return reading.peak.to(reading.dtype)
 
 
 @torch.no_grad()
 def clip_grad_norm_(
-    params: Tensor | Iterable[Tensor], max_norm: float, *, error_if_nonfinite: bool = False
+    params: Tensor | Iterable[Tensor],
+    max_norm: float,
+    *,
+    error_if_nonfinite: bool = False,
+    topology: Topology | None = None,
 ) -> Tensor:
     """Scale the gradients in place to a global L2 norm of at most `max_norm`; 0 is no limit.
 
@@ -237,7 +254,7 @@ def clip_grad_norm_(
     so that one bad tensor does not spoil the others.
     """
     max_norm = limit("max_norm", max_norm)
-    reading = read_gradients(params)
+    reading = read_gradients(params, topology=topology)
     if error_if_nonfinite and (culprit := reading.outcome.culprit) is not None:
         raise TrainingError(
             f"the gradient of a parameter of shape {list(culprit.shape)} is not finite; "

@@ -10,6 +10,7 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
 from stepwell.distributed.shards import local, shape_of
+from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError, suggestion, warn
 from stepwell.names import canonical
 from stepwell.rule import Rule
@@ -37,10 +38,12 @@ class Optimizer(torch.optim.Optimizer, ABC):
     _controls: Controls | None = None
     _had_matrices = False
     _release: Release | None = None
+    _topology: Topology | None = None
 
     def __init__(self, params: ParamsT, defaults: Group, extras: Extras) -> None:
+        self.topology = extras.pop("topology", None)
         for name in extras.keys() - DEFAULT_EXTRAS.keys():
-            hint = suggestion(name, [*defaults, *DEFAULT_EXTRAS])
+            hint = suggestion(name, [*defaults, *DEFAULT_EXTRAS, "topology"])
             raise TypeError(f"{type(self).__name__} has no argument {name!r}; {hint}")
         defaults = {**defaults, **DEFAULT_EXTRAS, **extras}
         self._options(self._completed(dict(defaults)))
@@ -57,6 +60,17 @@ class Optimizer(torch.optim.Optimizer, ABC):
     def _completed(self, group: Group) -> Group:
         """A new group, with whatever follows from the options that it starts with."""
         return group
+
+    @property
+    def topology(self) -> Topology | None:
+        """What was stated about the run's ranks. The rest is inferred from the parameters."""
+        return self._topology
+
+    @topology.setter
+    def topology(self, topology: Topology | None) -> None:
+        if not isinstance(topology, Topology | None):
+            raise OptimizerError(f"topology={topology!r}; give a stepwell.Topology")
+        self._topology, self._plans = topology, {}
 
     @property
     def skipped_steps(self) -> int:
@@ -181,7 +195,8 @@ class Optimizer(torch.optim.Optimizer, ABC):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_skipped_steps": self.skipped_steps}
+        own = {"_skipped_steps": self.skipped_steps, "_topology": self._topology}
+        return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -215,18 +230,22 @@ class Optimizer(torch.optim.Optimizer, ABC):
         if plan is None or not plan.refresh(demands, params, self.state):
             del plan  # it may hold state that is about to be replaced
             self._check_not_flattened()
-            plan = Plan(demands, params, self.state, self._labels_for(params), self._require)
+            topology = (self._topology or Topology()).including(*params)
+            labels = self._labels_for(params)
+            plan = Plan(demands, params, self.state, labels, self._require, topology)
         self._plans[key] = plan
         return plan.run(options, max_norm, controls)
 
     def _check_not_flattened(self) -> None:
-        if self._had_matrices and not self._IS_ELEMENTWISE:
-            params = (param for group in self.param_groups for param in group["params"])
-            if all(param.dim() < 2 for param in params):
-                raise OptimizerError(
-                    f"{type(self).__name__} needs each parameter's shape, and they have been "
-                    "flattened, as ZeRO does; use FSDP2, or AdamW, Adam, Lion or SGD"
-                )
+        if self._IS_ELEMENTWISE:
+            return
+        params = [param for group in self.param_groups for param in group["params"]]
+        lost_shapes = self._had_matrices and all(param.dim() < 2 for param in params)
+        if lost_shapes or any(map(Topology.is_flattened, params)):
+            raise OptimizerError(
+                f"{type(self).__name__} needs each parameter's shape, and they have been "
+                "flattened, as ZeRO does, and FSDP1; use FSDP2, or AdamW, Adam, Lion or SGD"
+            )
 
     def _hook_parameters(self) -> None:
         if any(group["gradient_release"] for group in self.param_groups):

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
+from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError, listing, suggestion
 from stepwell.kernels.backends import BACKENDS
 from stepwell.precision.codecs import STATE_BITS
@@ -32,6 +33,8 @@ class Extras(TypedDict, total=False):
     """Update each parameter during backward, and free its gradient."""
     backend: str
     """"numba" (CPU), "triton" (CUDA), "reference" (plain torch, any device), or "auto"."""
+    topology: Topology | None
+    """What the parameters do not show about the run's ranks. It holds for all groups."""
 
 
 DEFAULT_EXTRAS: Extras = {

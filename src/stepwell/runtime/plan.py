@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from stepwell.distributed.shards import settled_gradient
+from stepwell.distributed.topology import Topology
 from stepwell.kernels.backends import backend_for
 from stepwell.rule import Options
 from stepwell.runtime.batch import Batch, States
@@ -32,6 +33,7 @@ class Plan:
         states: States,
         labels: Mapping[Tensor, str],
         require: Callable[[Tensor, str | None], None],
+        topology: Topology,
     ) -> None:
         """Check everything, and only then allocate whatever state is missing.
 
@@ -69,7 +71,8 @@ class Plan:
                 batch = Batch(kind, backend_for(demand.backend, device), keys, states)
                 self._batches.append((index, batch))
         params = [param for _, batch in self._batches for param in batch.params]
-        self._meter = Meter(params, self._grads(), demands[0].backend if demands else "auto")
+        backend = demands[0].backend if demands else "auto"
+        self._meter = Meter(params, self._grads(), backend, topology)
 
     def refresh(
         self, demands: Sequence[Demand], groups: Sequence[Sequence[Tensor]], states: States

@@ -9,7 +9,6 @@ from typing import Any, Self, SupportsFloat, TypeVar
 import torch
 from torch import Tensor
 
-from stepwell.distributed.shards import gathered
 from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
 
@@ -40,7 +39,8 @@ class Window:
         weights, problem = given or [1.0] * len(batches), _problem(batches, given, counted)
         rows = [[len(batches), sum(weights), sum(counted), problem is not None]]
         if engine.ranks > 1:
-            rows = gathered(torch.tensor(rows[0], dtype=torch.float64)).tolist()
+            own = torch.tensor(rows[0], dtype=torch.float64)
+            rows = engine.topology.side_group().gather(own).tolist()
         lengths, totals, counts, failed = zip(*rows, strict=True)
         if any(failed):
             raise TrainingError(problem or f"accumulate() failed on rank {failed.index(True)}")
