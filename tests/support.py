@@ -116,9 +116,10 @@ def train(stepper, steps):
 
 def python(code, *arguments, env=None):
     """Run `code` in a new process that can import this module, and return what it prints."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parent), **(env or {})},
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
         capture_output=True,
         text=True,
         timeout=300,

@@ -6,6 +6,7 @@ What is listed here is public; the modules below are not.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from stepwell.distributed.topology import Topology
 from stepwell.errors import (
     CheckpointError,
     OptimizerError,
@@ -92,6 +93,7 @@ __all__ = [
     "Stepper",
     "StepwellError",
     "StepwellWarning",
+    "Topology",
     "TrainingError",
     "build_optimizer",
     "clip_grad_norm_",

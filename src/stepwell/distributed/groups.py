@@ -11,12 +11,14 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor
 
-from stepwell.compat.groups import default_store, existing_group, timeout_of
+from stepwell.compat.groups import existing_group, gloo_backend, timeout_of
 from stepwell.errors import TrainingError, listing
 
 T = TypeVar("T")
 
 _PATIENCE = timedelta(days=7)
+_MADE: Counter[tuple[int, ...]] = Counter()
+_SHARED: "WeakValueDictionary[tuple[int, tuple[int, ...]], SideGroup]" = WeakValueDictionary()
 
 
 class Group:
@@ -62,9 +64,6 @@ class SideGroup:
         timeout: How long to wait for a rank. By default, the default group's timeout.
     """
 
-    _made: Counter[tuple[int, ...]] = Counter()  # noqa: RUF012
-    _shared: WeakValueDictionary[tuple[int, tuple[int, ...]], "SideGroup"] = WeakValueDictionary()
-
     def __init__(self, ranks: tuple[int, ...], timeout: timedelta | None = None) -> None:
         self.ranks, self.size = ranks, len(ranks)
         self.rank = ranks.index(dist.get_rank()) if self.size > 1 else 0
@@ -73,11 +72,10 @@ class SideGroup:
             assert dist.group.WORLD is not None
             self._world = dist.group.WORLD
             self.timeout = timeout or timeout_of(self._world)
-            self._made[ranks] += 1
-            name = f"stepwell/{xxhash.xxh64_hexdigest(repr(ranks).encode())}/{self._made[ranks]}"
-            store = dist.PrefixStore(name, default_store())
+            _MADE[ranks] += 1
+            name = f"stepwell/{xxhash.xxh64_hexdigest(repr(ranks).encode())}/{_MADE[ranks]}"
             try:
-                self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, self.timeout)
+                self._gloo = gloo_backend(name, self.rank, self.size, self.timeout)
             except RuntimeError as cause:
                 raise TrainingError(
                     f"ranks {listing(map(str, ranks))} could not connect over gloo ({cause}). All "
@@ -88,8 +86,8 @@ class SideGroup:
     def shared(cls, ranks: tuple[int, ...], timeout: timedelta | None = None) -> "SideGroup":
         """The training thread's side group. It is freed when its last user drops it."""
         key = id(dist.group.WORLD) if len(ranks) > 1 else 0, ranks
-        if (group := cls._shared.get(key)) is None:
-            group = cls._shared[key] = cls(ranks, timeout)
+        if (group := _SHARED.get(key)) is None:
+            group = _SHARED[key] = cls(ranks, timeout)
         return group
 
     def gather(self, vector: Tensor, *, patient: bool = False) -> Tensor:

@@ -3,11 +3,12 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -16,9 +17,6 @@ from stepwell.compat.groups import timeout_of
 from stepwell.distributed.groups import Group, SideGroup
 from stepwell.distributed.shards import is_dtensor, local, shard_of, world_size
 from stepwell.errors import TrainingError, listing
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 Part = nn.Module | Tensor
 Kind = Literal["replica", "shard", "per_rank"]
@@ -32,11 +30,11 @@ class _Span:
         self.ranks = tuple(ranks)
 
     @classmethod
-    def of(cls, source: "dist.ProcessGroup | DeviceMesh") -> Self:
+    def of(cls, source: dist.ProcessGroup | DeviceMesh) -> Self:
         if isinstance(source, dist.ProcessGroup):
             group = Group.of(source)
             return cls([group], group.ranks)
-        if not isinstance(source, dist.DeviceMesh) or source.get_coordinate() is None:
+        if not isinstance(source, DeviceMesh) or source.get_coordinate() is None:
             raise TrainingError(
                 f"{source!r} is no process group or mesh with this rank in it; give each rank its "
                 "own run's group"
@@ -65,22 +63,25 @@ class Topology:
 
     def __init__(
         self,
-        group: "dist.ProcessGroup | DeviceMesh | None" = None,
+        group: dist.ProcessGroup | DeviceMesh | None = None,
         *,
-        per_rank: "Part | Iterable[Part] | Mapping[Part, dist.ProcessGroup | DeviceMesh]" = (),
-        pipeline: "dist.ProcessGroup | DeviceMesh | None" = None,
+        per_rank: Part | Iterable[Part] | Mapping[Part, dist.ProcessGroup | DeviceMesh] = (),
+        pipeline: dist.ProcessGroup | DeviceMesh | None = None,
     ) -> None:
         self._stated = None if group is None else _Span.of(group)
         self._pipeline = None if pipeline is None else _Span.of(pipeline)
         self._parts: list[tuple[Part, _Span | None]] = []
         for part in [per_rank] if isinstance(per_rank, nn.Module | Tensor) else per_rank:
             if not isinstance(part, nn.Module | Tensor):
-                raise TrainingError(f"per_rank has {part!r}; give the modules or tensors themselves")
+                raise TrainingError(
+                    f"per_rank has {part!r}; give the modules or tensors themselves"
+                )
             holders = _Span.of(per_rank[part]) if isinstance(per_rank, Mapping) else None
             self._parts.append((part, holders))
         self._seen: dict[tuple[int, ...], _Span] = {}
         self._has_shards = False
         self._device: torch.device | None = None
+        self._side: SideGroup | None = None
         self._settle()
 
     @classmethod
@@ -236,9 +237,9 @@ class Topology:
                     f"the model also spans ranks {listing(map(str, outside))}, which the "
                     "topology's group leaves out; give it the group of the whole run"
                 )
-        side: SideGroup | None = vars(self).get("_side")
         self._span: _Span = span
-        self._side = side if side is not None and side.ranks == span.ranks else None
+        if self._side is not None and self._side.ranks != span.ranks:
+            self._side = None
 
     def _inferred(self) -> _Span:
         spans = list(self._seen.values())

@@ -91,7 +91,7 @@ def rules_that_need_shapes_are_refused_under_fsdp1(engine):
     model(window(0, 0)[0]).backward()
     for rule in (stepwell.Muon, stepwell.CAME, stepwell.Apollo, stepwell.StableAdamW):
         with pytest.raises(stepwell.OptimizerError, match=r"needs each parameter's shape.*FSDP2"):
-            rule(model.parameters()).step()
+            rule(model.parameters(), lr=0.1).step()
 
 
 @scenario()
