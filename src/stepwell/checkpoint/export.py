@@ -15,6 +15,7 @@ from stepwell.checkpoint.format.tensors import serialised
 from stepwell.checkpoint.layouts.transformers import ADAPTER_WEIGHTS, WEIGHTS, is_model_file
 from stepwell.checkpoint.readers.base import Reader, check_placeholders
 from stepwell.checkpoint.readers.discovery import named
+from stepwell.checkpoint.stores.paths import files_in
 from stepwell.checkpoint.stores.posix import flush_folder, make_durably, write_file
 from stepwell.errors import CheckpointError, warn
 
@@ -86,9 +87,7 @@ def _companions(saved: Reader, dtype: torch.dtype | None) -> dict[str, bytes]:
     folder = saved.folder
     if saved.kind in ("deepspeed", "torch.distributed") and not (folder / "config.json").exists():
         folder = folder.parent
-    paths = (
-        path for path in sorted(folder.iterdir()) if path.is_file() and is_model_file(path.name)
-    )
+    paths = (path for path in files_in(folder) if is_model_file(path.name))
     files = {path.name: path.read_bytes() for path in paths if path.suffix != ".safetensors"}
     if dtype is not None and "config.json" in files:
         config, name = read_json(folder / "config.json"), str(dtype).removeprefix("torch.")

@@ -5,10 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, get_args
+from typing import BinaryIO, Literal, get_args
 
 from stepwell.checkpoint.layouts.transformers import is_model_file
 from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.stores.paths import Location, name_within
 from stepwell.errors import CheckpointError, suggestion, warn
 
 Strategy = Literal["end", "every_save", "checkpoint", "all_checkpoints"]
@@ -61,7 +62,7 @@ class Uploads:
         """The steps that must stay on disk."""
         return {step for step, upload in list(self._queue) if not upload.done()}
 
-    def add(self, step: int, folder: Path) -> None:
+    def add(self, step: int, folder: Location) -> None:
         try:
             upload = self._executor.submit(self._upload, folder)
         except RuntimeError:  # the interpreter is ending, and starts no more threads
@@ -79,7 +80,7 @@ class Uploads:
                     f"checkpoint-{step} is saved, but not uploaded to {self.hub.repo_id}: {reason}"
                 )
 
-    def _upload(self, folder: Path) -> None:
+    def _upload(self, folder: Location) -> None:
         saved = NativeReader(folder)
         if "model" in saved.manifest.entries:
             saved.check_placeholders()
@@ -94,18 +95,26 @@ class Uploads:
         """One commit, so that the repository never holds a mix of two checkpoints."""
         from huggingface_hub import CommitOperationAdd, HfApi
 
-        hub, names = self.hub, [path.relative_to(saved.folder) for path in saved.files()]
-        targets = {str(name): name for name in names if is_model_file(name.as_posix())}
+        hub, names = self.hub, [name_within(path, saved.folder) for path in saved.files()]
+        targets = {name: name for name in names if is_model_file(name)}
         within = {"checkpoint": "last-checkpoint", "all_checkpoints": saved.folder.name}
         if hub.strategy in within:
-            targets |= {f"{within[hub.strategy]}/{name.as_posix()}": name for name in names}
+            targets |= {f"{within[hub.strategy]}/{name}": name for name in names}
         api = HfApi(endpoint=hub.endpoint, token=hub.token)
         repo = api.create_repo(hub.repo_id, private=hub.private, exist_ok=True).repo_id
         if hub.revision != "main":
             api.create_branch(repo, branch=hub.revision, exist_ok=True)
         api.create_commit(
             repo,
-            [CommitOperationAdd(target, saved.folder / name) for target, name in targets.items()],
+            [
+                CommitOperationAdd(target, _content(saved.folder / name))
+                for target, name in targets.items()
+            ],
             commit_message=f"Step {saved.step}",
             revision=hub.revision,
         )
+
+
+def _content(path: Location) -> Path | BinaryIO:
+    """The Hub's client uploads a local file fastest by its name."""
+    return path if isinstance(path, Path) else path.open("rb", 2**24)

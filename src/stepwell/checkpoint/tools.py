@@ -12,13 +12,14 @@ from stepwell.checkpoint.readers.discovery import check_exists, expected, listed
 from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.retention import check_count
 from stepwell.checkpoint.stores.lock import locked
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.posix import RunFolder
 from stepwell.errors import CheckpointError, listing
 
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    path: Path
+    path: Location
     kind: str = "unknown"
     step: int | None = None
     bytes: int = 0
@@ -37,7 +38,7 @@ def inspect_checkpoints(path: str | os.PathLike[str]) -> list[CheckpointInfo]:
 
 def verify_checkpoints(
     path: str | os.PathLike[str], *, finite: bool = False
-) -> dict[Path, list[str]]:
+) -> dict[Location, list[str]]:
     """Each checkpoint's problems. With `finite`, a weight or moment that is not so is one."""
     return {folder: _problems(folder, finite=finite) for folder in _checkpoints(path)}
 
@@ -49,7 +50,7 @@ def prune_checkpoints(
     keep_every: int | None = None,
     foreign: bool = False,
     dry_run: bool = False,
-) -> dict[Path, str | None]:
+) -> dict[Location, str | None]:
     """Delete all but the newest `keep` whole checkpoints. Gives why each stays; None if it goes.
 
     The best one stays too, and multiples of `keep_every`. So does a damaged one, and unless
@@ -61,7 +62,7 @@ def prune_checkpoints(
     if not folder.is_dir() or not (paths := listed(folder)):
         raise CheckpointError(f"{folder} has no checkpoints; name the folder that holds them")
     lock = None if dry_run else locked(folder)
-    verdicts: dict[Path, str | None] = {}
+    verdicts: dict[Location, str | None] = {}
     whole, best = 0, None
     for path in reversed(paths):
         if not (foreign or is_native(path)):
@@ -76,14 +77,14 @@ def prune_checkpoints(
             verdicts[path] = next((reason for reason, holds in reasons.items() if holds), None)
     for path in (path for path in paths if verdicts[path] is None and not dry_run):
         try:
-            RunFolder(path.parent).discard(path)
+            RunFolder(Path(str(path.parent))).discard(Path(str(path)))
         except OSError as cause:
             raise CheckpointError(f"cannot delete {path}: {cause.strerror}") from cause
     del lock
     return dict(reversed(verdicts.items()))
 
 
-def _checkpoints(given: str | os.PathLike[str]) -> list[Path]:
+def _checkpoints(given: str | os.PathLike[str]) -> list[Location]:
     check_exists(path := Path(given).expanduser().absolute())
     found = [*(listed(path) if path.is_dir() else ()), *([path] if opened(path) else ())]
     if not found:
@@ -91,7 +92,7 @@ def _checkpoints(given: str | os.PathLike[str]) -> list[Path]:
     return found
 
 
-def _info(path: Path) -> CheckpointInfo:
+def _info(path: Location) -> CheckpointInfo:
     saved = None
     try:
         saved = expected(path)
@@ -107,7 +108,7 @@ def _info(path: Path) -> CheckpointInfo:
         return CheckpointInfo(path, saved.kind if saved else "unknown", problem=str(error))
 
 
-def _problems(path: Path, *, finite: bool) -> list[str]:
+def _problems(path: Location, *, finite: bool) -> list[str]:
     try:
         saved = expected(path)
         if (problems := saved.damage()) or not _has_model(saved):
@@ -131,6 +132,6 @@ def _has_model(saved: Reader) -> bool:
     return not isinstance(saved, NativeReader) or saved.main_module is not None
 
 
-def _best_step(path: Path) -> int | None:
+def _best_step(path: Location) -> int | None:
     step: int | None = history.read_json(path / history.NAME).get("best_global_step")
     return step

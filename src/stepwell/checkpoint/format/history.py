@@ -3,11 +3,12 @@
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, SupportsFloat
 
-from stepwell.checkpoint.format.manifest import DamagedError
+from stepwell.checkpoint.format import limits
+from stepwell.checkpoint.format.manifest import DamagedError, load_json
 from stepwell.checkpoint.retention import Best, Metrics
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.errors import CheckpointError
 from stepwell.stepper.stepper import Stepper
 
@@ -47,12 +48,10 @@ class History:
             self._best_so_far = {step: {self._best.metric: state.get("best_metric")}}
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Location) -> dict[str, Any]:
     """Empty if there is no such file."""
-    try:
-        data = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError, RecursionError) as cause:
-        raise DamagedError(f"{path} cannot be read as JSON ({cause})") from cause
+    limit = limits.STATE_BYTES if path.name == NAME else limits.INDEX_BYTES
+    data = load_json(path, limit) if path.exists() else {}
     if not isinstance(data, dict):
         raise DamagedError(f"{path} holds no JSON object")
     return data

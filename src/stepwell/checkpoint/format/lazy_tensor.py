@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from stepwell.checkpoint.format.manifest import DamagedError
+from stepwell.checkpoint.format.manifest import read_exactly
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.distributed.shards import Shard, is_plain, local, shard_of
 from stepwell.errors import CheckpointError
 from stepwell.runtime.checks import check_memory
@@ -81,7 +81,7 @@ class LazyTensor(ABC):
 
 @dataclass(frozen=True, eq=False)
 class OnDisk(LazyTensor):
-    path: Path
+    path: Location
     offset: int
     stride: tuple[int, ...] | None = None
     """None if it is contiguous."""
@@ -109,10 +109,7 @@ class OnDisk(LazyTensor):
 
     def _fill(self, elements: Tensor, first: int) -> Tensor:
         if elements.numel():
-            with self.path.open("rb") as file:
-                file.seek(self.offset + first * self.dtype.itemsize)
-                if file.readinto(memory_of(elements)) != elements.nbytes:
-                    raise DamagedError(f"{self.path} is cut short")
+            read_exactly(self.path, self.offset + first * self.dtype.itemsize, memory_of(elements))
         return elements
 
 

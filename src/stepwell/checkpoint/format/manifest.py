@@ -1,6 +1,7 @@
 """The manifest: what a checkpoint holds, and a hash of every byte of it."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any, Self
 
 import xxhash
 
+from stepwell.checkpoint.format import limits
+from stepwell.checkpoint.stores.paths import ChangedError, Location, StoreError
 from stepwell.errors import CheckpointError
 
 NAME = "manifest.json"
@@ -45,12 +48,9 @@ class Manifest:
         return _OPENING + xxhash.xxh3_128_hexdigest(rest).encode() + rest
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Location) -> Self:
         path = folder / NAME
-        try:
-            raw = path.read_bytes()
-        except OSError as cause:
-            raise DamagedError(unreadable(path, cause)) from cause
+        raw = read_limited(path, limits.MANIFEST_BYTES)
         if raw[:_HASH_END] != _OPENING + xxhash.xxh3_128_hexdigest(raw[_HASH_END:]).encode():
             raise DamagedError(f"{path} does not match its own hash")
         fields: dict[str, Any] = json.loads(raw)
@@ -67,15 +67,17 @@ class Manifest:
         )
 
     @classmethod
-    def read_if_whole(cls, folder: Path) -> Self | None:
+    def read_if_whole(cls, folder: Location) -> Self | None:
         """None for a folder that is damaged, or that this version of stepwell did not write."""
         try:
             return cls.read(folder)
+        except (StoreError, ChangedError):
+            raise
         except CheckpointError:
             return None
 
 
-def check_file(path: Path, record: FileRecord) -> None:
+def check_file(path: Location, record: FileRecord) -> None:
     try:
         if (size := path.stat().st_size) != record.size:
             raise DamagedError(f"{path} has {size:,} bytes, not {record.size:,}")
@@ -85,7 +87,7 @@ def check_file(path: Path, record: FileRecord) -> None:
         raise DamagedError(unreadable(path, cause)) from cause
 
 
-def inside(folder: Path, name: object, index: Path) -> Path:
+def inside(folder: Location, name: object, index: Location) -> Location:
     """The file that `index` names. The Hub's cache links its files, so links are followed."""
     parts = name.replace("\\", "/").split("/") if isinstance(name, str) else [""]
     if not parts[0] or ".." in parts or ":" in parts[0] or "\0" in str(name):
@@ -93,15 +95,52 @@ def inside(folder: Path, name: object, index: Path) -> Path:
     return folder.joinpath(*parts)
 
 
-def hash_of(path: Path) -> str:
-    digest, block = xxhash.xxh3_128(), memoryview(bytearray(2**20))
+def hash_of(path: Location) -> str:
+    digest, block = (
+        xxhash.xxh3_128(),
+        memoryview(bytearray(2**20 if isinstance(path, Path) else 2**25)),
+    )
+    file: Any
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(block):
             digest.update(block[:count])
     return digest.hexdigest()
 
 
-def unreadable(path: Path, cause: OSError) -> str:
+def read_exactly(path: Location, offset: int, buffer: memoryview) -> None:
+    file: Any
+    try:
+        with path.open("rb", buffering=0) as file:
+            file.seek(offset)
+            while buffer:
+                if not (count := file.readinto(buffer)):
+                    raise DamagedError(f"{path} is cut short")
+                buffer = buffer[count:]
+    except OSError as cause:
+        raise DamagedError(unreadable(path, cause)) from cause
+
+
+def read_limited(path: Location, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            if (size := file.seek(0, os.SEEK_END)) > limit:
+                raise DamagedError(f"{path} has {size:,} bytes, over the limit of {limit:,}")
+            file.seek(0)
+            return file.read(size)
+    except OSError as cause:
+        raise DamagedError(unreadable(path, cause)) from cause
+
+
+def load_json(path: Location, limit: int = limits.INDEX_BYTES) -> Any:
+    try:
+        return json.loads(read_limited(path, limit))
+    except ValueError as cause:
+        raise DamagedError(f"{path} cannot be read as JSON ({cause})") from cause
+    except RecursionError:
+        raise DamagedError(f"{path} cannot be read as JSON: it is nested too deeply") from None
+
+
+def unreadable(path: Location, cause: OSError) -> str:
     if isinstance(cause, FileNotFoundError):
         return f"{path} is missing"
     return f"{path} cannot be read ({cause.strerror or cause})"

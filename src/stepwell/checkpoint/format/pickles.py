@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 
 from stepwell.checkpoint.format.lazy_tensor import InMemory, OnDisk
 from stepwell.checkpoint.format.manifest import DamagedError, unreadable
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.errors import CheckpointError
 
 _INERT = (
@@ -48,7 +48,7 @@ class Record:
         self.fields = fields
 
 
-def load_archive(path: Path, start: int = 0, length: int | None = None) -> Any:
+def load_archive(path: Location, start: int = 0, length: int | None = None) -> Any:
     """What `torch.save` wrote to a file or a stretch of one, with `LazyTensor` for its tensors."""
     with _opened(path, start, length) as file:
         lazily, names = zipfile.is_zipfile(file), []
@@ -66,7 +66,7 @@ def load_archive(path: Path, start: int = 0, length: int | None = None) -> Any:
     return _with_stored(data, path, start)
 
 
-def load_pickle(path: Path) -> Any:
+def load_pickle(path: Location) -> Any:
     """A bare pickle without tensors, such as the index of torch's distributed checkpoints."""
 
     class Unpickler(pickle.Unpickler):
@@ -79,7 +79,7 @@ def load_pickle(path: Path) -> Any:
         return Unpickler(file).load()
 
 
-def check_archive(path: Path, start: int = 0, length: int | None = None) -> None:
+def check_archive(path: Location, start: int = 0, length: int | None = None) -> None:
     """torch writes a checksum for each record, and never reads it."""
     with _opened(path, start, length) as file:
         if file.read(2) == b"\x80\x02":  # the format before torch 1.6, which has no checksums
@@ -92,7 +92,7 @@ def check_archive(path: Path, start: int = 0, length: int | None = None) -> None
                         pass
 
 
-def _inert(name: str, path: Path) -> type:
+def _inert(name: str, path: Location) -> type:
     if not name.startswith(_INERT):
         raise CheckpointError(
             f"{path} refers to {name}, which is not on the allow-list, so it is not loaded; if you "
@@ -101,7 +101,7 @@ def _inert(name: str, path: Path) -> type:
     return type(name.rpartition(".")[2], (Record,), {})
 
 
-def _with_stored(data: Any, path: Path, start: int) -> Any:
+def _with_stored(data: Any, path: Location, start: int) -> Any:
     if isinstance(data, dict):
         return {key: _with_stored(value, path, start) for key, value in data.items()}
     if type(data) in (list, tuple):
@@ -119,7 +119,7 @@ def _with_stored(data: Any, path: Path, start: int) -> Any:
 
 
 @contextmanager
-def _opened(path: Path, start: int = 0, length: int | None = None) -> Iterator[BinaryIO]:
+def _opened(path: Location, start: int = 0, length: int | None = None) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             yield file if length is None else io.BufferedReader(_Stretch(file, start, length))

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor, Tiled
+from stepwell.checkpoint.format.manifest import load_json
 from stepwell.checkpoint.format.tensors import DTYPE_CODES, DTYPES, Files, read_tensors
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.distributed.shards import is_dtensor, local
 
 if TYPE_CHECKING:
@@ -46,11 +47,11 @@ def is_sharded(name: str, listed: Collection[str]) -> bool:
     return _index(name) in listed
 
 
-def read_shared(folder: Path, name: str, listed: Collection[str]) -> dict[str, LazyTensor]:
+def read_shared(folder: Location, name: str, listed: Collection[str]) -> dict[str, LazyTensor]:
     """The tensors of the file `name`, however it was written. `listed` are the manifest's files."""
     if not is_sharded(name, listed):
         return read_tensors(folder / name) if name in listed else {}
-    index: Mapping[str, Any] = json.loads((folder / _index(name)).read_bytes())
+    index: Mapping[str, Any] = load_json(folder / _index(name))
     writers = {rank for entry in index.values() for rank, _ in entry["blocks"]}
     parts = {rank: read_tensors(folder / _shard(name, int(rank))) for rank in writers}
     return {

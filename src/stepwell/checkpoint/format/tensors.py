@@ -1,20 +1,22 @@
 """safetensors files, a piece at a time.
 
-The library checks them. Its writer needs every tensor contiguous and on the host at once, and gives
-no chance to hash what it writes, so the few lines of the format are written here.
+The safetensors library reads only local files. Its writer needs every tensor contiguous and on the
+host at once, and gives no chance to hash what it writes. So the few lines of the format are here.
 """
 
 import json
+import math
+import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor, OnDisk, memory_of
 from stepwell.checkpoint.format.manifest import DamagedError, unreadable
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.distributed.shards import is_plain, local
 from stepwell.errors import CheckpointError
 from stepwell.kernels.layout import pieces
@@ -86,21 +88,40 @@ def raw_blocks(tensor: Tensor) -> Iterator[memoryview]:
         yield memory_of(piece.resolve_conj().resolve_neg().contiguous().cpu())
 
 
-def read_tensors(path: Path) -> dict[str, LazyTensor]:
+def read_tensors(path: Location) -> dict[str, LazyTensor]:
     try:
-        with path.open("rb") as file, safe_open(path, framework="pt", backend="pread"):
+        with path.open("rb", buffering=0) as file:
+            size, _ = file.seek(0, os.SEEK_END), file.seek(0)
             length = int.from_bytes(file.read(8), "little")
+            if length > min(size - 8, limits.HEADER_BYTES):
+                raise ValueError(f"its header would be {length:,} bytes long")
             header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        if unknown := {entry["dtype"] for entry in header.values()} - DTYPES.keys():
+            raise CheckpointError(
+                f"{path} holds {min(unknown)} tensors, which stepwell cannot read"
+            )
+        return _laid_out(header, path, 8 + length, size)
     except OSError as cause:
         raise DamagedError(unreadable(path, cause)) from cause
-    except SafetensorError as cause:
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as cause:
         raise DamagedError(f"{path} is damaged or cut short ({cause})") from cause
-    header.pop("__metadata__", None)
-    if unknown := {entry["dtype"] for entry in header.values()} - DTYPES.keys():
-        raise CheckpointError(f"{path} holds {min(unknown)} tensors, which stepwell cannot read")
-    return {
-        key: OnDisk(
-            torch.Size(e["shape"]), DTYPES[e["dtype"]], path, 8 + length + e["data_offsets"][0]
-        )
-        for key, e in header.items()
-    }
+
+
+def _laid_out(
+    header: Mapping[str, Any], path: Location, start: int, size: int
+) -> dict[str, LazyTensor]:
+    """The tensors must fill the rest of the file, with no gap and no overlap."""
+    tensors: dict[str, LazyTensor] = {}
+    end = 0
+    for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        shape, dtype = entry["shape"], DTYPES[entry["dtype"]]
+        if not all(type(length) is int and 0 <= length < 2**63 for length in shape):
+            raise ValueError(f"{key} has no valid shape")
+        first, end = end, end + math.prod(shape) * dtype.itemsize
+        if entry["data_offsets"] != [first, end]:
+            raise ValueError(f"{key} is not where the header says")
+        tensors[key] = OnDisk(torch.Size(shape), dtype, path, start + first)
+    if start + end != size:
+        raise ValueError(f"it has {size:,} bytes, and its header says {start + end:,}")
+    return {key: tensors[key] for key in header}

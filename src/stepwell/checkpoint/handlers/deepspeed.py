@@ -12,6 +12,7 @@ from stepwell.checkpoint.format.pickles import load_archive
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.handlers.base import Restore
 from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.stores.paths import matching
 from stepwell.distributed.shards import rank, world_size
 from stepwell.errors import CheckpointError
 
@@ -54,7 +55,7 @@ class ZeroEntry:
             )
         tag = f"global_step{saved.step}"
         # The engine unpickles without limits, so each file passes our allow-list first.
-        for path in sorted((saved.folder / tag).glob("*.pt"))[rank() :: world_size()]:
+        for path in matching(saved.folder / tag, "*.pt")[rank() :: world_size()]:
             load_archive(path)
 
         def restore() -> None:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from stepwell.checkpoint.ranks import Ranks
 from stepwell.checkpoint.readers.base import Reader
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.readers.trainer import TrainerFolder
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.distributed.shards import rank, world_size
 from stepwell.errors import CheckpointError, OptimizerError, listing, warn
 from stepwell.names import is_deepspeed, named_parameters, unwrap
@@ -174,7 +174,7 @@ def _from_foreign(saved: Reader, state: Mapping[str, Stateful], *, weights_only:
 
 
 @contextmanager
-def _context(folder: Path, name: str) -> Iterator[None]:
+def _context(folder: Location, name: str) -> Iterator[None]:
     try:
         yield
     except (CheckpointError, OptimizerError, OSError) as cause:

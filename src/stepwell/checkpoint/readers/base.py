@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor
 from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.ranks import ALONE, Ranks
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.errors import listing
 
 Check = Callable[[], object]
@@ -28,7 +28,7 @@ class Weights:
 class Reader(ABC):
     kind: str
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
 
     @property
@@ -57,7 +57,7 @@ class Reader(ABC):
     def why_weights_only(self) -> str | None:
         return f"{self.folder} is a {self.kind} checkpoint, of which only the weights are read"
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[Location]:
         return sorted(path for path in self.folder.rglob("*") if path.is_file())
 
     def damage(self, ranks: Ranks = ALONE) -> list[str]:
@@ -76,7 +76,7 @@ class Reader(ABC):
         check_placeholders(self.weights().tensors, self.folder)
 
 
-def check_placeholders(tensors: Mapping[str, LazyTensor], where: Path) -> None:
+def check_placeholders(tensors: Mapping[str, LazyTensor], where: Location) -> None:
     """An empty buffer here and there is a model's own affair."""
     empty = [name for name, tensor in tensors.items() if tensor.shape == (0,)]
     if 2 * len(empty) > len(tensors) or any(name.endswith(("weight", "bias")) for name in empty):

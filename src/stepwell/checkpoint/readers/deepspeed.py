@@ -13,9 +13,10 @@ from typing import Any, Self
 import torch
 
 from stepwell.checkpoint.format.lazy_tensor import Joined, LazyTensor
-from stepwell.checkpoint.format.manifest import DamagedError, inside
+from stepwell.checkpoint.format.manifest import DamagedError, inside, read_limited
 from stepwell.checkpoint.format.pickles import check_archive, load_archive
 from stepwell.checkpoint.readers.base import Check, Reader, Weights
+from stepwell.checkpoint.stores.paths import Location, matching
 from stepwell.errors import CheckpointError
 from stepwell.names import canonical
 from stepwell.text import read_text
@@ -27,11 +28,11 @@ class DeepSpeed(Reader):
     kind = "deepspeed"
 
     @classmethod
-    def found_in(cls, folder: Path) -> Self | None:
+    def found_in(cls, folder: Location) -> Self | None:
         if _has_states(folder):
             return cls(folder)
         if (latest := folder / "latest").is_file():
-            return cls(inside(folder, read_text(latest, DamagedError, 4096).strip(), latest))
+            return cls(inside(folder, _tag_in(latest), latest))
         tags = [*sorted(folder.glob("global_step*"), key=_number), folder / "pytorch_model"]
         return next((cls(tag) for tag in reversed(tags) if _has_states(tag)), None)
 
@@ -41,7 +42,7 @@ class DeepSpeed(Reader):
         return step
 
     def checks(self) -> Sequence[Check]:
-        paths = sorted(self.folder.glob("*_states.pt"))
+        paths = matching(self.folder, "*_states.pt")
         return [*(partial(check_archive, path) for path in paths), self.weights]
 
     def weights(self) -> Weights:
@@ -101,7 +102,7 @@ class DeepSpeed(Reader):
 
     @cached_property
     def _models(self) -> list[dict[str, Any]]:
-        paths = list(self.folder.glob("*_model_states.pt"))
+        paths = matching(self.folder, "*_model_states.pt")
         if odd := [path for path in paths if not path.name.endswith("mp_rank_00_model_states.pt")]:
             raise CheckpointError(
                 f"{odd[0]} is part of a model-parallel or mixture-of-experts checkpoint, which "
@@ -138,9 +139,15 @@ def _stretches(
     return stretches
 
 
-def _has_states(folder: Path) -> bool:
+def _tag_in(latest: Location) -> str:
+    if isinstance(latest, Path):  # where people edit it by hand
+        return read_text(latest, DamagedError, 4096).strip()
+    return read_limited(latest, 4096).decode("utf-8-sig", "replace").strip()
+
+
+def _has_states(folder: Location) -> bool:
     return any(folder.glob("*mp_rank_*_states.pt"))
 
 
-def _number(path: Path) -> int:
+def _number(path: Location) -> int:
     return int("0" + "".join(filter(str.isdecimal, path.name)))

@@ -11,13 +11,14 @@ from stepwell.checkpoint.readers.distributed import Distributed
 from stepwell.checkpoint.readers.huggingface import HuggingFace
 from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.readers.trainer import TrainerFolder
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.posix import RunFolder
 from stepwell.errors import CheckpointError, listing, warn
 
 _NUMBERED = re.compile(r"(?:checkpoint|step|global_step)[-_](\d+)")
 
 
-def opened(path: Path) -> Reader | None:
+def opened(path: Location) -> Reader | None:
     """The checkpoint at `path`, if it is one. Nothing is verified."""
     if path.is_file():
         return HuggingFace(path)
@@ -27,27 +28,29 @@ def opened(path: Path) -> Reader | None:
     return source and (TrainerFolder.around(path, source) or source)
 
 
-def expected(path: Path) -> Reader:
+def expected(path: Location) -> Reader:
     if (saved := opened(path)) is None:
         raise DamagedError(f"{path} holds no checkpoint: it has no manifest.json, and no weights")
     return saved
 
 
-def listed(root: Path) -> list[Path]:
+def listed(root: Location) -> list[Location]:
     """A run's checkpoints, oldest first: ours and Trainer's, or else Accelerate's and the like."""
-    if found := RunFolder(root).checkpoints():
+    if isinstance(root, Path) and (found := RunFolder(root).checkpoints()):
         return list(found.values())
     children = [*root.glob("*"), *root.glob("checkpoints/*")]
     numbered = {int(m[1]): p for p in children if (m := _NUMBERED.fullmatch(p.name)) and p.is_dir()}
     return [numbered[number] for number in sorted(numbered)]
 
 
-def newest_whole(root: Path, ranks: Ranks = ALONE, *, weights_only: bool) -> Reader | None:
+def newest_whole(root: Location, ranks: Ranks = ALONE, *, weights_only: bool) -> Reader | None:
     """The newest checkpoint that verifies, with a warning for each that does not.
 
     None means that there are no checkpoints. If there are, but none is whole, it raises.
     """
-    candidates, unfinished = ranks.first(lambda: (listed(root), RunFolder(root).unfinished()))
+    candidates, unfinished = ranks.first(
+        lambda: (listed(root), RunFolder(root).unfinished() if isinstance(root, Path) else [])
+    )
     for path in unfinished:
         warn(f"passing over {path}, a save that was never committed")
     problems = []
@@ -71,7 +74,7 @@ def newest_whole(root: Path, ranks: Ranks = ALONE, *, weights_only: bool) -> Rea
     return None
 
 
-def named(path: Path, ranks: Ranks = ALONE, *, weights_only: bool) -> Reader:
+def named(path: Location, ranks: Ranks = ALONE, *, weights_only: bool) -> Reader:
     """The checkpoint at `path`, or the newest whole one if that is a run's folder."""
     check_exists(path)
     here = opened(path)  # Trainer leaves its last weights in the run's folder too
@@ -93,12 +96,12 @@ def named(path: Path, ranks: Ranks = ALONE, *, weights_only: bool) -> Reader:
     return saved
 
 
-def check_exists(path: Path) -> None:
+def check_exists(path: Location) -> None:
     if not path.exists():
         raise CheckpointError(f"{path} is not a folder; name a checkpoint or a run's folder")
 
 
-def _verified(path: Path, ranks: Ranks) -> Reader:
+def _verified(path: Location, ranks: Ranks) -> Reader:
     saved = expected(path)
     if problems := saved.damage(ranks):
         raise DamagedError(problems[0])

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,9 +12,10 @@ from stepwell.checkpoint.format.lazy_tensor import LazyTensor, Tiled
 from stepwell.checkpoint.format.manifest import DamagedError, inside
 from stepwell.checkpoint.format.pickles import check_archive, load_archive, load_pickle
 from stepwell.checkpoint.readers.base import Check, Reader, Weights
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.errors import CheckpointError
 
-Place = tuple[Path, int, int]
+Place = tuple[Location, int, int]
 """A file, and the start and length of an archive in it."""
 
 
@@ -23,7 +23,7 @@ class Distributed(Reader):
     kind = "torch.distributed"
 
     @classmethod
-    def found_in(cls, folder: Path) -> Self | None:
+    def found_in(cls, folder: Location) -> Self | None:
         for each in (folder, folder / "pytorch_model_fsdp_0"):
             if (each / ".metadata").is_file() or any(each.glob("*.distcp")):
                 return cls(each)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 from stepwell.checkpoint.format.history import read_json
@@ -11,6 +10,7 @@ from stepwell.checkpoint.format.manifest import DamagedError, inside
 from stepwell.checkpoint.format.pickles import check_archive, load_archive
 from stepwell.checkpoint.format.tensors import read_tensors
 from stepwell.checkpoint.readers.base import Check, Reader, Weights, check_placeholders
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.errors import CheckpointError, listing
 
 _NAMES = (
@@ -23,13 +23,13 @@ _NAMES = (
 class HuggingFace(Reader):
     kind = "huggingface"
 
-    def __init__(self, main: Path) -> None:
+    def __init__(self, main: Location) -> None:
         """`main` is the one file of weights, or the index of several."""
         super().__init__(main.parent)
         self._main = main
 
     @classmethod
-    def found_in(cls, folder: Path) -> Self | None:
+    def found_in(cls, folder: Location) -> Self | None:
         for name in _NAMES:
             whole, index = folder / name, folder / f"{name}.index.json"
             if whole.is_file() or index.is_file():
@@ -47,26 +47,26 @@ class HuggingFace(Reader):
     def checks(self) -> Sequence[Check]:
         return [partial(self._check, path, names) for path, names in self._shards().items()]
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[Location]:
         return sorted(path for path in self.folder.iterdir() if path.is_file())
 
-    def _shards(self) -> dict[Path, list[str]]:
+    def _shards(self) -> dict[Location, list[str]]:
         if self._main.suffix != ".json":
             return {self._main: []}
         if not isinstance(places := read_json(self._main).get("weight_map"), dict):
             problem = "has no weight_map" if self._main.exists() else "is missing"
             raise DamagedError(f"{self._main} {problem}")
-        shards: dict[Path, list[str]] = {}
+        shards: dict[Location, list[str]] = {}
         for name, file in places.items():
             shards.setdefault(inside(self.folder, file, self._main), []).append(name)
         return shards
 
-    def _check(self, path: Path, names: list[str]) -> None:
+    def _check(self, path: Location, names: list[str]) -> None:
         if path.suffix != ".safetensors":
             check_archive(path)
         check_placeholders(self._tensors(path, names), path)
 
-    def _tensors(self, path: Path, names: list[str]) -> dict[str, LazyTensor]:
+    def _tensors(self, path: Location, names: list[str]) -> dict[str, LazyTensor]:
         data = read_tensors(path) if path.suffix == ".safetensors" else load_archive(path)
         for key in ("state_dict", "model", "module"):  # Lightning's, and common ones by hand
             if isinstance(data, dict) and isinstance(data.get(key), dict):

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +14,12 @@ from stepwell.checkpoint.format.values import decode
 from stepwell.checkpoint.layouts.transformers import ADAPTER_WEIGHTS, WEIGHTS
 from stepwell.checkpoint.readers.base import Check, Reader, Weights
 from stepwell.checkpoint.readers.deepspeed import DeepSpeed
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.errors import CheckpointError
 from stepwell.precision.masters import unless_stale, weight_format
 
 
-def is_native(folder: Path) -> bool:
+def is_native(folder: Location) -> bool:
     """Even if it is damaged."""
     marks = (folder / "generators.json", folder / "generators.safetensors")
     return any(mark.exists() for mark in marks) or Manifest.read_if_whole(folder) is not None
@@ -47,7 +47,7 @@ class NativeReader(Reader):
     def checks(self) -> Sequence[Check]:
         return [partial(check_file, self.folder / n, r) for n, r in self.manifest.files.items()]
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[Location]:
         return [self.folder / name for name in (*self.manifest.files, NAME)]
 
     def holds(self) -> list[str]:

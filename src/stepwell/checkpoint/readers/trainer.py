@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Self
 
 from stepwell.checkpoint.format import history
@@ -13,6 +12,7 @@ from stepwell.checkpoint.readers.base import Check, Reader, Weights
 from stepwell.checkpoint.readers.deepspeed import DeepSpeed
 from stepwell.checkpoint.readers.distributed import Distributed
 from stepwell.checkpoint.readers.huggingface import HuggingFace
+from stepwell.checkpoint.stores.paths import Location
 
 CONTROLLER = "controller_state.json"
 
@@ -27,14 +27,14 @@ _ARCHIVES = (
 
 
 class TrainerFolder(Reader):
-    def __init__(self, folder: Path, source: Reader) -> None:
+    def __init__(self, folder: Location, source: Reader) -> None:
         """`source` has the weights."""
         super().__init__(folder)
         self.kind = "accelerate" if any(folder.glob("random_states_*")) else "trainer"
         self._source = source
 
     @classmethod
-    def around(cls, folder: Path, source: Reader) -> Self | None:
+    def around(cls, folder: Location, source: Reader) -> Self | None:
         marks = history.NAME, *_ARCHIVES
         return cls(folder, source) if any(any(folder.glob(mark)) for mark in marks) else None
 
@@ -130,13 +130,13 @@ class TrainerFolder(Reader):
         states: Mapping[Any, Mapping[str, Any]] = self.optimizer.get("state", {})
         return states
 
-    def _generators_file(self, rank: int) -> Path | None:
+    def _generators_file(self, rank: int) -> Location | None:
         names = [f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"]
         return self._first(*names, *([] if rank else ["rng_state.pth"]))
 
-    def _controller_file(self) -> Path | None:
+    def _controller_file(self) -> Location | None:
         paths = self.folder / CONTROLLER, self.folder.parent / CONTROLLER
         return next((path for path in paths if path.is_file()), None)
 
-    def _first(self, *names: str) -> Path | None:
+    def _first(self, *names: str) -> Location | None:
         return next((self.folder / name for name in names if (self.folder / name).exists()), None)

@@ -47,8 +47,7 @@ class RunFolder:
         return draft
 
     def publish(self, step: int, draft: Path) -> None:
-        for folder, _, _ in os.walk(draft, topdown=False):
-            flush_folder(Path(folder))
+        flush_tree(draft)
         if (final := self.path(step)).exists():
             final.rename(self.root / f".{final.name}.replaced")
         draft.rename(final)
@@ -117,6 +116,13 @@ def write_file(path: Path, blocks: Iterable[bytes | memoryview]) -> FileRecord:
         return FileRecord(file.tell(), digest.hexdigest())
 
 
+def write_within(folder: Path, name: str, blocks: Iterable[bytes | memoryview]) -> FileRecord:
+    """Subfolders are made as needed, but never `folder` itself: someone may have deleted it."""
+    for parent in reversed(Path(name).parents[:-1]):
+        (folder / parent).mkdir(exist_ok=True)
+    return write_file(folder / name, blocks)
+
+
 def adopt_file(path: Path) -> FileRecord:
     """Flush and hash a file that something else has written."""
     with path.open("rb+") as file:
@@ -129,6 +135,11 @@ def make_durably(folder: Path) -> None:
         make_durably(folder.parent)
         folder.mkdir(exist_ok=True)
         flush_folder(folder.parent)
+
+
+def flush_tree(top: Path) -> None:
+    for folder, _, _ in os.walk(top, topdown=False):
+        flush_folder(Path(folder))
 
 
 def flush_folder(folder: Path) -> None:

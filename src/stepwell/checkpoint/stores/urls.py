@@ -1,0 +1,54 @@
+"""Turning what a user gives, a path or a URL, into a location."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from stepwell.checkpoint.stores.bucket import Bucket
+from stepwell.checkpoint.stores.paths import Location, StorePath
+from stepwell.errors import CheckpointError
+
+Address = str | os.PathLike[str] | StorePath
+StorageOptions = Mapping[str, Any]
+
+_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss")
+# `Path("s3://bucket")` keeps only one slash. One letter before the colon is a Windows drive.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+):[/\\]+(.*)", re.DOTALL)
+
+
+def scheme_of(address: Address) -> str | None:
+    """None for a local path."""
+    url = _URL.fullmatch(_text(address))
+    return url[1].lower() if url else None
+
+
+def locate(address: Address, storage_options: StorageOptions | None = None) -> Location:
+    """An absolute `Path`, or a path in a bucket. The options apply only to a bucket."""
+    if isinstance(address, StorePath):
+        return address if isinstance(top := address.source.top, str) else top / address.key
+    if (url := _URL.fullmatch(text := _text(address))) is None:
+        return Path(text).expanduser().absolute()
+    scheme, (bucket, *parts) = url[1].lower(), url[2].split("/")
+    if scheme == "file" and urlsplit(text).netloc in ("", "localhost"):
+        return Path(url2pathname(urlsplit(text).path))
+    if scheme not in _SCHEMES:  # the rest of the URL may hold a password
+        raise CheckpointError(
+            f"stepwell cannot use {scheme}:// URLs; give a folder, or an s3://, gs:// or az:// URL"
+        )
+    if "?" in text or ":" in bucket or ("@" in url[2] and ":" in url[2].rpartition("@")[0]):
+        raise CheckpointError(
+            f"this {scheme}:// URL has a password, a port or a query; give only the bucket and the "
+            "path, and put credentials and the endpoint in storage_options or the environment"
+        )
+    if not bucket or {".", ".."} & {*parts}:
+        raise CheckpointError(f"{text} is no place in a bucket; write {scheme}://bucket/path")
+    source = Bucket(f"{scheme}://{bucket}", storage_options or {})
+    return StorePath(source).joinpath(*parts)
+
+
+def _text(address: Address) -> str:
+    return str(address) if isinstance(address, StorePath) else os.fspath(address)
