@@ -4,7 +4,7 @@ import pickle
 from collections import Counter
 from datetime import timedelta
 from typing import Any, Self, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,8 @@ T = TypeVar("T")
 
 _PATIENCE = timedelta(days=7)
 _MADE: Counter[tuple[int, ...]] = Counter()
-_SHARED: "WeakValueDictionary[tuple[int, tuple[int, ...]], SideGroup]" = WeakValueDictionary()
+_SHARED: "WeakKeyDictionary[Any, dict[object, SideGroup]]" = WeakKeyDictionary()
+"""By default group, so that `destroy_process_group` ends them too."""
 
 
 class Group:
@@ -56,8 +57,8 @@ class SideGroup:
     """A gloo group over a run's ranks, for what the host needs to know. It never uses a device.
 
     Only the run's own ranks take part in making it, and all must make their side groups in the
-    same order. One thread at a time may use it. `close`, or dropping it, frees its sockets and
-    threads. With one rank it holds nothing.
+    same order. One thread at a time may use it. `close` frees its sockets and threads.
+    With one rank it holds nothing.
 
     Args:
         ranks: Global ranks, of which this process is one.
@@ -68,10 +69,10 @@ class SideGroup:
         self.ranks, self.size = ranks, len(ranks)
         self.rank = ranks.index(dist.get_rank()) if self.size > 1 else 0
         self._gloo: Any = None
+        self._users = 1
         if self.size > 1:
             assert dist.group.WORLD is not None
-            self._world = dist.group.WORLD
-            self.timeout = timeout or timeout_of(self._world)
+            self.timeout = timeout or timeout_of(dist.group.WORLD)
             _MADE[ranks] += 1
             name = f"stepwell/{xxhash.xxh64_hexdigest(repr(ranks).encode())}/{_MADE[ranks]}"
             try:
@@ -84,10 +85,18 @@ class SideGroup:
 
     @classmethod
     def shared(cls, ranks: tuple[int, ...], timeout: timedelta | None = None) -> "SideGroup":
-        """The training thread's side group. It is freed when its last user drops it."""
-        key = id(dist.group.WORLD) if len(ranks) > 1 else 0, ranks
-        if (group := _SHARED.get(key)) is None:
-            group = _SHARED[key] = cls(ranks, timeout)
+        """The training thread's side group. It is freed once every caller has closed it.
+
+        Garbage collection never frees it: ranks collect at different times, and one would then
+        wait for a new group while another used the old one.
+        """
+        if len(ranks) == 1:
+            return cls(ranks)
+        groups = _SHARED.setdefault(dist.group.WORLD, {})
+        if (group := groups.get((ranks, timeout))) is not None and group._users:
+            group._users += 1
+        else:
+            group = groups[ranks, timeout] = cls(ranks, timeout)
         return group
 
     def gather(self, vector: Tensor, *, patient: bool = False) -> Tensor:
@@ -119,4 +128,7 @@ class SideGroup:
         return [pickle.loads(row.numpy().tobytes()) for row in rows]
 
     def close(self) -> None:
-        self._gloo = None
+        """Call this once for each time that the group was made or shared."""
+        self._users -= 1
+        if not self._users:
+            self._gloo = None

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stepwell.compat import fsdp1
 from stepwell.compat.groups import timeout_of
+from stepwell.distributed.blocks import FlatShard
 from stepwell.distributed.groups import Group, SideGroup
 from stepwell.distributed.shards import is_dtensor, local, shard_of, world_size
 from stepwell.errors import TrainingError, listing
@@ -89,6 +90,19 @@ class Topology:
         """The topology that can be inferred from these modules or parameters."""
         return cls().including(*sources)
 
+    @classmethod
+    def joined(cls, topologies: Iterable["Topology"]) -> Self:
+        """All that these topologies state and know, as for several optimizers of one run."""
+        result = cls()
+        for each in topologies:
+            result._stated = result._stated or each._stated
+            result._pipeline = result._pipeline or each._pipeline
+            result._parts += each._parts
+            result._seen |= each._seen
+            result._has_shards |= each._has_shards
+        result._settle()
+        return result
+
     def including(self, *sources: Part | Iterable[Part]) -> Self:
         """A copy that also knows the wrappers and meshes of these modules or parameters.
 
@@ -135,7 +149,7 @@ class Topology:
 
     def kind(self, tensor: Tensor) -> Kind:
         """Whether the ranks that have `tensor` hold all of it, a shard, or each their own."""
-        if id(tensor) in self._own:
+        if id(tensor := _held(tensor)) in self._own:
             return "per_rank"
         return "shard" if _shards(tensor) > 1 else "replica"
 
@@ -148,7 +162,8 @@ class Topology:
         return 1
 
     def holders(self, tensor: Tensor) -> tuple[int, ...] | None:
-        """The global ranks that share a per-rank tensor. None if this rank has it alone."""
+        """The global ranks that share a sharded or per-rank tensor. None if nothing names any."""
+        tensor = _held(tensor)
         span = self._own.get(id(tensor)) or next(_spans_of(tensor), None)
         return None if span is None else span.ranks
 
@@ -173,25 +188,18 @@ class Topology:
                 dist.all_gather(list(rows.unbind()), own.contiguous(), group=handle)
                 rows = rows.flatten(0, 1)
         else:
-            rows = self.side_group().gather(vector.cpu())
+            self._side = self._side or self.side_group()  # kept for the rest of the run
+            rows = self._side.gather(vector.cpu())
         return rows.to(vector.device)
 
     def side_group(self, *, private: bool = False) -> SideGroup:
-        """The run's gloo group, with the timeout of the run's own group. All its ranks call this.
+        """The run's gloo group, with the timeout of the run's own group.
 
-        A `private` one is new, for another thread's use, and the caller closes it.
+        All the run's ranks call this, and close the result. A `private` group is a new one, for
+        another thread's use.
         """
-        if not private and self._side is not None:
-            return self._side
         timeout = max((timeout_of(group.handle) for group in self._span.groups), default=None)
-        if private:
-            return SideGroup(self.ranks, timeout)
-        self._side = SideGroup.shared(self.ranks, timeout)
-        return self._side
-
-    def release(self) -> None:
-        """Let go of the side group. It is made again if it is needed."""
-        self._side = None
+        return (SideGroup if private else SideGroup.shared)(self.ranks, timeout)
 
     def __repr__(self) -> str:
         ranks = listing(map(str, self.ranks), most=8)
@@ -221,7 +229,7 @@ class Topology:
         for tensor in part.parameters() if isinstance(part, nn.Module) else [part]:
             if self._device is None and not tensor.is_meta:
                 self._device = local(tensor).device
-            for span in _spans_of(tensor):
+            for span in _spans_of(tensor := _held(tensor)):
                 self._note(span)
                 self._has_shards = self._has_shards or _shards(tensor) > 1
 
@@ -264,6 +272,10 @@ _MESH_SPANS = WeakIdKeyDictionary()  # thousands of parameters share a few meshe
 
 def _tensors(part: Part) -> list[Tensor]:
     return [*part.parameters(), *part.buffers()] if isinstance(part, nn.Module) else [part]
+
+
+def _held(tensor: Tensor) -> Tensor:
+    return tensor.holder if isinstance(tensor, FlatShard) else tensor
 
 
 def _shards(tensor: Tensor) -> int:

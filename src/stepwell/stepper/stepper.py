@@ -60,6 +60,7 @@ class Stepper:
         self.recipe = recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
         self._engine = engine = engine_for(model, optimizer, recipe, accelerator)
         self.model: nn.Module = engine.model
+        self.topology = engine.topology
         self.optimizer: torch.optim.Optimizer = engine.optimizer
         self._rates = Rates(self.optimizer, recipe.optimizer.lr)
         self._built = group_options(self.optimizer)

@@ -12,10 +12,11 @@ from ranks import on_all_ranks, scenario
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
-from wrappers import RANK, SIZE, WRAP, fsdp1, fsdp2
+from wrappers import RANK, SIZE, WRAP, fsdp1, fsdp2, tensor_parallel
 
 import stepwell
 from stepwell import Topology, TrainingError
+from stepwell.distributed.checksums import fingerprints
 
 
 def with_gradient(*values):
@@ -118,6 +119,13 @@ def a_group_that_rejects_cpu_tensors_is_never_given_one():
     topology = Topology(group, per_rank=[param])
     assert stepwell.gradient_norm(param, topology=topology) == 5
     assert topology.side_group(private=True).timeout == timedelta(seconds=17)
+
+
+@scenario()
+def fingerprints_are_the_same_in_any_sharding():
+    expected = fingerprints(Net().state_dict())
+    for wrap in (fsdp2, tensor_parallel):
+        assert fingerprints(wrap(Net()).state_dict()) == expected
 
 
 @scenario()
