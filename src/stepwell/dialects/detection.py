@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stepwell.dialects.axolotl import Axolotl
 from stepwell.dialects.base import Dialect
 from stepwell.dialects.deepspeed import DeepSpeed
+from stepwell.dialects.hf.axolotl import Axolotl
+from stepwell.dialects.hf.llamafactory import LlamaFactory
+from stepwell.dialects.hf.maxent_grpo import MaxentGRPO
 from stepwell.dialects.hparams import HParams
-from stepwell.dialects.llamafactory import LlamaFactory
-from stepwell.dialects.maxent_grpo import MaxentGRPO
 from stepwell.dialects.specforge import SpecForge
 from stepwell.dialects.torchtitan import Torchtitan
-from stepwell.dialects.verl import Verl
-from stepwell.dialects.verl_fsdp import VerlFSDP
-from stepwell.dialects.verl_megatron import VerlMegatron
-from stepwell.dialects.verl_torchtitan import VerlTorchtitan
-from stepwell.dialects.verl_veomni import VerlVeOmni
+from stepwell.dialects.verl.base import Verl
+from stepwell.dialects.verl.fsdp import VerlFSDP
+from stepwell.dialects.verl.megatron import VerlMegatron
+from stepwell.dialects.verl.torchtitan import VerlTorchtitan
+from stepwell.dialects.verl.veomni import VerlVeOmni
 from stepwell.errors import RecipeError, suggestion
 
 NATIVE = "stepwell"

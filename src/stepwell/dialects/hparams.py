@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from stepwell.dialects.base import Arguments, Context, Data, Dialect
+from stepwell.dialects.hf.schedules import SchedulerOptions, checked_type, curve
 from stepwell.dialects.optimizers import optimizer
-from stepwell.dialects.transformers_schedules import SchedulerOptions, checked_type, curve
 from stepwell.recipe.fields import AnyCase, Count, Number, PositiveCount
 
 

@@ -7,9 +7,9 @@ from typing import get_args, get_origin
 from stepwell.dialects.base import Context, Data, Keys
 from stepwell.dialects.deepspeed import DeepSpeed
 from stepwell.dialects.detection import DIALECTS, detect
-from stepwell.dialects.hosting import hosted
-from stepwell.dialects.llamafactory import LlamaFactory
-from stepwell.dialects.trainer import TrainerKeys
+from stepwell.dialects.hf.hosting import hosted
+from stepwell.dialects.hf.keys import TrainerKeys
+from stepwell.dialects.hf.llamafactory import LlamaFactory
 from stepwell.errors import RecipeError, suggestion
 from stepwell.recipe.overrides import set_key
 from stepwell.recipe.schema import Recipe

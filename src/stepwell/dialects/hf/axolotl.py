@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepwell.dialects.base import Context, Data, Keys, needed, of_run
-from stepwell.dialects.trainer import TrainerKeys, lora_plus, share
-from stepwell.dialects.transformers_schedules import checked_type, curve
+from stepwell.dialects.hf.keys import TrainerKeys, lora_plus, share
+from stepwell.dialects.hf.schedules import checked_type, curve
 from stepwell.errors import RecipeError
 from stepwell.recipe.fields import Beta, Fraction, Number, Positive, PositiveCount
 

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from stepwell.dialects.base import Context, Data, needed, of_run, schedule
-from stepwell.dialects.trainer import TrainerKeys
+from stepwell.dialects.hf.keys import TrainerKeys
 
 _MARKS = {"force_custom_loop", "train_grpo_objective", "kl_ctl_step_size"}
 _CURVES = {

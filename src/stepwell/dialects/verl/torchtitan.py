@@ -2,7 +2,7 @@
 
 from stepwell.dialects.base import Context, Data
 from stepwell.dialects.torchtitan import DecayType, OptimizerName, curve
-from stepwell.dialects.verl import Verl
+from stepwell.dialects.verl.base import Verl
 from stepwell.recipe.fields import Fraction, Number
 
 

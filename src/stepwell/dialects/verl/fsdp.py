@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from stepwell.dialects.base import Context, Data, schedule
 from stepwell.dialects.optimizers import optimizer
-from stepwell.dialects.verl import Verl
+from stepwell.dialects.verl.base import Verl
 from stepwell.recipe.fields import AnyCase, Fraction, Number
 
 _Curve = Annotated[Literal["constant", "cosine"], AnyCase]

@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Literal
 
 from stepwell.dialects.base import Context, Data, schedule
-from stepwell.dialects.verl import Verl
+from stepwell.dialects.verl.base import Verl
 from stepwell.recipe.fields import AnyCase, Number
 
 _LINEAR_FLOOR = 1e-7

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepwell.dialects.base import Context, Data, misspelling, of_run
-from stepwell.dialects.trainer import TrainerKeys
-from stepwell.dialects.transformers_schedules import checked_type, curve
+from stepwell.dialects.hf.keys import TrainerKeys
+from stepwell.dialects.hf.schedules import checked_type, curve
 
 _MARKS = (
     *("learning_rate", "lr_scheduler_type", "num_train_epochs", "per_device_train_batch_size"),

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwell.dialects.base import Context, Data, needed
 from stepwell.dialects.deepspeed import DeepSpeed
-from stepwell.dialects.trainer import TrainerKeys
+from stepwell.dialects.hf.keys import TrainerKeys
 from stepwell.errors import RecipeError
 from stepwell.recipe.arguments import typed
 from stepwell.recipe.overrides import set_key

@@ -8,8 +8,8 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from stepwell.dialects.base import Arguments, Context, Data, Dialect
+from stepwell.dialects.hf.schedules import SchedulerOptions
 from stepwell.dialects.optimizers import optimizer
-from stepwell.dialects.transformers_schedules import SchedulerOptions
 from stepwell.errors import RecipeError
 from stepwell.recipe.fields import Beta, Fraction, Integer, Number
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from stepwell.dialects.base import Context, Data, schedule
-from stepwell.dialects.verl import Verl
+from stepwell.dialects.verl.base import Verl
 from stepwell.errors import RecipeError
 from stepwell.recipe.fields import AnyCase, Beta, Count, Number, Positive, PositiveCount, lowered
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepwell.dialects.base import Context, Data, needed
-from stepwell.dialects.trainer import LAYERWISE, lora_plus, projected
-from stepwell.dialects.transformers import Transformers
+from stepwell.dialects.hf.keys import LAYERWISE, lora_plus, projected
+from stepwell.dialects.hf.transformers import Transformers
 from stepwell.errors import RecipeError
 from stepwell.recipe.fields import Number, Positive, PositiveCount
 

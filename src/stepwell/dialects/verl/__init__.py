@@ -1,0 +1,1 @@
+"""verl's optimizer blocks, a file for each back end."""
