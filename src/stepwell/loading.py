@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pydantic import TypeAdapter, ValidationError
 
-from stepwell.dialects.base import Context, Data
-from stepwell.dialects.detection import NATIVE, checked_name, locate
+from stepwell.dialects.base import NATIVE, Context, Data
+from stepwell.dialects.detection import checked_name, locate
+from stepwell.dialects.strays import check_composed, check_strays, note_defaults
 from stepwell.dialects.translation import translate
 from stepwell.errors import RecipeError, suggestion
 from stepwell.recipe.fields import PositiveCount
@@ -63,12 +64,17 @@ def load_recipe(
 
     where = [origin] if file else []
     try:
-        path, name = locate(block, dialect, within)
+        path, name = locate(block, dialect, within, has_defaults="defaults" in root)
+        named = dialect is not None
+        check_composed(root, within + path, context, named=named)
+        check_strays(name, block, path, context, named=named)
         path = within + path
         where += [".".join(path)] if path else []
         block = with_references(_section(root, path, origin), root)
         context.parent = _section(root, path[:-1], origin) if path else {}
         recipe = _recipe(name, block, _relative(changes, path), context)
+        if not named:
+            note_defaults(name, block, context)
     except (RecipeError, ValidationError) as error:
         message = "\n".join(problems(error)) if isinstance(error, ValidationError) else str(error)
         raise RecipeError(": ".join([*where, message])) from None

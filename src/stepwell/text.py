@@ -1,19 +1,10 @@
 """Reading text files as people save them."""
 
-import codecs
+import json
 import os
 from pathlib import Path
 
 from stepwell.errors import StepwellError
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def read_text(
@@ -31,7 +22,7 @@ def read_text(
     if max_bytes is not None and len(data) > max_bytes:
         raise error(f"{path} is over the limit of {max_bytes:,} bytes; is it the right file?")
 
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as cause:
@@ -40,7 +31,7 @@ def read_text(
             f"{path}, line {line}: byte {data[cause.start]:#04x} is not valid "
             f"{encoding.removesuffix('-sig').upper()}; save the file as UTF-8"
         ) from cause
-    if "\0" in text:
+    if "\0" in text or encoding.endswith(("-le", "-be")):  # a guess, made without a mark
         raise error(
             f"{path} holds NUL bytes, so it is binary or UTF-16 without a byte-order mark; "
             "save it as UTF-8 text"

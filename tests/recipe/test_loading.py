@@ -57,8 +57,11 @@ def test_sections_are_attributes_and_numbers_are_numbers(tmp_path):
         ("r.yaml", YAML.replace("adamw", "AdamW").replace("cosine", "COSINE")),
         ("r.JSON", json.dumps(DATA, indent="\t").encode("utf-8-sig")),
         ("r.toml", TOML),
+        ("r.toml", TOML.encode("utf-32")),
+        ("r.yaml", codecs.BOM_UTF16_BE + YAML.encode("utf-16-be")),
+        ("r.yaml", codecs.BOM_UTF32_BE + YAML.encode("utf-32-be")),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_files_as_people_save_them_give_one_recipe(tmp_path, name, content):
     assert load(tmp_path, content, name) == load_recipe(DATA)
@@ -163,8 +166,12 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         ("r.json", '{"clip": {}, "clip": {}}', "'clip' appears twice"),
         ("r.json", '{"optimizer": {"lr": NaN}}', "optimizer.lr is nan"),
         ("r.toml", "lr = ", "cannot parse"),
+        ("r.yaml", "- 1\n" * 250_000, "over 100,000 values$"),  # met while scanning
+        ("r.yaml", "- " * 400_000, "nested too deeply"),
+        ("r.json", "[" * 100_000, "nested too deeply"),
+        ("r.toml", "a = " + "[" * 100_000, "nested too deeply"),
     ],
-    ids=range(16),
+    ids=range(20),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     with pytest.raises(RecipeError, match=message):

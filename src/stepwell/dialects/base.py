@@ -1,12 +1,13 @@
-"""What the dialects share."""
+"""The `Dialect` class, its registry, and what the dialects share."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from inspect import isclass
 from pathlib import Path
 from string import digits
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
@@ -17,6 +18,8 @@ from stepwell.recipe.fields import UnknownKeyError
 Data = dict[str, Any]
 
 Arguments = Annotated[Data, BeforeValidator(parse_arguments)]
+
+NATIVE = "stepwell"
 
 _NO_DIGITS = str.maketrans("", "", digits)
 
@@ -37,6 +40,8 @@ class Context:
     overrides: Data = field(default_factory=dict)
     """Those in native keys. They are applied after the translation."""
     notes: list[str] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
+    """The settings that the source leaves to the framework's defaults."""
 
     def length(self, *stated: int | None) -> int | None:
         """The run's length. Frameworks write -1, 0 or null for one that is not known yet."""
@@ -70,6 +75,17 @@ class Keys(BaseModel):
         given = {key: value for key, value in (data or {}).items() if value is not None}
         return {key: v.strip() if isinstance(v, str) else v for key, v in given.items()}
 
+    @classmethod
+    def dotted_keys(cls) -> Iterator[str]:
+        """Every key that is read, such as "optimizer.lr"."""
+        for name, info in cls.model_fields.items():
+            kinds = get_args(info.annotation) or [info.annotation]
+            kinds = [] if get_origin(info.annotation) is tuple else kinds
+            if inner := [each for each in kinds if isclass(each) and issubclass(each, Keys)]:
+                yield from (f"{name}.{key}" for key in inner[0].dotted_keys())
+            else:
+                yield name
+
     def unused(self, context: Context, keys: Iterable[str], reason: str) -> None:
         """Note each of `keys` that is not at its default."""
         values, fields = dict(self), type(self).model_fields
@@ -79,12 +95,38 @@ class Keys(BaseModel):
 
 
 class Dialect(Keys):
+    """A framework's config. The fields are its keys, with its defaults.
+
+    A subclass that sets `dialect` is registered under that name when it is defined.
+    """
+
     dialect: ClassVar[str]
+    marks: ClassVar[Collection[str]] = ()
+    """Keys that only this framework has. A dotted key is within a section."""
+    hints: ClassVar[Collection[str]] = ()
+    """Keys that this framework shares with a few related ones. Another dialect's mark wins."""
 
     @classmethod
-    @abstractmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "dialect" not in vars(cls):
+            return
+        name, path = cls.dialect, (cls.__module__, cls.__qualname__)
+        if name != dialect_name(name):
+            raise RecipeError(f"name the dialect {dialect_name(name)!r}, not {name!r}")
+        taken = DIALECTS.get(name, cls)  # a class may be defined again, as in a notebook
+        if name == NATIVE or (taken.__module__, taken.__qualname__) != path:
+            raise RecipeError(f"there is a dialect called {name!r} already; choose another name")
+        DIALECTS[name] = cls
+
+    @classmethod
+    def evidence(cls, block: Mapping[str, Any]) -> list[str]:
+        """The keys of `block` that prove it to be this framework's."""
+        return present(cls.marks, block)
+
+    @classmethod
     def recognises(cls, block: Mapping[str, Any]) -> bool:
-        """Whether `block` is in this dialect, given that it is in none that is tried earlier."""
+        """Whether `block` could be in this dialect. By default that takes evidence."""
+        return bool(cls.evidence(block))
 
     @classmethod
     def prepared(cls, block: Data) -> Data:
@@ -92,7 +134,25 @@ class Dialect(Keys):
         return block
 
     @abstractmethod
-    def translate(self, context: Context) -> Data: ...
+    def translate(self, context: Context) -> Data:
+        """The data of a native recipe."""
+
+
+DIALECTS: dict[str, type[Dialect]] = {}
+
+
+def dialect_name(given: str) -> str:
+    return given.strip().lower().replace("_", "-")
+
+
+def present(keys: Iterable[str], block: Mapping[str, Any]) -> list[str]:
+    """Those of the dotted `keys` that `block` has."""
+
+    def has(node: object, key: str) -> bool:
+        first, dot, rest = key.partition(".")
+        return isinstance(node, dict) and first in node and (not dot or has(node[first], rest))
+
+    return sorted(key for key in keys if has(block, key))
 
 
 def misspelling(key: str, known: Collection[str]) -> str | None:
@@ -100,11 +160,13 @@ def misspelling(key: str, known: Collection[str]) -> str | None:
     word = key.lower().replace("-", "_")
     if word in known:
         return word
+    known = [other for other in known if abs(len(other) - len(word)) <= 2]
+    known = [other for other in known if len(set(other) ^ set(word)) <= 4]  # spares the slow match
     near = get_close_matches(word, known, cutoff=0.86)
     near += [other for other in known if sorted(other) == sorted(word)]
     for other in near:
         numbered = word != word.translate(_NO_DIGITS) == other.translate(_NO_DIGITS)
-        if abs(len(other) - len(word)) <= 2 and not numbered:
+        if not numbered:
             return other
     return None
 

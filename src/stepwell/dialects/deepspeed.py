@@ -10,10 +10,6 @@ from stepwell.dialects.optimizers import optimizer
 from stepwell.errors import RecipeError
 from stepwell.recipe.fields import AnyCase, Count, Fraction, Number, Positive, PositiveCount
 
-_MARKS = {
-    *("zero_optimization", "gradient_clipping"),
-    *("train_micro_batch_size_per_gpu", "steps_per_print"),
-}
 _ALIASES = {"lamb": "deepspeed.ops.lamb.FusedLamb"}
 _Whatever = BeforeValidator(lambda _: None)
 
@@ -56,6 +52,10 @@ class _Half(Keys):
 
 class DeepSpeed(Dialect):
     dialect = "deepspeed"
+    marks = (
+        *("zero_optimization", "train_micro_batch_size_per_gpu", "steps_per_print"),
+        *("optimizer.params", "scheduler.params"),
+    )
 
     optimizer: _Optimizer | None = None
     scheduler: _Scheduler | None = None
@@ -66,7 +66,8 @@ class DeepSpeed(Dialect):
     def recognises(cls, block: Mapping[str, Any]) -> bool:
         inner = [block.get(key) for key in ("optimizer", "scheduler")]
         typed = any(isinstance(each, dict) and "type" in each for each in inner)
-        return typed or ("learning_rate" not in block and not _MARKS.isdisjoint(block))
+        marked = "gradient_clipping" in block or bool(cls.evidence(block))
+        return typed or ("learning_rate" not in block and marked)
 
     def translate(self, context: Context) -> Data:
         """Only the sections that DeepSpeed decides. The others are the host's."""

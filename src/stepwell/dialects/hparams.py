@@ -13,6 +13,8 @@ from stepwell.recipe.fields import AnyCase, Count, Number, PositiveCount
 
 class HParams(Dialect):
     dialect = "hparams"
+    marks = "hparams.optimizer_type", "hparams.optimizer_args", "gradient_precision", "flow_match"
+    hints = "optimizer_args", "grad_clip_method"
 
     learning_rate: Number = 1e-4
     optimizer_type: str = "adamw"

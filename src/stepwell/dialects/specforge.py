@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from stepwell.dialects.base import Context, Data, Dialect, schedule
+from stepwell.dialects.base import Context, Data, Dialect, present, schedule
 from stepwell.errors import RecipeError
 from stepwell.recipe.fields import AnyCase, Fraction, Number, PositiveCount
 from stepwell.recipe.sources import read_beside
@@ -17,12 +17,13 @@ _APOLLO = {
     "update_proj_gap": 200,
     "proj_type": "std",
 }
-_MARKS = {"use_fp32_params", "ttt_length", "optimizer_config", "apollo_config"}
+_MARKS = {"use_fp32_params", "ttt_length", "apollo_config"}
 _DEFAULT_TOTAL = 800_000
 
 
 class SpecForge(Dialect):
     dialect = "specforge"
+    marks = (*_MARKS, "model.target_model_path", "model.draft_model_config")
 
     lr: Number | None = None
     learning_rate: Number = 1e-4
@@ -41,13 +42,27 @@ class SpecForge(Dialect):
     optimizer_cpu_offload: bool = False
 
     @classmethod
+    def evidence(cls, block: Mapping[str, Any]) -> list[str]:
+        inner = cls.prepared(dict(block))
+        drafts = str(inner.get("strategy")).lower() in ("eagle3", "peagle", "dflash", "domino")
+        return present(cls.marks, {**inner, **block}) + ["strategy"] * drafts
+
+    @classmethod
     def recognises(cls, block: Mapping[str, Any]) -> bool:
         if isinstance(inner := block.get("training"), dict):
-            own = {"strategy", "num_epochs", "total_steps", "warmup_ratio", *_MARKS}
+            own = {
+                "optimizer_config",
+                "strategy",
+                "num_epochs",
+                "total_steps",
+                "warmup_ratio",
+                *_MARKS,
+            }
             others = {"lr_scheduler_type", "optim", "num_train_epochs", "warmup_steps"}
             return not own.isdisjoint(inner) and others.isdisjoint(inner)
         if "lr" in block or ("learning_rate" in block and "warmup_steps" not in block):
-            bare = {"total_steps", *(("warmup_ratio", "optimizer_type") if "lr" in block else ())}
+            bare = {"total_steps", "optimizer_config"}
+            bare |= {"warmup_ratio", "optimizer_type"} if "lr" in block else set()
             return not (bare | _MARKS).isdisjoint(block)
         return False
 

@@ -44,6 +44,11 @@ class _Training(Keys):
 
 class Torchtitan(Dialect):
     dialect = "torchtitan"
+    marks = (
+        *("job.dump_folder", "model.flavor", "parallelism.data_parallel_shard_degree"),
+        *("training.data_parallel_shard_degree", "training.local_batch_size", "training.max_norm"),
+        *("lr_scheduler.decay_ratio", "lr_scheduler.decay_type", "lr_scheduler.min_lr_factor"),
+    )
 
     optimizer: _Optimizer = Field(default_factory=_Optimizer)
     lr_scheduler: _Scheduler = Field(default_factory=_Scheduler)

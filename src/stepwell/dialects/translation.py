@@ -1,15 +1,12 @@
 """From a block in any dialect to a native recipe's data."""
 
-from collections.abc import Iterator
-from inspect import isclass
-from typing import get_args, get_origin
-
-from stepwell.dialects.base import Context, Data, Keys
+from stepwell.dialects.base import DIALECTS, Context, Data, Keys
 from stepwell.dialects.deepspeed import DeepSpeed
-from stepwell.dialects.detection import DIALECTS, detect
+from stepwell.dialects.detection import detect
 from stepwell.dialects.hf.hosting import hosted
 from stepwell.dialects.hf.keys import TrainerKeys
 from stepwell.dialects.hf.llamafactory import LlamaFactory
+from stepwell.dialects.strays import defaults_taken
 from stepwell.errors import RecipeError, suggestion
 from stepwell.recipe.overrides import set_key
 from stepwell.recipe.schema import Recipe
@@ -32,14 +29,20 @@ def translate(name: str, block: Data, overrides: Data, context: Context) -> Data
         elif kind is DeepSpeed and _has_key(LlamaFactory, key):
             set_key(host, key, value, exclusive=False)
         else:
-            hint = suggestion(key, [*_keys(kind), *Recipe.model_fields])
+            hint = suggestion(key, [*kind.dotted_keys(), *Recipe.model_fields])
             raise RecipeError(f"the override {key} is no key of {name} or of a recipe; {hint}")
 
     if kind is DeepSpeed:
         trainer = DIALECTS.get(detect(host) or "", LlamaFactory)
-        keys = (trainer if issubclass(trainer, TrainerKeys) else LlamaFactory).model_validate(host)
+        if not issubclass(trainer, TrainerKeys):
+            raise RecipeError(
+                f"the host is a {trainer.dialect} config; give that of a trainer built on "
+                "transformers, or overrides such as optimizer.lr=1e-4"
+            )
+        keys = trainer.model_validate(trainer.prepared(host))
         return hosted(block, keys, context, whole=context.host is not None)
     parsed = kind.model_validate(block)
+    context.assumed = list(defaults_taken(parsed))
     if isinstance(parsed, TrainerKeys) and (engine := _engine_config(parsed, context)):
         return hosted(engine, parsed, context, whole=True)
     return parsed.translate(context)
@@ -63,15 +66,5 @@ def _has_key(kind: type[Keys], key: str) -> bool:
     """Whether `key` is the dialect's, or is within or around one. verl has no `optimizer.lr`."""
     return any(
         f"{own}.".startswith(f"{key}.") or (key.startswith(f"{own}.") and own != "optimizer")
-        for own in _keys(kind)
+        for own in kind.dotted_keys()
     )
-
-
-def _keys(kind: type[Keys], prefix: str = "") -> Iterator[str]:
-    for name, field in kind.model_fields.items():
-        kinds = get_args(field.annotation) or [field.annotation]
-        kinds = [] if get_origin(field.annotation) is tuple else kinds
-        if inner := [each for each in kinds if isclass(each) and issubclass(each, Keys)]:
-            yield from _keys(inner[0], f"{prefix}{name}.")
-        else:
-            yield prefix + name

@@ -14,9 +14,12 @@ from stepwell.text import read_text
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+_TOO_DEEP = f"it is nested too deeply: over {MAX_DEPTH} levels"
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
     """Refuses repeated keys, and leaves numbers as text for the schema to convert.
 
     YAML 1.1 would read 010 as 8 and 1:30 as 90.
@@ -74,13 +77,29 @@ def read_file(path: str | os.PathLike[str]) -> object:
 def parse_yaml(text: str) -> object:
     """Raises `ValueError` with a one-line message."""
     try:
+        _check_size(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as cause:
+        if "nesting depth" in str(cause):  # libyaml's own limit, met while it looks ahead
+            raise ValueError(_TOO_DEEP) from cause
         line = f"line {cause.problem_mark.line + 1}: " if cause.problem_mark else ""
         hint = "; quote a pattern that begins with *" if "alias" in str(cause) else ""
         raise ValueError(f"{line}{cause.problem}{hint}") from cause
     except yaml.YAMLError as cause:
         raise ValueError(" ".join(str(cause).split())) from cause
+
+
+def _check_size(text: str) -> None:
+    """Stop at a limit while scanning: libyaml builds the document by unchecked recursion."""
+    depth = nodes = 0
+    for event in yaml.parse(text, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        nodes += isinstance(event, yaml.NodeEvent)
+        if depth > MAX_DEPTH + 1:
+            raise ValueError(_TOO_DEEP)
+        if nodes > 2 * MAX_VALUES:  # a value may have a key
+            raise ValueError(f"it has over {MAX_VALUES:,} values")
 
 
 def _unique(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:

@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.errors import RecipeError
-from stepwell.recipe.files import read_file
-
-MAX_DEPTH = 32
+from stepwell.recipe.files import MAX_DEPTH, read_file
 
 _REFERENCE = re.compile(r"\$\{(\w+(?:\.\w+)*)\}")
 
@@ -24,6 +22,8 @@ def plain(value: object, origin: str, depth: int = 0) -> Any:
         raise RecipeError(f"{origin} is nested too deeply: over {MAX_DEPTH} levels")
     if isinstance(value, Enum):
         return value.value
+    if isinstance(value, str | int | float | None):
+        return value
     if isinstance(value, Namespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -55,7 +55,7 @@ def with_references(value: Any, root: Mapping[str, Any], hops: int = 0) -> Any:
 
 def find_beside(name: str, folder: Path | None) -> Path | None:
     """The file that a config names: from the working folder, or else from the config's own."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown ~user)
     return next((p for p in (path, (folder or Path()) / path) if os.path.isfile(p)), None)  # noqa: PTH113
 
 

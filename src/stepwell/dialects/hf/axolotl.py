@@ -10,7 +10,6 @@ from stepwell.dialects.hf.schedules import checked_type, curve
 from stepwell.errors import RecipeError
 from stepwell.recipe.fields import Beta, Fraction, Number, Positive, PositiveCount
 
-_MARKS = {"base_model", "micro_batch_size", "sample_packing", "cosine_min_lr_ratio", "lr_groups"}
 _COSINE_KEYS = "cosine_min_lr_ratio", "cosine_constant_lr_ratio", "lr_quadratic_warmup"
 
 
@@ -24,6 +23,10 @@ class _RateGroup(Keys):
 
 class Axolotl(TrainerKeys):
     dialect = "axolotl"
+    marks = (
+        *("base_model", "sequence_len", "sample_packing", "dataset_prepared_path"),
+        *("saves_per_epoch", "evals_per_epoch", "lr_groups", "embedding_lr_scale", *_COSINE_KEYS),
+    )
 
     optimizer: str = "adamw_torch_fused"
     lr_scheduler: str = "cosine"
@@ -44,7 +47,7 @@ class Axolotl(TrainerKeys):
         if not block.keys().isdisjoint({"optim", "lr_scheduler_type"}):
             return False
         named = any(isinstance(block.get(key), str) for key in ("optimizer", "lr_scheduler"))
-        marked = not _MARKS.isdisjoint(block)
+        marked = "micro_batch_size" in block or bool(cls.evidence(block))
         return named + marked + ("learning_rate" in block) > 1
 
     def translate(self, context: Context) -> Data:

@@ -14,6 +14,9 @@ _UNSUPPORTED = "use_galore", "use_badam", "use_adam_mini"
 
 
 class LlamaFactory(Transformers):
+    dialect = "transformers"
+    marks = "finetuning_type", "lora_target", "plot_loss", "use_apollo", "use_badam"
+
     finetuning_type: str | None = None
     use_apollo: bool = False
     apollo_target: str | tuple[str, ...] = "all"
@@ -31,16 +34,22 @@ class LlamaFactory(Transformers):
     use_galore: bool = False
     use_badam: bool = False
     use_adam_mini: bool = False
+    tensor_model_parallel_size: PositiveCount | None = None
 
     @classmethod
     def recognises(cls, block: Mapping[str, Any]) -> bool:
-        own = cls.model_fields.keys() - Transformers.model_fields.keys()
+        own = cls.model_fields.keys() - {*Transformers.model_fields, "tensor_model_parallel_size"}
         return not own.isdisjoint(block) or Transformers.recognises(block)
 
     def translate(self, context: Context) -> Data:
         if asked := [key for key, value in self if key in _UNSUPPORTED and value]:
             raise RecipeError(
                 f"{asked[0]} asks for an optimizer that stepwell lacks; try use_apollo"
+            )
+        if self.tensor_model_parallel_size and self.finetuning_type:
+            context.notes.append(
+                "this is the run of transformers' Trainer; under Megatron Bridge, pre-training "
+                "decays to a tenth of the rate (override schedule.min_lr_ratio=0.1)"
             )
         translated = self._with_default_phases(context)
         settings = {"lr": self.learning_rate, "weight_decay": self.weight_decay}

@@ -9,7 +9,6 @@ from pydantic import Field
 from stepwell.dialects.base import Context, Data, needed, of_run, schedule
 from stepwell.dialects.hf.keys import TrainerKeys
 
-_MARKS = {"force_custom_loop", "train_grpo_objective", "kl_ctl_step_size"}
 _CURVES = {
     **dict.fromkeys(["constant", "constant_with_warmup"], "constant"),
     **dict.fromkeys(["linear", "linear_decay", "linear_with_warmup"], "linear"),
@@ -18,14 +17,15 @@ _CURVES = {
 
 class MaxentGRPO(TrainerKeys):
     dialect = "maxent-grpo"
+    marks = "force_custom_loop", "train_grpo_objective", "kl_ctl_step_size"
 
     optim: str = "adamw_torch"
     lr_scheduler_type: str = "cosine"
     lr_scheduler_kwargs: Any = Field(default_factory=dict)
 
     @classmethod
-    def recognises(cls, block: Mapping[str, Any]) -> bool:
-        return any(key in _MARKS or key.startswith("maxent_") for key in block)
+    def evidence(cls, block: Mapping[str, Any]) -> list[str]:
+        return [key for key in block if key in cls.marks or key.startswith("maxent_")]
 
     @classmethod
     def prepared(cls, block: Data) -> Data:

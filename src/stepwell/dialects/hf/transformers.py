@@ -8,23 +8,30 @@ from stepwell.dialects.base import Context, Data, misspelling, of_run
 from stepwell.dialects.hf.keys import TrainerKeys
 from stepwell.dialects.hf.schedules import checked_type, curve
 
-_MARKS = (
+_TELLING = (
     *("learning_rate", "lr_scheduler_type", "num_train_epochs", "per_device_train_batch_size"),
     *("adam_beta1", "adam_beta2", "adam_epsilon"),
 )
 
 
 class Transformers(TrainerKeys):
-    dialect = "transformers"
+    hints = (
+        *("lr_scheduler_type", "lr_scheduler_kwargs", "optim_args", "optim_target_modules"),
+        *("num_train_epochs", "per_device_train_batch_size", "per_device_eval_batch_size"),
+        *("model_name_or_path", "adam_epsilon", "logging_steps", "report_to", "hub_model_id"),
+        *("save_strategy", "save_steps", "save_total_limit", "eval_strategy", "eval_steps"),
+    )
 
     optim: str = "adamw_torch_fused"
     lr_scheduler_type: str = "linear"
 
     @classmethod
     def recognises(cls, block: Mapping[str, Any]) -> bool:
-        own = block.keys() <= cls.model_fields.keys() and not isinstance(block.get("optim"), dict)
+        own = block.keys() <= cls.model_fields.keys()
         telling = bool(block.keys() & {"max_steps", "optim", "max_grad_norm"})
-        return (own and telling) or any(misspelling(key, _MARKS) for key in block)
+        if isinstance(block.get("optim"), dict):
+            return False
+        return (own and telling) or any(misspelling(key, _TELLING) for key in block)
 
     def translate(self, context: Context) -> Data:
         return self.sections(context, "optim", self.optim) | {"schedule": self.schedule(context)}

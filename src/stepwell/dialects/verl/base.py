@@ -8,11 +8,25 @@ from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field, TypeAdapter, model_validator
 
-from stepwell.dialects.base import Arguments, Context, Data, Dialect, needed, of_run
+from stepwell.dialects.base import (
+    DIALECTS,
+    Arguments,
+    Context,
+    Data,
+    Dialect,
+    needed,
+    of_run,
+    present,
+)
 from stepwell.recipe.arguments import typed
 from stepwell.recipe.fields import Beta, Fraction, Integer, Number, UnknownKeyError
 
 _TOTAL = "total_training_steps"
+_DEFAULT = "FSDPOptimizerConfig"
+_COMMON = {
+    *(_TOTAL, "lr_warmup_steps", "lr_warmup_steps_ratio", "clip_grad", "grad_clip"),
+    *("optimizer_impl", "override_optimizer_config", "warmup_style"),
+}
 
 
 class Verl(Dialect):
@@ -20,8 +34,12 @@ class Verl(Dialect):
 
     target: ClassVar[str]
     """The name of verl's class."""
-    marks: ClassVar[frozenset[str]]
-    """Keys that tell this back end from those tried later."""
+    own_keys: ClassVar[frozenset[str]]
+    """Keys that tell this back end from verl's others."""
+    marks = (
+        *("lr_warmup_steps_ratio", "total_training_steps", "override_optimizer_config"),
+        *("optimizer_impl", "weight_decay_incr_style", "use_checkpoint_opt_param_scheduler"),
+    )
 
     lr: Number = 1e-3
     lr_warmup_steps_ratio: Fraction = 0.0
@@ -37,7 +55,17 @@ class Verl(Dialect):
     def recognises(cls, block: Mapping[str, Any]) -> bool:
         if "_target_" in block:
             return str(block["_target_"]).rpartition(".")[2] == cls.target
-        return "lr" in block and not cls.marks.isdisjoint(block)
+        if "lr" not in block:
+            return False
+        if not cls.own_keys.isdisjoint(block):
+            return True
+        back_ends = (kind for kind in DIALECTS.values() if issubclass(kind, Verl))
+        is_told = any(not kind.own_keys.isdisjoint(block) for kind in back_ends)
+        return cls.target == _DEFAULT and not is_told and not _COMMON.isdisjoint(block)
+
+    @classmethod
+    def evidence(cls, block: Mapping[str, Any]) -> list[str]:
+        return present(("_target_", *cls.marks), block)
 
     @model_validator(mode="before")
     @classmethod

@@ -13,10 +13,7 @@ _Curve = Annotated[Literal["constant", "cosine"], AnyCase]
 class VerlFSDP(Verl):
     dialect = "verl-fsdp"
     target = "FSDPOptimizerConfig"
-    marks = frozenset(
-        {"total_training_steps", "lr_warmup_steps", "lr_warmup_steps_ratio", "clip_grad"}
-        | {"grad_clip", "optimizer_impl", "override_optimizer_config", "warmup_style"}
-    )
+    own_keys = frozenset({"zero_indexed_step"})
 
     optimizer: str = "AdamW"
     optimizer_impl: str = "torch.optim"

@@ -2,15 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
-
-from stepwell.dialects.base import Context, Data, schedule
+from stepwell.dialects.base import Context, Data
+from stepwell.dialects.megatron import DecayStyle, DType, WSDStyle, curve
 from stepwell.dialects.verl.base import Verl
-from stepwell.errors import RecipeError
-from stepwell.recipe.fields import AnyCase, Beta, Count, Number, Positive, PositiveCount, lowered
-
-_Spelt = BeforeValidator(lambda value: str(lowered(value)).replace("-", "_"))
-_DType = Annotated[Literal["fp32", "float32", "32", "bf16", "bfloat16"], _Spelt]
+from stepwell.recipe.fields import AnyCase, Beta, Count, Number, Positive, PositiveCount
 
 _WSD = "lr_wsd_decay_style", "lr_wsd_decay_steps"
 _MOMENTS = "exp_avg_dtype", "exp_avg_sq_dtype"
@@ -25,7 +20,7 @@ _MEGATRONS_OWN = (
 class VerlMegatron(Verl):
     dialect = "verl-megatron"
     target = "McoreOptimizerConfig"
-    marks = frozenset(
+    own_keys = frozenset(
         {"lr_warmup_init", "lr_decay_steps", "lr_decay_style", "min_lr", "weight_decay_incr_style"}
         | {"use_checkpoint_opt_param_scheduler", "use_precision_aware_optimizer", *_WSD, *_MUON}
     )
@@ -33,22 +28,18 @@ class VerlMegatron(Verl):
     optimizer: Annotated[Literal["adam", "adamw", "sgd", "lion", "muon"], AnyCase] = "adam"
     lr_warmup_init: Number = 0.0
     lr_decay_steps: PositiveCount | None = None
-    lr_decay_style: Annotated[
-        Literal["constant", "linear", "cosine", "inverse_square_root", "wsd"], _Spelt
-    ] = "linear"
+    lr_decay_style: DecayStyle = "linear"
     min_lr: Number = 0.0
     weight_decay_incr_style: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = (
         "constant"
     )
-    lr_wsd_decay_style: Annotated[
-        Literal["exponential", "linear", "cosine", "minus_sqrt", "constant"], _Spelt
-    ] = "exponential"
+    lr_wsd_decay_style: WSDStyle = "exponential"
     lr_wsd_decay_steps: PositiveCount | None = None
     use_checkpoint_opt_param_scheduler: bool = False
     use_precision_aware_optimizer: bool = False
-    main_grads_dtype: _DType = "fp32"
-    exp_avg_dtype: _DType = "fp32"
-    exp_avg_sq_dtype: _DType = "fp32"
+    main_grads_dtype: DType = "fp32"
+    exp_avg_dtype: DType = "fp32"
+    exp_avg_sq_dtype: DType = "fp32"
     use_layer_wise_distributed_optimizer: bool = False
     use_layer_wise_param_layout: bool | None = None
     muon_momentum: Beta = 0.95
@@ -120,39 +111,22 @@ class VerlMegatron(Verl):
         return {}
 
     def _schedule(self, context: Context, floor: float) -> Data:
-        total, style = self.total(context), self.lr_decay_style
+        total = self.total(context)
         end = self.lr_decay_steps or total
-        warmup = self.warmup(context, end)
-        if end is not None and warmup >= end:
-            raise RecipeError(
-                f"the warm-up of {warmup} steps must end before the decay does, at {end}; shorten "
-                "it, or raise lr_decay_steps"
-            )
-        shared = {"warmup_start_lr": self.lr_warmup_init}
-        if self.use_checkpoint_opt_param_scheduler:
-            shared["keep_saved"] = True
-        if style != "wsd":
+        if self.lr_decay_style != "wsd":
             self.unused(context, _WSD, "unless lr_decay_style is WSD")
-        if style == "constant":
+        if self.lr_decay_style == "constant":
             self.unused(context, ["min_lr"], "on a constant schedule")
-            return schedule("constant", total, warmup, **shared)
-        end, shared["min_lr"] = self.needed(end, f"lr_decay_style={style}"), floor
-        if style == "inverse_square_root":
-            start = max(warmup, 1)
-            steps = {"timescale": start, "decay_start": start, "decay_steps": end + 1 - start}
-            return schedule("inverse_sqrt", total, warmup, **steps, **shared)
-        if style != "wsd":
-            return schedule(style, total, warmup, decay_steps=end - warmup, **shared)
-        if (length := self.lr_wsd_decay_steps) is None:
-            raise RecipeError("lr_decay_style=WSD needs lr_wsd_decay_steps; add it")
-        shape = self.lr_wsd_decay_style.removeprefix("minus_")
-        return schedule(
-            "wsd",
-            total,
-            warmup,
-            stable_steps=1 if 0 < warmup > end - length else None,  # the peak is still reached
-            decay_start=end - length,
-            decay_steps=length + (shape == "constant"),  # which drops only after the end
-            decay_shape=shape,
-            **shared,
+        else:
+            self.needed(end, f"lr_decay_style={self.lr_decay_style}")
+        section = curve(
+            self.lr_decay_style,
+            total=total,
+            warmup=self.warmup(context, end),
+            end=end,
+            first=self.lr_warmup_init,
+            floor=floor,
+            wsd=(self.lr_wsd_decay_style, self.lr_wsd_decay_steps),
+            unit="steps",
         )
+        return section | ({"keep_saved": True} if self.use_checkpoint_opt_param_scheduler else {})

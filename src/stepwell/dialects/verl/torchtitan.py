@@ -9,7 +9,7 @@ from stepwell.recipe.fields import Fraction, Number
 class VerlTorchtitan(Verl):
     dialect = "verl-torchtitan"
     target = "TorchtitanOptimizerConfig"
-    marks = frozenset({"decay_type", "min_lr_factor"})
+    own_keys = frozenset({"decay_type", "min_lr_factor"})
 
     name: OptimizerName = "adamw"
     eps: Number = 1e-8

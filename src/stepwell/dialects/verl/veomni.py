@@ -13,7 +13,7 @@ _LINEAR_FLOOR = 1e-7
 class VerlVeOmni(Verl):
     dialect = "verl-veomni"
     target = "VeOmniOptimizerConfig"
-    marks = frozenset({"lr_min", "lr_start", "lr_decay_ratio"})
+    own_keys = frozenset({"lr_min", "lr_start", "lr_decay_ratio"})
 
     optimizer: Annotated[Literal["adamw", "anyprecision_adamw", "muon"], AnyCase] = "adamw"
     lr_min: Number = 0.0
