@@ -271,7 +271,13 @@ def test_overrides_take_native_keys_and_the_dialects():
 
 @pytest.mark.parametrize(
     ("extra", "total", "warmup"),
-    [({}, 1000, 30), ({}, 9000, 100), ({}, 40, 2), ({"warmup_ratio": 0.07}, 100, 7)],
+    [
+        ({}, 1000, 30),
+        ({}, 9000, 100),
+        ({}, 40, 2),
+        ({"warmup_ratio": 0.07}, 100, 7),
+        ({"warmup_steps": 0.1}, 95, 10),
+    ],
 )
 def test_axolotls_warm_up(extra, total, warmup):
     recipe = load_recipe({"base_model": "m", "learning_rate": 1, **extra}, total_steps=total)

@@ -73,6 +73,8 @@ class Axolotl(TrainerKeys):
         if self.warmup_steps is not None:
             self.unused(context, ["warmup_ratio"], "while warmup_steps is set")
             steps = int(self.warmup_steps)
+            if self.warmup_steps < 1:  # it goes on to transformers, for which it is a ratio
+                return math.ceil(of_run(self.warmup_steps, total, "warmup_steps", "max_steps"))
         elif self.warmup_ratio is not None:
             steps = math.floor(of_run(self.warmup_ratio, total, "warmup_ratio", "max_steps"))
         else:
