@@ -101,6 +101,7 @@ def test_a_note_says_whose_defaults_were_assumed():
         ({"defaults": [{"optim@optim": "fsdp"}], "data": {}}, "compose the config first"),
         ({"defaults": ["base"], **CONFIGS["transformers"]}, "compose the config first"),
         ({"defaults": [{"optim": "a"}], "optim": CONFIGS["verl-fsdp"]}, "compose the config first"),
+        ({"recipe": "a.yaml", "run": CONFIGS["maxent-grpo"]}, "takes settings from a.yaml"),
         ({"optimizer": {"lr": 1}, "clip": {}, "seed": 1}, "seed is not a known key"),
     ],
 )

@@ -33,6 +33,8 @@ _RELATED = re.compile(
 _UNRELATED = re.compile(
     r"profil|load|save|(^|_)log(s|ging)?(_|$)|monitor|^zero_|distributed|multi_turn|noise|ltd"
 )
+_INCLUDES = {"recipe", "base", "_base_", "base_config", "extends", "include", "includes", "inherit"}
+_FILE = re.compile(r"\.(ya?ml|json|toml)\b")
 
 
 def settings_in(data: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
@@ -87,7 +89,17 @@ def check_strays(name: str, section: Data, path: Path, context: Context, *, name
 
 
 def check_composed(root: Data, path: Path, context: Context, *, named: bool) -> None:
-    """Hydra's `defaults` list brings in other files, which may hold the block's missing keys."""
+    """A config may bring in other files, as Hydra's `defaults` does, with the missing keys."""
+    for depth in range(len(path) + 1):
+        for key, value in _split(root, path[:depth])[0].items():
+            if not (key.lower() in _INCLUDES and _FILE.search(str(value))):
+                continue
+            if not named:
+                raise RecipeError(
+                    f"{key} takes settings from {value}, which stepwell does not merge; give that "
+                    "file, with this one's changes as overrides= (--set)"
+                )
+            context.notes.append(f"the file under `{key}` was not read")
     entries = root.get("defaults")
     for entry in [entries] if isinstance(entries, str) else entries or ():
         if not isinstance(entries, list | str):
