@@ -1,35 +1,66 @@
-"""Host memory for a background save's copy of the state, kept from one save to the next."""
+"""What a background save needs: a copy of the state in host memory, and a thread to write it."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.stores.jobs import Job
 
 
-class Buffers:
+def allocate(sources: Sequence[Tensor]) -> list[Tensor]:
+    """A host buffer for each of `sources`, pinned if the source is on a CUDA device."""
+    return [
+        torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=each.is_cuda)
+        for each in sources
+    ]
+
+
+class Background:
+    """At most one save is under way, wherever an interrupt comes."""
+
     def __init__(self) -> None:
         self._buffers: dict[tuple[object, ...], Tensor] = {}
+        self._job: Job[None] | None = None
 
-    @torch.no_grad()
+    @property
+    def has_finished(self) -> bool:
+        return self._job is not None and self._job.done
+
+    @property
+    def is_writing(self) -> bool:
+        return self._job is not None and not self._job.done
+
     def copy(self, files: Files) -> Files:
-        """It lasts until the next call. Fresh memory would be several times slower to fill."""
-        earlier, self._buffers = self._buffers, {}
-        copied: Files = {}
-        devices = set()
-        for name, content in files.items():
-            if isinstance(content, bytes):
-                copied[name] = content
-                continue
-            copies = copied[name] = {}
-            for key, tensor in content.items():
-                slot = name, key, tensor.shape, tensor.dtype
-                if (buffer := earlier.pop(slot, None)) is None:
-                    buffer = torch.empty(
-                        tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-                    )
-                copies[key] = self._buffers[slot] = buffer.copy_(tensor, tensor.is_cuda)
-                devices.add(tensor.device)
-        for device in devices:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
-        return copied
+        """The copy lasts until the next call. Fresh memory is several times slower to fill."""
+        sources = {
+            (name, key, tensor.shape, tensor.dtype): tensor.detach()
+            for name, content in files.items()
+            if not isinstance(content, bytes)
+            for key, tensor in content.items()
+        }
+        buffers = self._buffers = {s: b for s, b in self._buffers.items() if s in sources}
+        new = [slot for slot in sources if slot not in buffers]
+        buffers.update(zip(new, allocate([sources[slot] for slot in new]), strict=True))
+        for slot, tensor in sources.items():
+            buffers[slot].copy_(tensor, tensor.is_cuda)
+        for device in {tensor.device for tensor in sources.values() if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        return {
+            name: content
+            if isinstance(content, bytes)
+            else {key: buffers[name, key, t.shape, t.dtype] for key, t in content.items()}
+            for name, content in files.items()
+        }
+
+    def start(self, write: Callable[[], None]) -> None:
+        self._job = Job(write)
+        self._job.start(outlive_main=True)
+
+    def finish(self) -> None:
+        """Wait for the save that is under way, and raise its error."""
+        if (job := self._job) is not None:
+            job.wait()
+            self._job = None
+            job.result()

@@ -1,10 +1,10 @@
-"""Writing one checkpoint. Each rank writes its part, and rank 0 commits once all have."""
+"""The commit, the same on every store. Each rank writes its part, and rank 0 publishes it."""
 
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 
-from stepwell.checkpoint.format import manifest as manifests
+from stepwell.checkpoint.format import history
 from stepwell.checkpoint.format.manifest import FileRecord, Manifest
 from stepwell.checkpoint.format.shards import is_sharded
 from stepwell.checkpoint.format.tensors import Files, serialised
@@ -12,79 +12,113 @@ from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
 from stepwell.checkpoint.layouts.transformers import ADAPTER_WEIGHTS, WEIGHTS
 from stepwell.checkpoint.ranks import Ranks
 from stepwell.checkpoint.readers.native import NativeReader
-from stepwell.checkpoint.stores.posix import RunFolder, adopt_file, write_file
+from stepwell.checkpoint.readers.snapshot import Snapshot
+from stepwell.checkpoint.stores.base import Staging
+from stepwell.checkpoint.stores.paths import StoreError
+from stepwell.checkpoint.writer import Writer
 from stepwell.errors import CheckpointError
+
+Records = dict[str, FileRecord]
 
 
 @dataclass(frozen=True)
 class Draft:
+    """One rank's part of a checkpoint that is yet to be written."""
+
     manifest: Manifest
     """Without its files."""
     files: Files
-    """This rank's."""
+    history: Sequence[bytes]
+    """The blocks of `trainer_state.json`, if this rank is to write it."""
     engine: ZeroEntry | None
     consolidate: bool
 
 
-def commit(draft: Draft, run: RunFolder, ranks: Ranks) -> None:
+def commit(draft: Draft, writer: Writer, ranks: Ranks, then: Callable[[], None]) -> None:
+    """All ranks call this. They call `then` after the commit, while rank 0 is still the writer."""
     step = draft.manifest.step
-    try:
-        with ExitStack() as cleanup:
-            if not ranks.rank:
-                cleanup.callback(run.tidy)
-            folder = ranks.first(lambda: run.begin(step))
-            records = _merged(ranks.each(lambda: _write(folder, draft.files)))
+    began = False
+
+    def write_and_publish() -> None:
+        nonlocal began
+        began = True
+        try:
+            name = ranks.first(lambda: writer.begin(step))
+            staging = writer.store.staging(name)
+            records = _from_all(ranks, name, lambda: _write(staging, draft))
             if engine := draft.engine:
-                records |= _merged(ranks.each(lambda: _write_engine(folder, engine, step)))
-            ranks.first(lambda: _finish(draft, folder, records, run))
-    except OSError as cause:
+                records |= _from_all(ranks, name, lambda: engine.write(staging, step))
+            ranks.first(lambda: writer.publish(name, _completed(draft, staging, records)))
+        except Exception:
+            if not ranks.rank:
+                writer.abandon()
+            raise
+        ranks.each(then)
+
+    def lead() -> None:
+        try:
+            writer.changing(write_and_publish)
+        except CheckpointError as refusal:
+            if not began:  # the other ranks are waiting for the staging folder's name
+                ranks.first(partial(_raise, refusal))
+            raise
+
+    try:
+        write_and_publish() if ranks.rank else lead()
+    except (OSError, StoreError) as cause:
+        reason = (cause.strerror if isinstance(cause, OSError) else None) or cause
         raise CheckpointError(
-            f"cannot save {run.path(step)}: {cause.strerror or cause}. Earlier checkpoints are "
+            f"cannot save {writer.store.root}/checkpoint-{step}: {reason}. Earlier checkpoints are "
             "whole; make room or mend the folder, then save or resume again"
         ) from cause
 
 
-def _write(folder: Path, files: Files) -> dict[str, FileRecord]:
-    if not folder.is_dir():
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def _from_all(ranks: Ranks, name: str, write: Callable[[], Records]) -> Records:
+    parts = ranks.each(lambda: (name, write()))
+    if not all(isinstance(part, tuple) and part[0] == name for part in parts):
         raise CheckpointError(
-            f"this rank cannot see {folder}, which rank 0 made; all need one file system"
+            "the ranks are not in the same save, as when some were interrupted. Committed "
+            "checkpoints are whole; restart the run"
         )
+    return {file: record for _, records in parts for file, record in records.items()}
+
+
+def _write(staging: Staging, draft: Draft) -> Records:
     records = {}
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        blocks = [content] if isinstance(content, bytes) else serialised(content)
-        records[name] = write_file(folder / name, blocks)
+    for name, content in draft.files.items():
+        if isinstance(content, bytes):
+            records[name] = staging.write(name, [content], len(content))
+        else:
+            size = sum(tensor.nbytes for tensor in content.values())
+            records[name] = staging.write(name, serialised(content), size)
+    if draft.history:
+        records[history.NAME] = staging.write(history.NAME, draft.history)
     return records
 
 
-def _write_engine(folder: Path, engine: ZeroEntry, step: int) -> dict[str, FileRecord]:
-    return {name: adopt_file(folder / name) for name in engine.write(folder, step)}
-
-
-def _finish(draft: Draft, folder: Path, records: dict[str, FileRecord], run: RunFolder) -> None:
+def _completed(draft: Draft, staging: Staging, records: Records) -> Manifest:
     manifest = replace(draft.manifest, files=records)
-    if draft.engine:  # DeepSpeed's own tools look for this
-        records["latest"] = write_file(folder / "latest", [b"global_step%d" % manifest.step])
     if draft.consolidate and manifest.entries.get("model") == "module":
-        records |= _consolidated(folder, manifest)
-    write_file(folder / manifests.NAME, [manifest.to_bytes()])
-    run.publish(manifest.step, folder)
+        saved = NativeReader(Snapshot(staging.folder, manifest))
+        return replace(manifest, files=records | _consolidated(saved, staging))
+    return manifest
 
 
-def _consolidated(folder: Path, manifest: Manifest) -> dict[str, FileRecord]:
-    """Whole weights, streamed from the shards on disk, so that no rank has to gather them."""
-    saved = NativeReader(folder)
-    saved.manifest = manifest
-    name = ADAPTER_WEIGHTS if "adapter_config.json" in manifest.files else WEIGHTS
-    if is_sharded(name, manifest.files):
-        return {name: write_file(folder / name, serialised(saved.tensors(name)))}
-    if "in_engine" not in saved.state("state/model"):
+def _consolidated(saved: NativeReader, staging: Staging) -> Records:
+    """Whole weights, streamed from the shards in the store, so that no rank has to gather them."""
+    files = saved.manifest.files
+    name = ADAPTER_WEIGHTS if "adapter_config.json" in files else WEIGHTS
+    if is_sharded(name, files):
+        tensors = saved.tensors(name)
+    elif "in_engine" in saved.state("state/model"):
+        weights = saved.weights()
+        own = set(weights.aliases.values()) if name == ADAPTER_WEIGHTS else weights.tensors.keys()
+        tensors = {key: tensor for key, tensor in weights.tensors.items() if key in own}
+    else:
         return {}
-    weights = saved.weights()
-    own = set(weights.aliases.values()) if name == ADAPTER_WEIGHTS else weights.tensors.keys()
-    tensors = {key: tensor for key, tensor in weights.tensors.items() if key in own}
-    return {name: write_file(folder / name, serialised(tensors))}
-
-
-def _merged(records: list[dict[str, FileRecord]]) -> dict[str, FileRecord]:
-    return {name: record for each in records for name, record in each.items()}
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    return {name: staging.write(name, serialised(tensors), size)}

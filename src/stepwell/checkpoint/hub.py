@@ -9,6 +9,7 @@ from typing import BinaryIO, Literal, get_args
 
 from stepwell.checkpoint.layouts.transformers import is_model_file
 from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.readers.snapshot import Snapshot
 from stepwell.checkpoint.stores.paths import Location, name_within
 from stepwell.errors import CheckpointError, suggestion, warn
 
@@ -81,7 +82,7 @@ class Uploads:
                 )
 
     def _upload(self, folder: Location) -> None:
-        saved = NativeReader(folder)
+        saved = NativeReader.at(folder)
         if "model" in saved.manifest.entries:
             saved.check_placeholders()
         for attempt in range(self.hub.attempts - 1):
@@ -97,7 +98,7 @@ class Uploads:
 
         hub, names = self.hub, [name_within(path, saved.folder) for path in saved.files()]
         targets = {name: name for name in names if is_model_file(name)}
-        within = {"checkpoint": "last-checkpoint", "all_checkpoints": saved.folder.name}
+        within = {"checkpoint": "last-checkpoint", "all_checkpoints": saved.path.name}
         if hub.strategy in within:
             targets |= {f"{within[hub.strategy]}/{name}": name for name in names}
         api = HfApi(endpoint=hub.endpoint, token=hub.token)
@@ -106,15 +107,15 @@ class Uploads:
             api.create_branch(repo, branch=hub.revision, exist_ok=True)
         api.create_commit(
             repo,
-            [
-                CommitOperationAdd(target, _content(saved.folder / name))
-                for target, name in targets.items()
-            ],
+            [CommitOperationAdd(target, _content(saved, name)) for target, name in targets.items()],
             commit_message=f"Step {saved.step}",
             revision=hub.revision,
         )
 
 
-def _content(path: Location) -> Path | BinaryIO:
+def _content(saved: NativeReader, name: str) -> Path | BinaryIO:
     """The Hub's client uploads a local file fastest by its name."""
-    return path if isinstance(path, Path) else path.open("rb", 2**24)
+    if isinstance(saved.path, Path):
+        return saved.path / name
+    # It reads several files at once, and a reader serves one thread.
+    return (NativeReader(Snapshot(saved.path, saved.manifest)).folder / name).open("rb", 2**20)

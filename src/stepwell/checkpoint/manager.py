@@ -1,32 +1,48 @@
 """`Checkpoints`: saving a run so that it survives a kill, and resuming it."""
 
 import operator
-import os
+import signal
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, SupportsFloat
 
 from stepwell.checkpoint.arguments import SaveArguments
-from stepwell.checkpoint.background import Buffers
+from stepwell.checkpoint.background import Background
 from stepwell.checkpoint.commit import Draft, commit
 from stepwell.checkpoint.format import history
 from stepwell.checkpoint.format.manifest import Manifest
 from stepwell.checkpoint.format.shards import Plans, local_plans, own_part
 from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.handlers import half_loaded
 from stepwell.checkpoint.handlers.base import Stateful
 from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
 from stepwell.checkpoint.handlers.state import ENGINE, entries_of, files_of, restore
 from stepwell.checkpoint.hub import Hub, Uploads
 from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
-from stepwell.checkpoint.policy import Cadence, Signals
-from stepwell.checkpoint.ranks import Ranks
+from stepwell.checkpoint.policy import Cadence
+from stepwell.checkpoint.preemption import Signals
+from stepwell.checkpoint.ranks import Ranks, topology_of
+from stepwell.checkpoint.readers.base import Reader, read_on_each
 from stepwell.checkpoint.readers.discovery import named, newest_whole
 from stepwell.checkpoint.retention import Best, Retention
-from stepwell.checkpoint.stores.posix import RunFolder
-from stepwell.checkpoint.writer import WriterLease
-from stepwell.errors import CheckpointError, suggestion, warn
+from stepwell.checkpoint.stores import lease
+from stepwell.checkpoint.stores.jobs import Turns
+from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.stores.urls import (
+    Address,
+    StorageOptions,
+    check_folder,
+    is_in_run,
+    is_within,
+    locate,
+    run_store,
+    scheme_of,
+)
+from stepwell.checkpoint.writer import Writer
+from stepwell.distributed.topology import Topology
+from stepwell.errors import CheckpointError, StepwellError, suggestion, warn
 from stepwell.stepper.stepper import Stepper
 
 Metrics = Mapping[str, SupportsFloat | None]
@@ -38,7 +54,7 @@ class Checkpoints:
     In a run of several ranks, all of them make one, and make the same calls.
 
     Args:
-        root: The run's folder.
+        root: The run's folder, or an s3://, gs:// or az:// URL.
         state: Names for objects with `state_dict` and `load_state_dict`. The one called "model"
             is written in Hugging Face layout. The global random generators are always included.
         every: The steps between the saves of `save_if_due`; likewise `every_epochs` and
@@ -52,11 +68,17 @@ class Checkpoints:
         trainable_only: Leave frozen weights out, but for a fingerprint. The default for PEFT.
         consolidate: Write a sharded model's weights whole as well.
         hub: Where to upload.
+        storage_options: obstore's options for a URL, such as `endpoint` and `access_key_id`.
+        lease_seconds: In a bucket, how long after a writer's death the next one may begin.
+        topology: The run's ranks, where they cannot be inferred from the state.
     """
+
+    _ALONE = False
+    """For a subclass whose host calls it on one rank only. It then joins no collective."""
 
     def __init__(
         self,
-        root: str | os.PathLike[str],
+        root: Address,
         state: Mapping[str, Stateful],
         *,
         every: int | None = None,
@@ -73,28 +95,38 @@ class Checkpoints:
         trainable_only: bool | None = None,
         consolidate: bool = False,
         hub: Hub | None = None,
+        storage_options: StorageOptions | None = None,
+        lease_seconds: float = lease.SECONDS,
+        topology: Topology | None = None,
     ) -> None:
         self._state, self._trainable_only, self._best = state, trainable_only, keep_best
         if ENGINE in entries_of(state, trainable_only) and background:
             raise CheckpointError(
                 "DeepSpeed writes its shards from live memory; turn background off"
             )
-        self.root = Path(root).expanduser().absolute()
-        if blocker := next((p for p in (self.root, *self.root.parents) if p.is_file()), None):
-            raise CheckpointError(f"{blocker} is a file; give a folder for the checkpoints")
+        if not (isinstance(lease_seconds, int | float) and 0 < lease_seconds <= lease.LONGEST_TERM):
+            raise CheckpointError(f"lease_seconds={lease_seconds!r}; give up to an hour's seconds")
+        self.root = locate(root, storage_options)
+        self._storage_options = storage_options
+        check_folder(self.root)
         self._cadence = Cadence(every, every_epochs, every_seconds, at_end, _stepper_in(state))
-        self._folder, self._history = RunFolder(self.root), history.History(keep_best)
-        self._lease = WriterLease(self._folder, Retention(keep, keep_best, keep_every))
+        self._history = history.History(keep_best)
+        retention = Retention(keep, keep_best, keep_every)
+        self._writer = Writer(run_store(self.root, lease_seconds), retention)
         self._tokenizer_files = {} if tokenizer is None else tokenizer_files(tokenizer)
         self._overwrite, self._consolidate = overwrite, consolidate or hub is not None
-        self._ranks = Ranks()
-        self._background = (Buffers(), Ranks()) if background else None
+        topology = topology_of(state, topology)
+        self._ranks = Ranks(topology, alone=self._ALONE, shared=True)
+        self._background = Background() if background else None
+        self._writing_ranks = Ranks(topology, alone=self._ALONE) if background else self._ranks
         self._uploads = Uploads(hub) if hub is not None and not self._ranks.rank else None
         self._signals = Signals() if on_signal else None
-        self._pending: Future[None] | None = None
+        self._calls = Turns()
         self._step: int | None = None
         """The step that this run last saved, or resumed from its own folder."""
-        self._claimed = self._saved = False
+        self._boundary: tuple[int, int] | None = None
+        """The last step that `save_if_due` was given, and the Stepper's count at that time."""
+        self._agreed = self._claimed = self._saved = False
         self._arguments: SaveArguments | None = None
 
     @classmethod
@@ -112,7 +144,7 @@ class Checkpoints:
         return checkpoints
 
     def __enter__(self) -> Self:
-        self._lease.in_use = True
+        self._writer.in_use = True
         return self
 
     def __exit__(
@@ -121,7 +153,11 @@ class Checkpoints:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(ended=kind is None)
+        try:
+            if isinstance(error, Exception) and self._signals and self._signals.is_ending:
+                self._save_what_is_left(error, self._signals)
+        finally:
+            self._close(ended=kind is None)
 
     def close(self) -> None:
         """Finish all background work, and let another writer have the folder."""
@@ -129,26 +165,16 @@ class Checkpoints:
 
     def save(
         self, step: int, metrics: Metrics | None = None, *, files: Mapping[str, bytes] | None = None
-    ) -> Path:
+    ) -> Location:
         """Commit a checkpoint, then prune. Saving the same step again replaces it.
 
         `files` are further contents by name, and take the place of any of ours that has it.
         """
-        self._finish_write()
-        draft = self._draft(step, metrics or {}, files or {})
-        step = draft.manifest.step
-        self._cadence.restart()
-        if self._background is None:
-            self._commit(draft, self._ranks)
-        else:
-            executor = ThreadPoolExecutor(1, "stepwell-save")
-            self._pending = executor.submit(self._commit, draft, self._background[1])
-            executor.shutdown(wait=False)
-        return self._folder.path(step)
+        return self._calls.run(lambda: self._save(step, metrics or {}, files or {}))
 
-    def save_if_due(self, step: int, metrics: Metrics | None = None) -> Path | None:
+    def save_if_due(self, step: int, metrics: Metrics | None = None) -> Location | None:
         """Call this after every step. It saves a step once, for whichever reason."""
-        if self._ranks.size == 1 and self._pending is not None and self._pending.done():
+        if self._ranks.size == 1 and self._background and self._background.has_finished:
             self._finish_write()  # with several ranks, all must meet an error at the same call
         if not self._claimed:
             self._claim()  # better now than after `every` steps of work
@@ -156,6 +182,7 @@ class Checkpoints:
         if self._uploads is not None:
             self._uploads.report(wait=False)
         cadence, signals = self._cadence, self._signals
+        self._boundary = None if cadence.stepper is None else (step, cadence.stepper.step_count)
         late, received = False, set[int]()
         if signals or cadence.seconds or cadence.epochs:
             votes = self._ranks.each(
@@ -186,11 +213,10 @@ class Checkpoints:
         if self._uploads is not None:
             self._uploads.report(wait=True)
             if self._saved:
-                self._lease.prune(busy=())
+                self._writer.changing(lambda: self._writer.prune(busy=()))
+                self._writer.report()
 
-    def resume(
-        self, path: str | os.PathLike[str] | None = None, *, weights_only: bool = False
-    ) -> int:
+    def resume(self, path: Address | None = None, *, weights_only: bool = False) -> int:
         """Restore the state in place, and return the checkpoint's step; 0 if there is none yet.
 
         Args:
@@ -198,15 +224,24 @@ class Checkpoints:
                 newest checkpoint in `root` that verifies.
             weights_only: Restore only the modules, to start a new run from them.
         """
-        self._finish_write()
-        if path is None and (given := self._arguments) is not None:
-            return self._resume_as_told(given, weights_only=weights_only)
-        return self._resume(path, weights_only=weights_only) or 0
+
+        def resume() -> int:
+            self._finish_write()
+            if path is None and (given := self._arguments) is not None:
+                return self._resume_as_told(given, weights_only=weights_only)
+            return self._resume(path, weights_only=weights_only) or 0
+
+        try:
+            return self._calls.run(resume)
+        except CheckpointError as error:
+            if half_loaded.among(self._state):
+                error.args = (f"{error}. The state is now half loaded, and cannot be saved",)
+            raise
 
     def _resume_as_told(self, given: SaveArguments, *, weights_only: bool) -> int:
         """A run that began from another's checkpoint goes on from its own once it has one."""
         source = given.resume_from_checkpoint
-        if isinstance(source, Path) and self.root.resolve() in source.resolve().parents:
+        if isinstance(source, Path) and is_within(self._locate(source), self.root):
             return self._resume(source, weights_only=weights_only) or 0
         afresh = source is False or self._overwrite
         if not afresh and (step := self._resume(None, weights_only=weights_only)) is not None:
@@ -219,44 +254,88 @@ class Checkpoints:
             self._claim()
         return 0
 
-    def _resume(self, path: str | os.PathLike[str] | None, *, weights_only: bool) -> int | None:
-        ranks = self._ranks
-        if path is not None:
-            saved = named(Path(path).expanduser().absolute(), ranks, weights_only=weights_only)
-        elif self._overwrite:
+    def _resume(self, path: Address | None, *, weights_only: bool) -> int | None:
+        ranks, source = self._ranks, None if path is None else self._locate(path)
+        self._agree_on_root()
+        if source is None and self._overwrite:
             self._claim()
             return None
-        elif found := newest_whole(self.root, ranks, weights_only=weights_only):
+        present, progress = set[int](), dict[str, Any]()
+
+        def load(saved: Reader) -> None:
+            def read_progress() -> None:
+                progress.clear()
+                progress.update(history.read_json(saved.folder / history.NAME))
+
+            if not weights_only:
+                read_on_each(ranks, read_progress)
+                if is_in_run(saved.path, self.root):
+                    present.update(ranks.first(lambda: self._writer.store.survey().committed))
+            restore(saved, self._state, ranks, weights_only=weights_only)
+
+        if source is not None:
+            saved = named(source, ranks, weights_only=weights_only, load=load)
+        elif found := newest_whole(self.root, ranks, weights_only=weights_only, load=load):
             saved = found
         else:
             return None
-        restore(saved, self._state, ranks, weights_only=weights_only)
         if not weights_only:
-            same_run = saved.folder.parent.resolve() == self.root.resolve()
-            self._history.restore(history.read_json(saved.folder / history.NAME), same_run=same_run)
-            self._cadence.restart()
+            self._history.restore(progress, same_run=(same_run := is_in_run(saved.path, self.root)))
+            self._cadence.restart(saved.step or 0)
+            self._boundary = None
             if same_run:
-                self._step, self._lease.steps = saved.step, set(self._folder.checkpoints())
-                self._overwrite = False
+                self._writer.adopt(present)
+                self._step, self._overwrite = saved.step, False
         return saved.step or 0
+
+    def _go_on_from(self, step: int) -> None:
+        """Take the folder's checkpoints as this run's, for a host that loads the state itself."""
+        self._finish_write()
+        self._writer.adopt(self._ranks.first(lambda: self._writer.store.survey().committed))
+        self._step, self._overwrite = step, False
+
+    def _locate(self, path: Address) -> Location:
+        """The storage options are for the root's kind of store, or for any if the root is local."""
+        is_for_it = scheme_of(self.root) in (None, scheme_of(path))
+        return locate(path, self._storage_options if is_for_it else None)
+
+    def _agree_on_root(self) -> None:
+        if not self._agreed:
+            self._ranks.require_one_root(str(self.root))
+            self._agreed = True
 
     def _claim(self) -> None:
         self._clear_once()
-        self._ranks.first(self._lease.claim)
+        self._ranks.first(self._writer.claim)
 
     def _clear_once(self) -> None:
+        self._agree_on_root()
         if self._overwrite:
-            self._ranks.first(self._lease.clear)
+            self._ranks.first(self._writer.clear)
             self._overwrite = False
 
+    def _save(self, step: int, metrics: Metrics, extra: Mapping[str, bytes]) -> Location:
+        self._finish_write()
+        draft = self._draft(step, metrics, extra)
+        self._cadence.restart(draft.manifest.step)
+        if self._background is None:
+            self._commit(draft)
+            self._writer.report()
+        else:
+            self._writing_ranks.connect()
+            self._background.start(partial(self._commit, draft))
+        return self._path(draft.manifest.step)
+
     def _draft(self, step: int, metrics: Metrics, extra: Mapping[str, bytes]) -> Draft:
-        ranks, entries = self._ranks, entries_of(self._state, self._trainable_only)
+        ranks = self._ranks
+        entries = entries_of(self._state, self._trainable_only, ranks)
         shared: Files = {**self._tokenizer_files}
         own: Files = {}
 
         def gather() -> tuple[int, Plans]:
             number = self._checked_step(step)
-            for files, more in zip((shared, own), files_of(entries), strict=True):
+            half_loaded.check(self._state)
+            for files, more in zip((shared, own), files_of(entries, ranks.rank), strict=True):
                 files |= more
             return number, local_plans(shared)
 
@@ -276,48 +355,74 @@ class Checkpoints:
         def make_room() -> None:
             if self._uploads is not None:
                 self._uploads.report(wait=steps[0] in self._uploads.busy)
-            self._lease.make_room(steps[0], went_on_from=self._step or 0)
+            self._writer.make_room(steps[0], went_on_from=self._step or 0)
 
         self._clear_once()
         ranks.first(make_room)
-        shared[history.NAME] = self._history.to_bytes(steps[0], numbers, self._cadence.stepper)
+        log = self._history.blocks(steps[0], numbers, self._cadence.stepper)
         files = own_part(shared | dict(extra), plans, ranks.rank) | own
-        if self._background is not None:
+        if (background := self._background) is not None:
             copies: list[Files] = []
-            buffers = self._background[0]
-            ranks.each(lambda: copies.append(buffers.copy(files)))
+            ranks.each(lambda: copies.append(background.copy(files)))
             files = copies[0]
         kinds = {name: entry.kind for name, entry in entries.items()}
         engine = next((each for each in entries.values() if isinstance(each, ZeroEntry)), None)
         manifest = Manifest(steps[0], numbers, kinds, {}, ranks.size)
-        return Draft(manifest, files, engine, self._consolidate)
+        log = [] if ranks.rank or history.NAME in extra else log
+        return Draft(manifest, files, log, engine, self._consolidate)
 
-    def _commit(self, draft: Draft, ranks: Ranks) -> None:
+    def _commit(self, draft: Draft) -> None:
         step, uploads = draft.manifest.step, self._uploads
-        self._lease.steps.add(step)
-        commit(draft, self._folder, ranks)
-        self._step, self._saved = step, True
-        if uploads is not None and uploads.hub.strategy != "end":
-            uploads.add(step, self._folder.path(step))
-        ranks.first(lambda: self._lease.prune(uploads.busy if uploads else ()))
+
+        def committed() -> None:
+            self._step, self._saved = step, True
+            if uploads is not None and uploads.hub.strategy != "end":
+                uploads.add(step, self._path(step))
+            if not self._ranks.rank:
+                self._writer.prune(uploads.busy if uploads else ())
+
+        commit(draft, self._writer, self._writing_ranks, committed)
+
+    def _path(self, step: int) -> Location:
+        return self.root / f"checkpoint-{step}"
 
     def _finish_write(self) -> None:
-        if (pending := self._pending) is not None:
-            error = pending.exception()
-            self._pending = None
-            if error is not None:
-                raise error
+        if self._background is not None:
+            self._background.finish()
+            self._writer.report()
+
+    def _save_what_is_left(self, error: Exception, signals: Signals) -> None:
+        """SIGTERM came, and the loop failed before its next `save_if_due`."""
+        stepper, cause = self._cadence.stepper, f"after SIGTERM, the run failed with {error!r}"
+        try:
+            self._finish_write()
+            if self._ranks.size > 1:
+                raise CheckpointError("the other ranks may be waiting in the middle of a step")
+            if not (stepper and self._boundary and self._boundary[1] == stepper.step_count):
+                raise CheckpointError("no Stepper shows that the state is that of a whole step")
+            if self._boundary[0] != self._step:
+                self.save(self._boundary[0])
+                self._finish_write()
+        except StepwellError as refusal:
+            newest = "none" if self._step is None else self._path(self._step)
+            warn(f"{cause}, and is not saved: {refusal}. Its newest checkpoint is {newest}")
+            return
+        warn(f"{cause}. Its last whole step is saved as {self._path(self._boundary[0])}")
+        signals.pass_on(signals.take() | {signal.SIGTERM})
 
     def _close(self, *, ended: bool) -> None:
         try:
             self._finish_write()
             uploads, step = self._uploads, self._step
             if ended and uploads and uploads.hub.strategy == "end" and step is not None:
-                uploads.add(step, self._folder.path(step))
+                uploads.add(step, self._path(step))
             self.wait()
         finally:
-            self._lease.in_use = self._claimed = self._saved = False
-            self._lease.release()
+            if not (self._background and self._background.is_writing):  # a second Ctrl-C
+                self._writer.in_use = self._claimed = self._saved = False
+                self._writer.release()
+                self._ranks.close()
+                self._writing_ranks.close()
             if self._signals is not None:
                 self._signals.close()
         if ended and self._signals is not None:  # one that came after the last step

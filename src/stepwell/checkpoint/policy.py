@@ -1,18 +1,12 @@
 """When to save."""
 
 import math
-import signal
-import threading
 import time
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
 
 from stepwell.checkpoint.retention import check_count
 from stepwell.errors import CheckpointError
 from stepwell.stepper.stepper import Stepper
-
-_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGUSR1")]
 
 
 @dataclass
@@ -37,13 +31,16 @@ class Cadence:
             raise CheckpointError("at_end needs a Stepper in the state; add one, or call save()")
         self.restart()
 
-    def restart(self) -> None:
+    def restart(self, step: int = 0) -> None:
         """After a save or a resume."""
+        self._last_step = step
         self._since, self._period = time.monotonic(), self._epoch_period()
 
     def by_progress(self, step: int) -> bool:
-        """The same on every rank."""
-        by_steps = self.steps is not None and step > 0 and step % self.steps == 0
+        """Whether `step` is at a multiple, or has jumped past one. The same on every rank."""
+        last, self._last_step = self._last_step, step
+        passed = max(0, min(last, step - 1))
+        by_steps = self.steps is not None and step // self.steps > passed // self.steps
         ended = self.at_end and self.stepper is not None and self.stepper.done
         return by_steps or ended
 
@@ -56,32 +53,3 @@ class Cadence:
         if self.epochs is None or self.stepper is None:
             return 0
         return math.floor(round((self.stepper.epoch or 0) / self.epochs, 9))
-
-
-class Signals:
-    """Notes SIGTERM and SIGUSR1, so that the run can save between two steps."""
-
-    def __init__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            raise CheckpointError("only the main thread can have on_signal; leave it out here")
-        self._received: set[int] = set()
-        self._earlier: dict[int, Any] = {each: signal.signal(each, self._note) for each in _SIGNALS}
-
-    def take(self) -> set[int]:
-        received, self._received = self._received, set()
-        return received
-
-    def pass_on(self, received: set[int]) -> None:
-        """Call the handlers that were there before. Without one, SIGTERM ends the run."""
-        for number in sorted(received):
-            if callable(earlier := self._earlier[number]):
-                earlier(number, None)
-            elif number == signal.SIGTERM:
-                raise SystemExit(128 + number)
-
-    def close(self) -> None:
-        for number, earlier in self._earlier.items():
-            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        self._received.add(number)

@@ -42,13 +42,22 @@ class Retention:
             if value is not None:
                 check_count(name, value)
 
+    @property
+    def keeps_all(self) -> bool:
+        return self.every == 1 or (self.keep, self.best, self.every) == (None, None, None)
+
     def expired(self, checkpoints: Mapping[int, Metrics]) -> list[int]:
         """The steps to delete. The newest always stays, and with no limit everything does."""
-        if (self.keep, self.best, self.every) == (None, None, None):
-            return []
+        return [step for step in self.outranked(checkpoints) if not self.is_milestone(step)]
+
+    def outranked(self, checkpoints: Mapping[int, Metrics]) -> list[int]:
+        """The steps that are neither among the newest nor the best, and never will be again."""
         steps = sorted(checkpoints)
         kept = {*steps[-(self.keep or 1) :], *(self.best.among(checkpoints) if self.best else ())}
-        return [s for s in steps if s not in kept and not (self.every and s % self.every == 0)]
+        return [step for step in steps if step not in kept]
+
+    def is_milestone(self, step: int) -> bool:
+        return self.keeps_all or (self.every is not None and step % self.every == 0)
 
 
 def check_count(name: str, value: object) -> None:

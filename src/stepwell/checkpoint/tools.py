@@ -1,20 +1,33 @@
 """Looking at, checking and thinning out checkpoints: ours or another tool's, one or a run's."""
 
-import os
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from stepwell.checkpoint.format import history
 from stepwell.checkpoint.readers.base import Reader
-from stepwell.checkpoint.readers.discovery import check_exists, expected, listed, opened
+from stepwell.checkpoint.readers.discovery import (
+    best_of,
+    best_step,
+    check_exists,
+    expected,
+    listed,
+    opened,
+    steadily,
+)
 from stepwell.checkpoint.readers.native import NativeReader, is_native
-from stepwell.checkpoint.retention import check_count
-from stepwell.checkpoint.stores.lock import locked
-from stepwell.checkpoint.stores.paths import Location
-from stepwell.checkpoint.stores.posix import RunFolder
+from stepwell.checkpoint.readers.snapshot import stamp, unchanged
+from stepwell.checkpoint.retention import Retention, check_count
+from stepwell.checkpoint.stores.base import size_problems
+from stepwell.checkpoint.stores.paths import ChangedError, Location, StoreError, name_within
+from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate, run_store
+from stepwell.checkpoint.writer import Writer
 from stepwell.errors import CheckpointError, listing
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,65 +42,122 @@ class CheckpointInfo:
     resumable: list[str] = field(default_factory=list)
     problem: str | None = None
     """Why it could not be read. Only `verify_checkpoints` reads every byte."""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    best: bool = False
+    """Whether the run's newest checkpoint names this one as the best."""
 
 
-def inspect_checkpoints(path: str | os.PathLike[str]) -> list[CheckpointInfo]:
+def inspect_checkpoints(
+    path: Address, *, storage_options: StorageOptions | None = None
+) -> list[CheckpointInfo]:
     """Of the checkpoint at `path`, or of each in a run's folder, oldest first."""
-    return list(map(_info, _checkpoints(path)))
+    found = _of_each(location := locate(path, storage_options), _info)
+    best = None
+    with suppress(ChangedError):  # the list is worth having without it
+        best = None if location.is_file() else best_of(location)
+    return [replace(info, best=info.path == best) for info in found.values()]
 
 
 def verify_checkpoints(
-    path: str | os.PathLike[str], *, finite: bool = False
+    path: Address, *, finite: bool = False, storage_options: StorageOptions | None = None
 ) -> dict[Location, list[str]]:
-    """Each checkpoint's problems. With `finite`, a weight or moment that is not so is one."""
-    return {folder: _problems(folder, finite=finite) for folder in _checkpoints(path)}
+    """Each checkpoint's problems. With `finite`, a weight or moment that is not finite is one.
+
+    A checkpoint that a live run prunes meanwhile is left out.
+    """
+    return _of_each(locate(path, storage_options), partial(_problems, finite=finite))
 
 
 def prune_checkpoints(
-    root: str | os.PathLike[str],
+    root: Address,
     keep: int,
     *,
     keep_every: int | None = None,
     foreign: bool = False,
     dry_run: bool = False,
+    storage_options: StorageOptions | None = None,
 ) -> dict[Location, str | None]:
     """Delete all but the newest `keep` whole checkpoints. Gives why each stays; None if it goes.
 
     The best one stays too, and multiples of `keep_every`. So does a damaged one, and unless
     `foreign`, another tool's.
     """
-    for name, count in (("keep", keep), ("keep_every", 1 if keep_every is None else keep_every)):
-        check_count(name, count)
-    check_exists(folder := Path(root).expanduser().absolute())
-    if not folder.is_dir() or not (paths := listed(folder)):
+    check_count("keep", keep)
+    retention = Retention(keep, None, keep_every)
+    check_exists(folder := locate(root, storage_options))
+    if not folder.is_dir() or not listed(folder):
         raise CheckpointError(f"{folder} has no checkpoints; name the folder that holds them")
-    lock = None if dry_run else locked(folder)
+    if dry_run:
+        return steadily(lambda: _verdicts(folder, retention, foreign=foreign))
+    store = run_store(folder)
+
+    def prune() -> dict[Location, str | None]:
+        verdicts = _verdicts(folder, retention, foreign=foreign)
+        for path in [path for path, reason in verdicts.items() if reason is None]:
+            for leftover, reason in store.remove(name_within(path, folder)).items():
+                raise CheckpointError(f"cannot delete {leftover}: {reason}")
+        store.sweep()
+        return verdicts
+
+    writer = Writer(store, retention)
+    try:
+        return writer.exclusively(prune)
+    finally:
+        writer.release()
+
+
+def _verdicts(
+    folder: Location, retention: Retention, *, foreign: bool
+) -> dict[Location, str | None]:
     verdicts: dict[Location, str | None] = {}
-    whole, best = 0, None
-    for path in reversed(paths):
-        if not (foreign or is_native(path)):
-            verdicts[path] = "not written by stepwell"
-        elif problems := _problems(path, finite=False):
-            verdicts[path] = f"damaged: {problems[0]}"
-        else:
-            best = best if whole else _best_step(path)
-            whole, step = whole + 1, _info(path).step
-            reasons = {"newest": whole <= keep, "best": best is not None and step == best}
-            reasons["milestone"] = bool(keep_every and step and step % keep_every == 0)
-            verdicts[path] = next((reason for reason, holds in reasons.items() if holds), None)
-    for path in (path for path in paths if verdicts[path] is None and not dry_run):
-        try:
-            RunFolder(Path(str(path.parent))).discard(Path(str(path)))
-        except OSError as cause:
-            raise CheckpointError(f"cannot delete {path}: {cause.strerror}") from cause
-    del lock
+    whole, best, keep = 0, None, retention.keep or 1
+    for path in reversed(listed(folder)):
+        with unchanged(path):
+            if not (foreign or is_native(path)):
+                verdicts[path] = "not written by stepwell"
+            elif problems := _problems(path, finite=False, by_sizes=whole >= keep):
+                verdicts[path] = f"damaged: {problems[0]}"
+            else:
+                best = best if whole else best_step(expected(path))
+                whole, step = whole + 1, _info(path).step
+                reasons = {"newest": whole <= keep, "best": best is not None and step == best}
+                reasons["milestone"] = bool(step and retention.is_milestone(step))
+                verdicts[path] = next((reason for reason, holds in reasons.items() if holds), None)
     return dict(reversed(verdicts.items()))
 
 
-def _checkpoints(given: str | os.PathLike[str]) -> list[Location]:
-    check_exists(path := Path(given).expanduser().absolute())
-    found = [*(listed(path) if path.is_dir() else ()), *([path] if opened(path) else ())]
-    if not found:
+def _of_each(given: Location, examine: Callable[[Location], T]) -> dict[Location, T]:
+    """A result that a live writer may have spoilt is worked out again, or left out."""
+
+    found: dict[Location, T] = {}
+
+    def attempt() -> None:
+        changed = None
+        for path in _checkpoints(given):
+            try:
+                if path not in found:
+                    with unchanged(path):
+                        result = examine(path)
+                    found[path] = result
+            except ChangedError as error:
+                changed = error
+        if changed is not None:
+            raise changed
+
+    try:
+        steadily(attempt)
+    except ChangedError:
+        if not found:
+            raise
+    return found
+
+
+def _checkpoints(path: Location) -> list[Location]:
+    check_exists(path)
+    found = [] if path.is_file() else listed(path)
+    if path.is_file() or is_native(path) or opened(path):
+        found.append(path)
+    if not found or (found == [path] and stamp(path) is None):
         raise CheckpointError(f"{path} holds no checkpoint; name one, or a run's folder")
     return found
 
@@ -101,20 +171,27 @@ def _info(path: Location) -> CheckpointInfo:
             elements[str(tensor.dtype).removeprefix("torch.")] += tensor.shape.numel()
         size = sum(file.stat().st_size for file in ([path] if path.is_file() else saved.files()))
         masters = _has_model(saved) and bool(saved.masters())
-        return CheckpointInfo(
-            path, saved.kind, saved.step, size, dict(elements), masters, saved.holds()
-        )
+        facts = saved.kind, saved.step, size, dict(elements), masters, saved.holds()
+        return CheckpointInfo(path, *facts, metrics=dict(saved.metrics))
+    except (StoreError, ChangedError):
+        raise
     except (CheckpointError, OSError) as error:
-        return CheckpointInfo(path, saved.kind if saved else "unknown", problem=str(error))
+        kind = saved.kind if saved else NativeReader.kind if is_native(path) else "unknown"
+        return CheckpointInfo(path, kind, problem=str(error))
 
 
-def _problems(path: Location, *, finite: bool) -> list[str]:
+def _problems(path: Location, *, finite: bool, by_sizes: bool = False) -> list[str]:
+    """`by_sizes` spares the download of a checkpoint that is about to be deleted from a bucket."""
     try:
         saved = expected(path)
+        if by_sizes and isinstance(saved, NativeReader) and not isinstance(path, Path):
+            return size_problems(path / saved.manifest.folder, saved.manifest.files)
         if (problems := saved.damage()) or not _has_model(saved):
             return problems
         saved.check_placeholders()
         bad = list(_not_finite(saved)) if finite else []
+    except (StoreError, ChangedError):
+        raise
     except CheckpointError as error:
         return [str(error)]
     return [f"{path} has values that are not finite, in {listing(bad)}"] if bad else []
@@ -130,8 +207,3 @@ def _not_finite(saved: Reader) -> Iterator[str]:
 
 def _has_model(saved: Reader) -> bool:
     return not isinstance(saved, NativeReader) or saved.main_module is not None
-
-
-def _best_step(path: Location) -> int | None:
-    step: int | None = history.read_json(path / history.NAME).get("best_global_step")
-    return step

@@ -1,93 +1,228 @@
-"""Which checkpoints in a folder are this run's, and so may be replaced or pruned. For rank 0."""
+"""The one writer of a run's folder: which checkpoints are the run's own, and pruning them.
+
+Only rank 0 has a use for it. It remembers what the folder holds, so a save costs the same however
+many checkpoints are kept, and looks again whenever anything else may have changed the folder.
+"""
 
 import weakref
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from stepwell.checkpoint.format.manifest import Manifest
 from stepwell.checkpoint.readers.native import is_native
 from stepwell.checkpoint.readers.trainer import CONTROLLER
-from stepwell.checkpoint.retention import Retention
-from stepwell.checkpoint.stores.lock import Lock, locked
-from stepwell.checkpoint.stores.posix import RunFolder, make_durably
+from stepwell.checkpoint.retention import Metrics, Retention
+from stepwell.checkpoint.stores.base import RunStore, Undeleted, check_staged
+from stepwell.checkpoint.stores.jobs import Turns
+from stepwell.checkpoint.stores.paths import StoreError
 from stepwell.errors import CheckpointError, listing, warn
 
-_LIVE: "weakref.WeakSet[WriterLease]" = weakref.WeakSet()
+T = TypeVar("T")
 
 
-class WriterLease:
-    def __init__(self, folder: RunFolder, retention: Retention) -> None:
-        self._folder, self._retention = folder, retention
-        self.steps: set[int] = set()
-        """Those that this run wrote, or found there when it resumed."""
+class _Folder:
+    """What the writers of one folder in this process share."""
+
+    def __init__(self) -> None:
+        self.turns = Turns()
+        self.changes = 0
+        self.writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+_FOLDERS: "weakref.WeakValueDictionary[object, _Folder]" = weakref.WeakValueDictionary()
+
+
+class Writer:
+    def __init__(self, store: RunStore, retention: Retention) -> None:
+        self.store, self._retention = store, retention
+        self._folder = _FOLDERS.setdefault(store.identity, _Folder())
         self.in_use = False
         """Whether a `with` block is open. That keeps out the other writers in this process."""
-        self._lock: Lock | None = None
+        self._own: set[int] = set()
+        """The steps that this run wrote, or found there when it resumed."""
+        self._attempted: set[int] = set()
+        """Those that it has begun to save since then."""
+        self._present: dict[int, None] = {}
+        """The steps in the folder, in order."""
+        self._ranked: dict[int, Metrics] = {}
+        """Those that retention has yet to decide on."""
+        self._metrics: dict[int, Metrics] = {}
+        self._hold: object = None
+        self._seen: tuple[int, object] | None = None
+        """The folder's count of changes and its stamp, when `_present` was last right."""
+        self._stuck = False
+        self._reported: set[str] = set()
+        self._warnings: list[str] = []
 
-    def claim(self) -> list[int]:
-        """Become the folder's writer. Gives the steps on disk, all of which are this run's."""
-        self._take_lock()
-        found = self._folder.checkpoints()
-        if foreign := [path.name for step, path in found.items() if step not in self.steps]:
-            raise CheckpointError(
-                f"{self._folder.root} holds {listing(foreign)} from another run; call resume() "
-                "first to go on with that run, give overwrite=True, or save to another folder"
-            )
-        return list(found)
+    def adopt(self, steps: Collection[int]) -> None:
+        """After a resume from this folder, the checkpoints that were there are this run's."""
+        self._seen, self._own, self._attempted = None, set(steps), set()
+
+    def exclusively(self, work: Callable[[], T]) -> T:
+        """Do `work` as the folder's only writer, in this process and any other."""
+
+        def holding() -> T:
+            self._take_hold()
+            self._folder.changes += 1
+            return work()
+
+        return self._folder.turns.run(holding)
+
+    def changing(self, work: Callable[[], T]) -> T:
+        """Likewise, for the methods below that need to know what the folder holds.
+
+        If `work` is interrupted, the next call finds `_seen` out of date, and looks again.
+        """
+
+        def knowing() -> T:
+            with self._errors("write to"):
+                if self._seen != (self._folder.changes - 1, self.store.stamp()):
+                    self._survey()
+            result = work()
+            with self._errors("write to"):
+                self._seen = self._folder.changes, self.store.stamp()
+            return result
+
+        return self.exclusively(knowing)
+
+    def claim(self) -> None:
+        """Become the folder's writer, or refuse if it holds another run's checkpoints."""
+        self.changing(lambda: None)
 
     def release(self) -> None:
-        self._lock = None
-        _LIVE.discard(self)
+        self._hold = self._seen = None
+        self.store.release()
+        self._folder.writers.discard(self)
 
     def clear(self) -> None:
         """For an overwrite. What stepwell did not write is only moved out of the way."""
-        self._take_lock()
-        with self._errors("clear"):
-            self._folder.tidy()
-            for step, path in self._folder.checkpoints().items():  # so a kill leaves the newest
-                if is_native(path):
-                    self._folder.remove(step)
-                else:
-                    warn(
-                        f"{path} is not stepwell's, and is now {self._folder.set_aside(step).name}"
-                    )
-            (self._folder.root / CONTROLLER).unlink(missing_ok=True)
+
+        def clear() -> None:
+            with self._errors("clear"):
+                self._note(self.store.sweep())
+                for step, name in self.store.survey().committed.items():  # a kill leaves the newest
+                    if is_native(path := self.store.root / name):
+                        self._note(self.store.remove(name))
+                    else:
+                        warn(f"{path} is not stepwell's, and is now {self.store.set_aside(step)}")
+                self.store.remove_file(CONTROLLER)
+
+        self.exclusively(clear)
 
     def make_room(self, step: int, went_on_from: int) -> None:
         """Later checkpoints must not be resumed or replaced, nor may another tool's be."""
-        for other in self.claim():
-            is_theirs = other == step and not is_native(self._folder.path(other))
-            if other > went_on_from or is_theirs:
+
+        def make_room() -> None:
+            doomed = {}
+            for other in reversed(self._present):
+                if other <= went_on_from:
+                    break
+                if other > step or other not in self._attempted:
+                    doomed[other] = "went on from before"
+            if step in self._present and not is_native(self.store.root / f"checkpoint-{step}"):
+                doomed.setdefault(step, "cannot replace")
+            for other, why in sorted(doomed.items()):
                 with self._errors(f"set checkpoint-{other} aside in"):
-                    target = self._folder.set_aside(other)
-                self.steps.discard(other)
-                why = "cannot replace" if other <= went_on_from else "went on from before"
-                warn(f"this run {why} checkpoint-{other}, which is now {target.name}")
+                    target = self.store.set_aside(other)
+                self._forget(other)
+                warn(f"this run {why} checkpoint-{other}, which is now {target}")
+
+        self.changing(make_room)
+
+    def begin(self, step: int) -> str:
+        """Within `changing`, as are `publish`, `abandon` and `prune`."""
+        self._own.add(step)
+        self._attempted.add(step)
+        if self._stuck:
+            self._stuck = False
+            self._note(self.store.sweep())
+        return self.store.begin(step)
+
+    def publish(self, staged: str, manifest: Manifest) -> None:
+        """Commit, and look at the result as a reader would, before anything is deleted."""
+        name, replace = f"checkpoint-{manifest.step}", manifest.step in self._present
+        self.store.publish(staged, manifest, replace=replace)
+        committed = Manifest.read(path := self.store.root / name)
+        check_staged(path / committed.folder, manifest.files)
+        self._present[manifest.step] = None
+        if not self._retention.keeps_all:
+            self._ranked[manifest.step] = self._metrics[manifest.step] = manifest.metrics
+        if replace:
+            self._note(self.store.sweep(only=name))
+
+    def abandon(self) -> None:
+        """Free the space of a save that failed. If that fails too, the next save sweeps again."""
+        with suppress(OSError, CheckpointError):
+            self._note(self.store.sweep())
 
     def prune(self, busy: Collection[int]) -> None:
         """Only what this run owns, and can read the manifest of, is counted or deleted."""
-        metrics = {}
-        for step, folder in self._folder.checkpoints().items():
-            if step in self.steps and (manifest := Manifest.read_if_whole(folder)):
-                metrics[step] = manifest.metrics
-        for step in self._retention.expired(metrics):
-            if step not in busy:
-                with self._errors(f"prune checkpoint-{step}, after a good save, from"):
-                    self._folder.remove(step)
-                self.steps.discard(step)
+        for step in self._retention.outranked(self._ranked):
+            if self._retention.is_milestone(step):
+                del self._ranked[step]
+            elif step not in busy:
+                self._delete(step)
 
-    def _take_lock(self) -> None:
-        root: Path = self._folder.root
+    def report(self) -> None:
+        """Issue the warnings that have gathered, on the training thread."""
+        while self._warnings:
+            warn(self._warnings.pop(0))
+
+    def _take_hold(self) -> None:
         with self._errors("write to"):
-            make_durably(root)
-            lock = locked(root)
-        if any(o is not self and o._lock is lock and o.in_use for o in _LIVE if lock):
+            hold = self.store.hold()
+        if any(other is not self and other.in_use for other in self._folder.writers):
+            self.store.release()
             raise CheckpointError(
-                f"another Checkpoints is saving to {root}; close it, or use another folder"
+                f"another Checkpoints is saving to {self.store.root}; close it, or use another "
+                "folder"
             )
-        self._lock = lock
-        _LIVE.add(self)
+        if hold is not self._hold:
+            self._seen, self._hold = None, hold
+        self._folder.writers.add(self)
+
+    def _survey(self) -> None:
+        if self._seen is None or self._seen[0] != self._folder.changes - 1:
+            self._metrics = {}  # another writer may have saved a step again
+        self._seen = None
+        found = self.store.survey().committed
+        if foreign := [name for step, name in found.items() if step not in self._own]:
+            raise CheckpointError(
+                f"{self.store.root} holds {listing(foreign)} from another run; call resume() "
+                "first to go on with that run, give overwrite=True, or save to another folder"
+            )
+        self._note(self.store.sweep())
+        self._present = dict.fromkeys(found)
+        for step in () if self._retention.keeps_all else found.keys() - self._metrics.keys():
+            if manifest := Manifest.read_if_whole(self.store.root / f"checkpoint-{step}"):
+                self._metrics[step] = manifest.metrics
+        self._ranked = {step: self._metrics[step] for step in found if step in self._metrics}
+
+    def _delete(self, step: int) -> None:
+        path = self.store.root / f"checkpoint-{step}"
+        try:
+            if Manifest.read_if_whole(path) is None:  # damaged since, or deleted in part
+                del self._ranked[step], self._metrics[step]
+                return
+        except StoreError as error:
+            return self._note({str(path): str(error)})
+        self._note(undeleted := self.store.remove(path.name))
+        if str(path) not in undeleted:
+            self._forget(step)
+
+    def _forget(self, step: int) -> None:
+        for known in (self._present, self._ranked, self._metrics):
+            known.pop(step, None)
+        self._own.discard(step)
+        self._attempted.discard(step)
+
+    def _note(self, undeleted: Undeleted) -> None:
+        for path, reason in undeleted.items():
+            self._stuck = True
+            if path not in self._reported:
+                self._reported.add(path)
+                self._warnings.append(f"cannot delete {path} yet, and will try again: {reason}")
 
     @contextmanager
     def _errors(self, action: str) -> Iterator[None]:
@@ -95,5 +230,5 @@ class WriterLease:
             yield
         except OSError as cause:
             raise CheckpointError(
-                f"cannot {action} {self._folder.root}: {cause.strerror}; mend the folder by hand"
+                f"cannot {action} {self.store.root}: {cause.strerror}; mend the folder by hand"
             ) from cause

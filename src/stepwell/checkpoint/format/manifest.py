@@ -1,9 +1,10 @@
 """The manifest: what a checkpoint holds, and a hash of every byte of it."""
 
 import json
+import operator
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,12 +16,13 @@ from stepwell.errors import CheckpointError
 
 NAME = "manifest.json"
 FORMAT = "stepwell"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds `folder` and `chunks`, for buckets. A manifest without them says 1."""
 
 # The manifest's own hash covers every byte after it. Every version keeps this opening, so that a
 # newer checkpoint is never taken for a damaged one.
 _OPENING = b'{\n  "hash": "'
-_HASH_END = len(_OPENING) + 32
+HASH_END = len(_OPENING) + 32
 
 
 class DamagedError(CheckpointError):
@@ -31,6 +33,8 @@ class DamagedError(CheckpointError):
 class FileRecord:
     size: int
     xxh3_128: str
+    chunks: str = ""
+    """The length and hash of each stretch of the file, as `format.chunks` packs them."""
 
 
 @dataclass(frozen=True)
@@ -41,30 +45,54 @@ class Manifest:
     """Each entry of the state, and its kind."""
     files: Mapping[str, FileRecord]
     ranks: int
+    folder: str = ""
+    """The subfolder that has the files, if they are not beside the manifest."""
 
     def to_bytes(self) -> bytes:
-        fields = {"hash": "0" * 32, "format": FORMAT, "version": VERSION, **asdict(self)}
-        rest = (json.dumps(fields, indent=2, allow_nan=False) + "\n").encode()[_HASH_END:]
+        files = {
+            name: {key: value for key, value in vars(record).items() if value != ""}
+            for name, record in self.files.items()
+        }
+        is_plain = not self.folder and not any("chunks" in record for record in files.values())
+        fields = {"hash": "0" * 32, "format": FORMAT, "version": 1 if is_plain else 2}
+        fields |= {key: value for key, value in vars(self).items() if value != ""}
+        text = json.dumps({**fields, "files": files}, indent=2, allow_nan=False) + "\n"
+        if len(text) > limits.MANIFEST_BYTES:
+            raise CheckpointError(
+                f"the manifest would have {len(text):,} bytes, over the limit of "
+                f"{limits.MANIFEST_BYTES:,}; save fewer metrics or files"
+            )
+        rest = text.encode()[HASH_END:]
         return _OPENING + xxhash.xxh3_128_hexdigest(rest).encode() + rest
 
     @classmethod
     def read(cls, folder: Location) -> Self:
+        return cls.parse(read_limited(folder / NAME, limits.MANIFEST_BYTES), folder)
+
+    @classmethod
+    def parse(cls, raw: bytes, folder: Location) -> Self:
         path = folder / NAME
-        raw = read_limited(path, limits.MANIFEST_BYTES)
-        if raw[:_HASH_END] != _OPENING + xxhash.xxh3_128_hexdigest(raw[_HASH_END:]).encode():
+        if raw[:HASH_END] != _OPENING + xxhash.xxh3_128_hexdigest(raw[HASH_END:]).encode():
             raise DamagedError(f"{path} does not match its own hash")
-        fields: dict[str, Any] = json.loads(raw)
-        if fields["version"] > VERSION:
-            raise CheckpointError(
-                f"{folder} has format version {fields['version']}, and this stepwell reads up to "
-                f"{VERSION}; upgrade stepwell"
+        try:
+            fields: dict[str, Any] = json.loads(raw)
+            if fields["version"] > VERSION:
+                raise CheckpointError(
+                    f"{folder} has format version {fields['version']}, and this stepwell reads up "
+                    f"to {VERSION}; upgrade stepwell"
+                )
+            for name in [*fields["files"], fields.get("folder", ".")]:
+                inside(folder, name, path)
+            return cls(
+                operator.index(fields["step"]),
+                dict(fields["metrics"]),
+                dict(fields["entries"]),
+                {name: FileRecord(**record) for name, record in fields["files"].items()},
+                operator.index(fields.get("ranks", 1)),
+                fields.get("folder", ""),
             )
-        for name in fields["files"]:
-            inside(folder, name, path)
-        files = {name: FileRecord(**record) for name, record in fields["files"].items()}
-        return cls(
-            fields["step"], fields["metrics"], fields["entries"], files, fields.get("ranks", 1)
-        )
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as cause:
+            raise DamagedError(f"{path} is no valid manifest ({cause!r})") from cause
 
     @classmethod
     def read_if_whole(cls, folder: Location) -> Self | None:

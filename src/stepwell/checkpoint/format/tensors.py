@@ -4,9 +4,11 @@ The safetensors library reads only local files. Its writer needs every tensor co
 host at once, and gives no chance to hash what it writes. So the few lines of the format are here.
 """
 
+import bisect
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor
 
 from stepwell.checkpoint.format import limits
+from stepwell.checkpoint.format.chunks import SMALL
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor, OnDisk, memory_of
 from stepwell.checkpoint.format.manifest import DamagedError, unreadable
 from stepwell.checkpoint.stores.paths import Location
@@ -46,6 +49,7 @@ DTYPE_CODES = {
 DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 _PIECE = 2**21
+_DIGITS = re.compile("[0-9]+")
 
 
 def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
@@ -63,7 +67,7 @@ def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
 
 def serialised(tensors: Mapping[str, Tensor | LazyTensor]) -> Iterator[bytes | memoryview]:
     """The bytes of a safetensors file. The same tensors always give the same bytes."""
-    order = sorted(tensors, key=lambda key: (-tensors[key].dtype.itemsize, key))  # for alignment
+    order = sorted(tensors, key=lambda key: _place(key, tensors[key]))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for key in order:
@@ -81,6 +85,16 @@ def serialised(tensors: Mapping[str, Tensor | LazyTensor]) -> Iterator[bytes | m
         tensor = tensors[key]
         for part in tensor.blocks() if isinstance(tensor, LazyTensor) else [tensor]:
             yield from raw_blocks(part)
+
+
+def _place(key: str, tensor: Tensor | LazyTensor) -> tuple[int, int, str, str]:
+    """Wide dtypes come first, for alignment.
+
+    Then small tensors stay together and layers in their order, so that a reader of a bucket finds
+    what it needs next in what it has just fetched.
+    """
+    size_class = bisect.bisect_left((256, SMALL), tensor.nbytes)
+    return -tensor.dtype.itemsize, size_class, _DIGITS.sub(lambda m: m[0].zfill(8), key), key
 
 
 def raw_blocks(tensor: Tensor) -> Iterator[memoryview]:

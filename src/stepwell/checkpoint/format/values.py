@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor
 from stepwell.distributed.shards import is_dtensor
 from stepwell.errors import CheckpointError
@@ -38,6 +39,12 @@ class _Encoder:
         self.tensors: dict[str, Tensor] = {}
 
     def encode(self, value: Any, path: tuple[object, ...]) -> Any:
+        if len(path) > limits.NESTING:
+            start = self._name + "".join(f"[{part!r}]" for part in path[:4])
+            raise CheckpointError(
+                f"cannot save {start}...: it is nested more than {limits.NESTING} levels deep, or "
+                "holds itself; have state_dict() give a flatter state"
+            )
         kind = type(value)  # exactly: a subclass would come back as something else
         if value is None or kind in (bool, int, str):
             return value
@@ -48,7 +55,10 @@ class _Encoder:
         if kind is dict and all(type(key) is str and not key.startswith("$") for key in value):
             return {key: self.encode(item, (*path, key)) for key, item in value.items()}
         if kind in _MAPPINGS.values():
-            pairs = [[self.encode(k, path), self.encode(v, (*path, k))] for k, v in value.items()]
+            pairs = [
+                [self.encode(k, (*path, "key")), self.encode(v, (*path, k))]
+                for k, v in value.items()
+            ]
             return {_TAGS[kind]: pairs}
         if kind in _SEQUENCES.values():
             return {_TAGS[kind]: self.encode(list(value), path)}

@@ -1,13 +1,15 @@
-"""Turning each kind of object in a run's state into files, and back."""
+"""What a handler does: it turns one entry of a run's state into files, and back."""
 
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
+from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.tensors import Files, check_storable
 from stepwell.checkpoint.format.values import encode
 from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.errors import CheckpointError
 
 Restore = Callable[[], object]
 
@@ -36,7 +38,12 @@ def state_files(stem: str, state: object) -> Files:
     name = Path(stem).name
     data, tensors = encode(state, name)
     check_storable(tensors, name)
-    files: Files = {f"{stem}.json": json.dumps(data, allow_nan=False).encode()}
+    if len(text := json.dumps(data, allow_nan=False).encode()) > limits.STATE_BYTES:
+        raise CheckpointError(
+            f"cannot save {name!r}: without its tensors it takes {len(text):,} bytes, over the "
+            f"limit of {limits.STATE_BYTES:,}; have state_dict() give large arrays as tensors"
+        )
+    files: Files = {f"{stem}.json": text}
     if tensors:
         files[f"{stem}.safetensors"] = tensors
     return files

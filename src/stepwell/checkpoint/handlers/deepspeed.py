@@ -1,19 +1,23 @@
 """A DeepSpeed engine's own shards, within our commit. They are the only pickles that we write."""
 
+import re
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
+from stepwell.checkpoint.format.manifest import FileRecord
 from stepwell.checkpoint.format.pickles import load_archive
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.handlers.base import Restore
 from stepwell.checkpoint.readers.native import NativeReader
-from stepwell.checkpoint.stores.paths import matching
-from stepwell.distributed.shards import rank, world_size
+from stepwell.checkpoint.stores.base import Staging
+from stepwell.checkpoint.stores.object import blocks_of
+from stepwell.checkpoint.stores.paths import Location, matching
 from stepwell.errors import CheckpointError
 
 
@@ -22,13 +26,15 @@ class ZeroEntry:
     kind: ClassVar[str] = "zero"
     per_rank: ClassVar[bool] = False
     engine: Any
+    rank: int
+    ranks: int
 
     def files(self) -> Files:
         return {}
 
-    def write(self, draft: Path, step: int) -> list[str]:
-        """Every rank calls this. It gives the files that this one wrote, not yet flushed."""
-        written: list[str] = []
+    def write(self, staging: Staging, step: int) -> dict[str, FileRecord]:
+        """Every rank calls this. It gives the files that this rank wrote."""
+        written: list[Path] = []
         errors: list[Exception] = []
 
         def save(state_dict: object, path: str) -> None:
@@ -36,32 +42,59 @@ class ZeroEntry:
                 torch.save(state_dict, path)
             except (OSError, RuntimeError) as error:  # the other ranks wait at the engine's barrier
                 errors.append(error)
-            written.append(Path(path).relative_to(draft).as_posix())
+            written.append(Path(path))
 
         with (
+            staging.local_folder() as folder,
             _replaced(self.engine.checkpoint_engine, "save", save),
             _replaced(self.engine, "_copy_recovery_script", lambda folder: None),
         ):
-            self.engine.save_checkpoint(str(draft), f"global_step{step}", save_latest=False)
-        if errors:
-            raise OSError(str(errors[0])) from errors[0]
-        return written
+            with suppress(OSError):  # `save` reports it, and goes on to the barrier
+                (folder / f"global_step{step}").mkdir(exist_ok=True)
+            self.engine.save_checkpoint(str(folder), f"global_step{step}", save_latest=False)
+            if errors:
+                raise OSError(str(errors[0])) from errors[0]
+            names = [path.relative_to(folder).as_posix() for path in written]
+            records = {name: staging.adopt(folder, name) for name in names}
+        if not self.rank:  # DeepSpeed's own tools look for this
+            records["latest"] = staging.write("latest", [b"global_step%d" % step])
+        return records
 
     def prepare(self, saved: NativeReader) -> Restore:
-        if saved.manifest.ranks != world_size():
+        if saved.manifest.ranks != self.ranks:
             raise CheckpointError(
-                f"ZeRO's shards are for {saved.manifest.ranks} ranks, not {world_size()}; use as "
+                f"ZeRO's shards are for {saved.manifest.ranks} ranks, not {self.ranks}; use as "
                 "many, or start a new run from these weights with weights_only=True"
             )
         tag = f"global_step{saved.step}"
+        shards = matching(saved.folder / tag, "*.pt")
         # The engine unpickles without limits, so each file passes our allow-list first.
-        for path in matching(saved.folder / tag, "*.pt")[rank() :: world_size()]:
+        if isinstance(saved.path, Path):
+            folder, scratch = saved.path / saved.manifest.folder, None
+            checked = shards[self.rank :: self.ranks]
+        else:
+            scratch = tempfile.TemporaryDirectory(prefix="stepwell-")
+            checked = self._download(shards, (folder := Path(scratch.name)) / tag)
+        for path in checked:
             load_archive(path)
 
         def restore() -> None:
-            self.engine.load_checkpoint(str(saved.folder), tag)
+            with scratch or saved.unchanged():
+                self.engine.load_checkpoint(str(folder), tag)
 
         return restore
+
+    def _download(self, shards: list[Location], folder: Path) -> list[Location]:
+        """The engine wants to see the other ranks' optimizer shards, but does not read them."""
+        folder.mkdir()
+        copies: list[Location] = []
+        for shard in shards:
+            owner = re.search(r"zero_pp_rank_(\d+)_.*optim_states", shard.name)
+            with (folder / shard.name).open("wb") as copy:
+                if owner is None or int(owner[1]) == self.rank:
+                    copy.writelines(blocks_of(shard))
+                    copies.append(folder / shard.name)
+        return copies
 
 
 @contextmanager

@@ -7,21 +7,22 @@ from typing import ClassVar
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.handlers.base import Restore, Stateful, state_files
 from stepwell.checkpoint.readers.native import NativeReader
-from stepwell.distributed.shards import is_dtensor, rank
+from stepwell.distributed.shards import is_dtensor
 from stepwell.errors import CheckpointError
 
 
 @dataclass(frozen=True)
 class ObjectEntry:
-    """Anything with a state dict. On more ranks than saved it, they take the saved ones in turn."""
+    """Anything with a state dict. A 2-rank run resumed on 3 gives the third rank the first's."""
 
     kind: ClassVar[str] = "object"
     per_rank: ClassVar[bool] = True
     stem: str
     target: Stateful
+    rank: int
 
     def files(self) -> Files:
-        files = state_files(self._stem(rank()), self.target.state_dict())
+        files = state_files(self._stem(self.rank), self.target.state_dict())
         tensors = (t for each in files.values() if isinstance(each, dict) for t in each.values())
         if any(map(is_dtensor, tensors)):
             raise CheckpointError(
@@ -31,7 +32,7 @@ class ObjectEntry:
         return files
 
     def prepare(self, saved: NativeReader) -> Restore:
-        state = saved.state(self._stem(rank() % saved.manifest.ranks))
+        state = saved.state(self._stem(self.rank % saved.manifest.ranks))
 
         def restore() -> None:
             self.target.load_state_dict(state)

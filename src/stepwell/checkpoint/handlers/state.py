@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.handlers import half_loaded
 from stepwell.checkpoint.handlers.base import Entry, Restore, Stateful
 from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
 from stepwell.checkpoint.handlers.foreign import prepare_training_state
@@ -21,24 +23,24 @@ from stepwell.checkpoint.handlers.object import ObjectEntry
 from stepwell.checkpoint.handlers.optimizer import OptimizerEntry
 from stepwell.checkpoint.handlers.stepper import StepperEntry
 from stepwell.checkpoint.load_weights import adapted, prepare_weights
-from stepwell.checkpoint.ranks import Ranks
-from stepwell.checkpoint.readers.base import Reader
+from stepwell.checkpoint.ranks import ALONE, Ranks
+from stepwell.checkpoint.readers.base import Reader, read_on_each
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.readers.trainer import TrainerFolder
-from stepwell.checkpoint.stores.paths import Location
-from stepwell.distributed.shards import rank, world_size
+from stepwell.checkpoint.stores.paths import ChangedError, Location
 from stepwell.errors import CheckpointError, OptimizerError, listing, warn
 from stepwell.names import is_deepspeed, named_parameters, unwrap
 from stepwell.stepper.stepper import Stepper
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-_GENERATORS = ObjectEntry("generators", Generators())
 ENGINE = ".deepspeed"
 
 Steps = list[tuple[str, Restore]]
 
 
-def entries_of(state: Mapping[str, Stateful], trainable_only: bool | None) -> dict[str, Entry]:
+def entries_of(
+    state: Mapping[str, Stateful], trainable_only: bool | None, ranks: Ranks = ALONE
+) -> dict[str, Entry]:
     """An entry for each object. Modules come first, so the rest meets the right weights."""
     for name, target in state.items():
         if not isinstance(name, str) or not _NAME.fullmatch(name):
@@ -60,7 +62,7 @@ def entries_of(state: Mapping[str, Stateful], trainable_only: bool | None) -> di
         for name, module in modules.items()
     }
     if engines:
-        entries[ENGINE] = ZeroEntry(engines[0])
+        entries[ENGINE] = ZeroEntry(engines[0], ranks.rank, ranks.size)
     for name, target in state.items():
         if isinstance(target, Stepper):
             entries[name] = StepperEntry(f"state/{name}", target)
@@ -69,17 +71,17 @@ def entries_of(state: Mapping[str, Stateful], trainable_only: bool | None) -> di
                 f"state/{name}", _bare(target), _parameter_names(modules)
             )
         elif name not in modules:
-            entries[name] = ObjectEntry(f"state/{name}", target)
+            entries[name] = ObjectEntry(f"state/{name}", target, ranks.rank)
     return entries
 
 
-def files_of(entries: Mapping[str, Entry]) -> tuple[Files, Files]:
-    """Those that the ranks share, and this one's own.
+def files_of(entries: Mapping[str, Entry], rank: int) -> tuple[Files, Files]:
+    """The files that the ranks share, and this rank's own.
 
     The generators come last, since asking an object for its state may draw from them.
     """
     files: dict[bool, Files] = {False: {}, True: {}}
-    for entry in (*entries.values(), _GENERATORS):
+    for entry in (*entries.values(), _generators(rank)):
         files[entry.per_rank] |= entry.files()
     return files[False], files[True]
 
@@ -87,25 +89,39 @@ def files_of(entries: Mapping[str, Entry]) -> tuple[Files, Files]:
 def restore(
     saved: Reader, state: Mapping[str, Stateful], ranks: Ranks, *, weights_only: bool
 ) -> None:
-    """Load a verified checkpoint. What can be checked is, on all ranks, before anything changes."""
+    """Load a checkpoint. Whatever can be checked first is, on all ranks, before anything changes.
+
+    If loading then fails, `half_loaded.check` refuses the state until a later one succeeds.
+    """
     steps: Steps = []
 
     def prepare() -> None:
         if isinstance(saved, NativeReader):
-            steps.extend(_from_own(saved, entries_of(state, None), weights_only=weights_only))
+            entries = entries_of(state, None, ranks)
+            steps.extend(_from_own(saved, entries, ranks, weights_only=weights_only))
         else:
             steps.extend(_from_foreign(saved, state, weights_only=weights_only))
 
     def apply() -> None:
-        for name, step in steps:
-            with _context(saved.folder, name):
-                step()
+        with saved.deferring_errors() if ranks.size > 1 else nullcontext():
+            for name, step in steps:
+                with _context(saved.folder, name):
+                    step()
 
-    ranks.each(prepare)
-    ranks.each(apply)
+    read_on_each(ranks, prepare)
+    targets = [each for each in state.values() if isinstance(each, nn.Module) or not weights_only]
+    half_loaded.mark(targets)
+    read_on_each(ranks, apply)
+    half_loaded.unmark(targets)
 
 
-def _from_own(saved: NativeReader, entries: Mapping[str, Entry], *, weights_only: bool) -> Steps:
+def _generators(rank: int) -> ObjectEntry:
+    return ObjectEntry("generators", Generators(), rank)
+
+
+def _from_own(
+    saved: NativeReader, entries: Mapping[str, Entry], ranks: Ranks, *, weights_only: bool
+) -> Steps:
     folder, manifest, steps = saved.folder, saved.manifest, []
     if weights_only:
         entries = {name: each for name, each in entries.items() if isinstance(each, ModuleEntry)}
@@ -129,23 +145,25 @@ def _from_own(saved: NativeReader, entries: Mapping[str, Entry], *, weights_only
                 steps.append((name, entry.prepare(saved)))
     if weights_only:
         return steps
-    if manifest.ranks == world_size() > 2 and any(map(_regroups_buckets, entries.values())):
+    if manifest.ranks == ranks.size > 2 and any(map(_regroups_buckets, entries.values())):
         warn(
             "DDP regroups its buckets after each start, so the next update differs from the "
             "unbroken run's by rounding; to prevent that, give it find_unused_parameters=True"
         )
-    if manifest.ranks != world_size():
+    if manifest.ranks != ranks.size:
         own = listing(
             [*(repr(n) for n, each in entries.items() if each.per_rank), "the generators"], 9
         )
         warn(
-            f"{folder} was saved by {manifest.ranks} ranks, and this run has {world_size()}. "
+            f"{folder} was saved by {manifest.ranks} ranks, and this run has {ranks.size}. "
             f"Weights and moments are re-split, but each rank had its own state of {own}, so "
             "the data's order and dropout are no longer exact"
         )
     # Ranks that are new keep their generators, rather than repeat another's dropout.
     return (
-        [*steps, ("generators", _GENERATORS.prepare(saved))] if rank() < manifest.ranks else steps
+        [*steps, ("generators", _generators(ranks.rank).prepare(saved))]
+        if ranks.rank < manifest.ranks
+        else steps
     )
 
 
@@ -177,6 +195,8 @@ def _from_foreign(saved: Reader, state: Mapping[str, Stateful], *, weights_only:
 def _context(folder: Location, name: str) -> Iterator[None]:
     try:
         yield
+    except (DamagedError, ChangedError):
+        raise  # the caller tries another checkpoint
     except (CheckpointError, OptimizerError, OSError) as cause:
         raise CheckpointError(f"cannot resume {name!r} from {folder}: {cause}") from cause
 

@@ -1,15 +1,18 @@
-"""A checkpoint on disk, whoever wrote it."""
+"""What every reader of a checkpoint offers, whichever tool wrote it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor
 from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.ranks import ALONE, Ranks
-from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.stores.paths import ChangedError, Location
 from stepwell.errors import listing
+
+T = TypeVar("T")
 
 Check = Callable[[], object]
 """Reads one file, and raises `DamagedError` if it is not whole."""
@@ -30,10 +33,18 @@ class Reader(ABC):
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
+        """Where to read its files."""
+        self.path = folder
+        """Its place in the run's folder."""
 
     @property
     def step(self) -> int | None:
         return None
+
+    @property
+    def metrics(self) -> Mapping[str, float | None]:
+        """Those that it was saved with."""
+        return {}
 
     @abstractmethod
     def weights(self) -> Weights:
@@ -50,6 +61,14 @@ class Reader(ABC):
     @abstractmethod
     def checks(self) -> Sequence[Check]: ...
 
+    def checks_before_loading(self, *, alone: bool) -> Sequence[Check]:
+        """Those that loading does not make by itself. `alone` says that there is one rank."""
+        return self.checks()
+
+    def deferring_errors(self) -> AbstractContextManager[None]:
+        """In this block, a reader that can do so raises a failed read's error only at the end."""
+        return nullcontext()
+
     def holds(self) -> list[str]:
         """What can be resumed from it."""
         return ["weights"]
@@ -60,20 +79,40 @@ class Reader(ABC):
     def files(self) -> list[Location]:
         return sorted(path for path in self.folder.rglob("*") if path.is_file())
 
-    def damage(self, ranks: Ranks = ALONE) -> list[str]:
+    def damage(self, ranks: Ranks = ALONE, *, to_load: bool = False) -> list[str]:
         """A sentence for each file that is not whole. The ranks share the reading."""
 
         def share() -> list[str]:
             try:
-                checks = self.checks()[ranks.rank :: ranks.size]
+                alone = ranks.size == 1
+                checks = self.checks_before_loading(alone=alone) if to_load else self.checks()
             except DamagedError as damage:
                 return [str(damage)]
-            return [problem for check in checks if (problem := _problem(check))]
+            own = checks[ranks.rank :: ranks.size]
+            return [problem for check in own if (problem := _problem(check))]
 
-        return list(dict.fromkeys(each for found in ranks.each(share) for each in found))
+        return list(dict.fromkeys(each for found in read_on_each(ranks, share) for each in found))
 
     def check_placeholders(self) -> None:
         check_placeholders(self.weights().tensors, self.folder)
+
+
+def read_on_each(ranks: Ranks, read: Callable[[], T]) -> list[T]:
+    """`ranks.each`, but all raise the same kind of error, so all go on to the same checkpoint."""
+    if ranks.size == 1:
+        return [read()]
+
+    def outcome() -> Any:
+        try:
+            return read()
+        except (ChangedError, DamagedError) as error:
+            return type(error)(str(error))
+
+    outcomes = ranks.each(outcome)
+    for kind in (ChangedError, DamagedError):
+        if errors := [each for each in outcomes if isinstance(each, kind)]:
+            raise errors[0]
+    return outcomes
 
 
 def check_placeholders(tensors: Mapping[str, LazyTensor], where: Location) -> None:

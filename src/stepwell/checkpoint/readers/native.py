@@ -1,28 +1,35 @@
 """Reading a checkpoint that stepwell wrote."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.lazy_tensor import Derived, LazyTensor
-from stepwell.checkpoint.format.manifest import NAME, Manifest, check_file
+from stepwell.checkpoint.format.manifest import NAME, Manifest, load_json
 from stepwell.checkpoint.format.shards import read_shared
 from stepwell.checkpoint.format.values import decode
 from stepwell.checkpoint.layouts.transformers import ADAPTER_WEIGHTS, WEIGHTS
 from stepwell.checkpoint.readers.base import Check, Reader, Weights
 from stepwell.checkpoint.readers.deepspeed import DeepSpeed
-from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.readers.snapshot import Snapshot, unchanged
+from stepwell.checkpoint.stores.object import SAVE
+from stepwell.checkpoint.stores.paths import Location, StorePath, matching
 from stepwell.errors import CheckpointError
 from stepwell.precision.masters import unless_stale, weight_format
 
 
 def is_native(folder: Location) -> bool:
-    """Even if it is damaged."""
+    """Whether stepwell wrote the checkpoint, even if it is damaged."""
     marks = (folder / "generators.json", folder / "generators.safetensors")
-    return any(mark.exists() for mark in marks) or Manifest.read_if_whole(folder) is not None
+    return (
+        any(mark.is_file() for mark in marks)
+        or any(SAVE.fullmatch(each.name) for each in matching(folder, "save-*"))
+        or Manifest.read_if_whole(folder) is not None
+    )
 
 
 def weight_files(entry: str) -> list[str]:
@@ -36,16 +43,34 @@ def weight_files(entry: str) -> list[str]:
 class NativeReader(Reader):
     kind = "stepwell"
 
-    @cached_property
-    def manifest(self) -> Manifest:
-        return Manifest.read(self.folder)
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(StorePath(snapshot))
+        self.path, self.manifest, self._snapshot = snapshot.top, snapshot.manifest, snapshot
+
+    @classmethod
+    def at(cls, path: Location) -> Self:
+        return cls(Snapshot.of(path))
 
     @property
     def step(self) -> int:
         return self.manifest.step
 
+    @property
+    def metrics(self) -> Mapping[str, float | None]:
+        return self.manifest.metrics
+
     def checks(self) -> Sequence[Check]:
-        return [partial(check_file, self.folder / n, r) for n, r in self.manifest.files.items()]
+        return [partial(self._snapshot.check, name) for name in self.manifest.files]
+
+    def checks_before_loading(self, *, alone: bool) -> Sequence[Check]:
+        return self._snapshot.checks_before_loading(alone=alone)
+
+    def deferring_errors(self) -> AbstractContextManager[None]:
+        return self._snapshot.deferring_errors()
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        """For a block in which another library reads the files by their real paths."""
+        return unchanged(self.path, since=self._snapshot.pinned)
 
     def files(self) -> list[Location]:
         return [self.folder / name for name in (*self.manifest.files, NAME)]
@@ -62,27 +87,30 @@ class NativeReader(Reader):
     def state(self, stem: str, *, lazily: bool = False) -> Any:
         """An entry's state dict. If `lazily`, its plain tensors are `LazyTensor`."""
         tensors = self.tensors(f"{stem}.safetensors")
-        data = json.loads((self.folder / f"{stem}.json").read_bytes())
-        return decode(data, tensors.__getitem__, lazily=lazily)
+        data = load_json(path := self.folder / f"{stem}.json", limits.STATE_BYTES)
+        try:
+            return decode(data, tensors.__getitem__, lazily=lazily)
+        except RecursionError:
+            raise CheckpointError(f"{path} is nested too deeply to be read") from None
 
     def weights(self, entry: str | None = None) -> Weights:
         if (entry := entry or self.main_module) is None:
             raise CheckpointError(f"{self.folder} has no entry 'model'; save one under that name")
         notes, tensors = self.state(f"state/{entry}"), dict[str, LazyTensor]()
         if (keys := notes.get("in_engine")) is not None:  # under ZeRO-3
-            theirs = self._engine.weights().tensors
+            theirs = self.engine.weights().tensors
             tensors = {key: theirs[name] for key, name in keys.items()}
         else:
             for name in weight_files(entry):
                 tensors |= self.tensors(name)
         return Weights(tensors, notes["aliases"], notes["extra"], notes.get("frozen", {}))
 
-    def masters(self) -> Mapping[str, LazyTensor]:
-        weights, entry = self.weights(), self.main_module
+    def masters(self, entry: str | None = None) -> Mapping[str, LazyTensor]:
+        weights, entry = self.weights(entry), entry or self.main_module
         if "zero" in self.manifest.entries.values():
-            return {weights.aliases.get(n, n): t for n, t in self._engine.masters().items()}
+            return {weights.aliases.get(n, n): t for n, t in self.engine.masters().items()}
         masters = {}
-        for name, state in self._optimizer_states():
+        for name, state in self.optimizer_states():
             name = name.removeprefix(f"{entry}:")
             key = weights.aliases.get(name, name)
             hidden = [state[n] for n in ("remainder", "master", "master_copy") if n in state]
@@ -91,16 +119,16 @@ class NativeReader(Reader):
         return masters
 
     def moments(self) -> Iterator[tuple[str, LazyTensor]]:
-        for name, state in self._optimizer_states():
+        for name, state in self.optimizer_states():
             yield from (
                 (f"{key} of {name}", v) for key, v in state.items() if isinstance(v, LazyTensor)
             )
 
     @cached_property
-    def _engine(self) -> DeepSpeed:
+    def engine(self) -> DeepSpeed:
         return DeepSpeed(self.folder / f"global_step{self.step}")
 
-    def _optimizer_states(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    def optimizer_states(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
         for entry, kind in self.manifest.entries.items():
             if kind in ("stepper", "optimizer"):
                 state = self.state(f"state/{entry}", lazily=True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,7 +10,7 @@ from importlib.util import find_spec
 from itertools import chain
 from typing import Any, TypeVar
 
-from stepwell.checkpoint.stores.jobs import in_parallel
+from stepwell.checkpoint.stores.jobs import Job, in_parallel
 from stepwell.checkpoint.stores.paths import ChangedError, Listing, RangeFile, StoreError
 from stepwell.errors import CheckpointError
 
@@ -21,6 +22,9 @@ _ATTEMPTS = 3
 _SECRET = re.compile(r"key|secret|token|password|signature|sas|credential|header|proxy", re.I)
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
 
+_REQUESTING: set[int] = set()
+"""The threads that are inside obstore. An upload's blocks may come from a download, which then
+needs another thread."""
 _first_user: int | None = None
 """The process in which obstore started its threads. A forked child would wait for them for ever."""
 
@@ -134,7 +138,8 @@ class Bucket:
         """
         mode: Any = "create"
         if expected is not None:
-            mode = {"e_tag": expected.e_tag, "version": expected.generation}
+            known = {"e_tag": expected.e_tag, "version": expected.generation}
+            mode = {name: value for name, value in known.items() if value is not None}
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 put = self._request("write", key, lambda: self._client.put(key, content, mode=mode))
@@ -172,7 +177,13 @@ class Bucket:
                 "object store, which obstore does not survive; start it with the 'spawn' method"
             )
         try:
-            return send()
+            if (thread := threading.get_ident()) in _REQUESTING:
+                return Job(send).start().result()
+            try:
+                _REQUESTING.add(thread)
+                return send()
+            finally:
+                _REQUESTING.discard(thread)
         except (FileNotFoundError, PreconditionError) as error:
             if may_be_absent and not re.search("NoSuchBucket|ContainerNotFound", str(error)):
                 return None

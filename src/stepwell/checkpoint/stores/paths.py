@@ -19,7 +19,10 @@ class ChangedError(CheckpointError):
 
     @classmethod
     def at(cls, path: object) -> "ChangedError":
-        return cls(f"{path} was replaced or pruned while it was being read; try again")
+        return cls(
+            f"{path} was replaced or pruned while it was being read; try again, or have the run "
+            "that saves there keep more checkpoints"
+        )
 
 
 class Listing(NamedTuple):
@@ -40,6 +43,9 @@ class Source(Protocol):
 
     def size(self, key: str) -> int | None:
         """None if there is no such file."""
+
+    def sizes(self, key: str) -> dict[str, int]:
+        """Of every file under the folder `key`, by its path from there."""
 
     def children(self, key: str) -> Listing: ...
 

@@ -1,4 +1,4 @@
-"""A run's folder. Every change to it is one rename, so a kill at any instant leaves it usable."""
+"""A run's folder on a file system. Every change to it is one rename."""
 
 import os
 import re
@@ -6,98 +6,151 @@ import secrets
 import shutil
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 import xxhash
 
-from stepwell.checkpoint.format.manifest import FileRecord, hash_of
+from stepwell.checkpoint.format.manifest import NAME, FileRecord, Manifest, hash_of
+from stepwell.checkpoint.stores.base import COMMITTED, Blocks, Survey, Undeleted, check_staged
+from stepwell.checkpoint.stores.lock import Lock, locked
+from stepwell.checkpoint.stores.paths import StoreError
 from stepwell.errors import CheckpointError
 
-_COMMITTED = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
 _REPLACED = re.compile(r"\.checkpoint-(0|[1-9][0-9]*)\.replaced")
 _TEMPORARY = re.compile(r"\.checkpoint-[0-9]+\.(staging|deleting)-[0-9a-f]{8}")
 _WRITE_BEHIND = 2**24
 
 
-class RunFolder:
+@dataclass(frozen=True)
+class PosixStaging:
+    folder: Path
+
+    def write(self, name: str, blocks: Blocks, size: int = 0) -> FileRecord:
+        if not self.folder.is_dir():
+            raise CheckpointError(
+                f"this rank cannot see {self.folder}, which rank 0 made; all need one file system "
+                "or an object store, and nothing else may delete from the run's folder"
+            )
+        return write_within(self.folder, name, blocks)
+
+    def local_folder(self) -> AbstractContextManager[Path]:
+        return nullcontext(self.folder)
+
+    def adopt(self, folder: Path, name: str) -> FileRecord:
+        return adopt_file(folder / name)
+
+
+class PosixStore:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._lock: Lock | None = None
 
-    def path(self, step: int) -> Path:
-        return self.root / f"checkpoint-{step}"
+    @property
+    def identity(self) -> object:
+        return os.path.realpath(self.root)
 
-    def checkpoints(self) -> dict[int, Path]:
-        """The folders that claim to be committed checkpoints, by step, oldest first.
+    def survey(self) -> Survey:
+        """A replaced checkpoint is moved away first, and counts until its successor is there."""
+        names = self._folders()
+        found = _matching(_REPLACED, names) | _matching(COMMITTED, names)
+        staged = [name for name in names if _TEMPORARY.fullmatch(name) and ".staging-" in name]
+        return Survey(dict(sorted(found.items())), staged)
 
-        A save that replaces a checkpoint moves the old one away first. If it was killed just then,
-        the old one still counts.
-        """
-        found = self._matching(_REPLACED) | self._matching(_COMMITTED)
-        return dict(sorted(found.items()))
+    def hold(self) -> object:
+        make_durably(self.root)
+        self._lock = locked(self.root)
+        return self._lock or self
 
-    def unfinished(self) -> list[Path]:
-        """What killed saves have left behind."""
-        return [path for path in self._temporary() if ".staging-" in path.name]
+    def release(self) -> None:
+        self._lock = None
 
-    def begin(self, step: int) -> Path:
-        """A draft folder, which `tidy` drops unless it is published."""
-        self.tidy()
-        (draft := self._scratch(step, "staging")).mkdir()
-        return draft
+    def stamp(self) -> object:
+        return self.root.stat().st_mtime_ns
 
-    def publish(self, step: int, draft: Path) -> None:
-        flush_tree(draft)
-        if (final := self.path(step)).exists():
-            final.rename(self.root / f".{final.name}.replaced")
-        draft.rename(final)
-        flush_folder(self.root)
-
-    def remove(self, step: int) -> None:
-        self.discard(self.path(step), step)
-
-    def set_aside(self, step: int) -> Path:
-        """Keep a checkpoint under a name that resuming and pruning pass by."""
-        self.tidy()
-        names = (self.root / f"checkpoint-{step}.set-aside-{number}" for number in count(1))
-        target = self.path(step).rename(next(name for name in names if not name.exists()))
-        flush_folder(self.root)
-        return target
-
-    def tidy(self) -> None:
-        for step, path in self._matching(_REPLACED).items():
-            if self.path(step).exists():
-                self.discard(path, step)
+    def sweep(self, only: str | None = None) -> Undeleted:
+        if only is not None:
+            return self.remove(f".{only}.replaced")
+        names, undeleted = self._folders(), Undeleted()
+        for step, name in _matching(_REPLACED, names).items():
+            if f"checkpoint-{step}" in names:
+                undeleted |= self.remove(name)
             else:
-                path.rename(self.path(step))
-        for path in self._temporary():
-            self.discard(path)
+                (self.root / name).rename(self.root / f"checkpoint-{step}")
+        for name in filter(_TEMPORARY.fullmatch, names):
+            undeleted |= self.remove(name) if ".staging-" in name else _delete(self.root / name)
+        return undeleted
 
-    def discard(self, path: Path, step: int = 0) -> None:
-        """Renamed first: nobody may find it, or commit it, half deleted."""
-        doomed = path.rename(self._scratch(step, "deleting"))
-        if doomed.is_symlink():
-            doomed.unlink()
-        else:
-            shutil.rmtree(doomed)
+    def begin(self, step: int) -> str:
+        (self.root / (name := _scratch(step, "staging"))).mkdir()
+        return name
 
-    def _scratch(self, step: int, purpose: str) -> Path:
-        return self.root / f".checkpoint-{step}.{purpose}-{secrets.token_hex(4)}"
+    def staging(self, name: str) -> PosixStaging:
+        return PosixStaging(self.root / name)
 
-    def _temporary(self) -> list[Path]:
-        return [path for path in self._folders() if _TEMPORARY.fullmatch(path.name)]
+    def publish(self, name: str, manifest: Manifest, *, replace: bool) -> None:
+        draft, final = self.root / name, self.root / f"checkpoint-{manifest.step}"
+        write_file(draft / NAME, [manifest.to_bytes()])
+        flush_tree(draft)
+        check_staged(draft, manifest.files)
+        if replace:
+            final.rename(self.root / f".{final.name}.replaced")
+        draft.rename(final)  # which fails if another writer has made that checkpoint meanwhile
+        flush_folder(self.root)
 
-    def _matching(self, pattern: re.Pattern[str]) -> dict[int, Path]:
-        return {int(m[1]): path for path in self._folders() if (m := pattern.fullmatch(path.name))}
+    def remove(self, name: str) -> Undeleted:
+        """It is renamed first, so that nobody finds it, or commits it, half deleted."""
+        path, number = self.root / name, re.search("[0-9]+", name)
+        doomed = path.with_name(_scratch(int(number[0]) if number else 0, "deleting"))
+        try:
+            path.rename(doomed)
+        except FileNotFoundError:
+            return {}
+        except OSError as cause:
+            return {str(path): cause.strerror or str(cause)}
+        return _delete(doomed)
 
-    def _folders(self) -> list[Path]:
+    def remove_file(self, name: str) -> None:
+        (self.root / name).unlink(missing_ok=True)
+
+    def set_aside(self, step: int) -> str:
+        names = (self.root / f"checkpoint-{step}.set-aside-{number}" for number in count(1))
+        target = next(name for name in names if not name.exists())
+        (self.root / f"checkpoint-{step}").rename(target)
+        flush_folder(self.root)
+        return target.name
+
+    def _folders(self) -> list[str]:
         try:
             with os.scandir(self.root) as entries:
-                return sorted(Path(entry.path) for entry in entries if entry.is_dir())
+                return sorted(entry.name for entry in entries if entry.is_dir())
         except FileNotFoundError:
             return []
         except OSError as cause:
-            raise CheckpointError(f"cannot list {self.root}: {cause.strerror}") from cause
+            raise StoreError(f"cannot list {self.root}: {cause.strerror}") from cause
+
+
+def _scratch(step: int, purpose: str) -> str:
+    return f".checkpoint-{step}.{purpose}-{secrets.token_hex(4)}"
+
+
+def _matching(pattern: re.Pattern[str], names: Iterable[str]) -> dict[int, str]:
+    return {int(match[1]): name for name in names if (match := pattern.fullmatch(name))}
+
+
+def _delete(path: Path) -> Undeleted:
+    try:
+        if path.is_symlink():
+            path.unlink()
+        else:
+            shutil.rmtree(path)
+    except OSError as cause:
+        shutil.rmtree(path, ignore_errors=True)  # the space of all the other files is still freed
+        if os.path.lexists(path):
+            return {str(path): cause.strerror or str(cause)}
+    return {}
 
 
 def write_file(path: Path, blocks: Iterable[bytes | memoryview]) -> FileRecord:

@@ -1,4 +1,4 @@
-"""Turning what a user gives, a path or a URL, into a location."""
+"""Turning what a user gives, a path or a URL, into a location and its store."""
 
 import os
 import re
@@ -8,8 +8,12 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from stepwell.checkpoint.stores.base import RunStore
 from stepwell.checkpoint.stores.bucket import Bucket
-from stepwell.checkpoint.stores.paths import Location, StorePath
+from stepwell.checkpoint.stores.lease import SECONDS
+from stepwell.checkpoint.stores.object import SAVE, ObjectStore
+from stepwell.checkpoint.stores.paths import Location, StoreError, StorePath
+from stepwell.checkpoint.stores.posix import PosixStore
 from stepwell.errors import CheckpointError
 
 Address = str | os.PathLike[str] | StorePath
@@ -31,7 +35,7 @@ def locate(address: Address, storage_options: StorageOptions | None = None) -> L
     if isinstance(address, StorePath):
         return address if isinstance(top := address.source.top, str) else top / address.key
     if (url := _URL.fullmatch(text := _text(address))) is None:
-        return Path(text).expanduser().absolute()
+        return _reachable(Path(text).expanduser().absolute())
     scheme, (bucket, *parts) = url[1].lower(), url[2].split("/")
     if scheme == "file" and urlsplit(text).netloc in ("", "localhost"):
         return Path(url2pathname(urlsplit(text).path))
@@ -48,6 +52,39 @@ def locate(address: Address, storage_options: StorageOptions | None = None) -> L
         raise CheckpointError(f"{text} is no place in a bucket; write {scheme}://bucket/path")
     source = Bucket(f"{scheme}://{bucket}", storage_options or {})
     return StorePath(source).joinpath(*parts)
+
+
+def run_store(root: Location, lease_seconds: float = SECONDS) -> RunStore:
+    return PosixStore(root) if isinstance(root, Path) else ObjectStore(root, lease_seconds)
+
+
+def check_folder(root: Location) -> None:
+    paths = (root, *root.parents) if isinstance(root, Path) else ()
+    if blocker := next((path for path in paths if path.is_file()), None):
+        raise CheckpointError(f"{blocker} is a file; give a folder for the checkpoints")
+
+
+def is_within(path: Location, root: Location) -> bool:
+    return Path(str(root.resolve())) in Path(str(path.resolve())).parents
+
+
+def is_in_run(checkpoint: Location, root: Location) -> bool:
+    """Whether it is in the run's own folder, even if it was set aside there."""
+    folder = checkpoint.parent if SAVE.fullmatch(checkpoint.name) else checkpoint
+    return folder.parent.resolve() == root.resolve()
+
+
+def _reachable(path: Path) -> Path:
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass  # the caller makes the folder, or says that it is missing
+    except (OSError, ValueError) as cause:
+        reason = cause.strerror if isinstance(cause, OSError) else cause
+        raise StoreError(
+            f"cannot reach {path}: {reason}; check it and its parent folders"
+        ) from cause
+    return path
 
 
 def _text(address: Address) -> str:

@@ -1,0 +1,235 @@
+"""A run's folder in a bucket, which has no rename.
+
+Each save writes its files under a prefix of its own, `checkpoint-<step>/save-<random>/`. The commit
+is a conditional put of `checkpoint-<step>/manifest.json`, which names that prefix.
+"""
+
+import dataclasses
+import re
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from stepwell.checkpoint.format import limits
+from stepwell.checkpoint.format.chunks import LONGEST, Recorder
+from stepwell.checkpoint.format.manifest import NAME, FileRecord, Manifest
+from stepwell.checkpoint.stores.base import (
+    COMMITTED,
+    Blocks,
+    Survey,
+    Undeleted,
+    check_staged,
+    size_problems,
+)
+from stepwell.checkpoint.stores.bucket import Bucket
+from stepwell.checkpoint.stores.jobs import in_parallel
+from stepwell.checkpoint.stores.lease import SECONDS, Lease, leased
+from stepwell.checkpoint.stores.paths import Listing, Location, StoreError, StorePath
+from stepwell.errors import CheckpointError
+
+SAVE = re.compile(r"save-[0-9a-f]{16}")
+_DOOMED = ".deleting"
+"""Marks a folder of plain files, which was copied here or is another tool's, as deleted."""
+_SURVEYS = 20
+
+
+def is_committed(listing: Listing) -> bool:
+    """Whether a folder claims to be a checkpoint: it has more than saves without a manifest."""
+    has_more = bool(listing.files) or not all(map(SAVE.fullmatch, listing.folders))
+    return has_more and _DOOMED not in listing.files
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectStaging:
+    bucket: Bucket
+    folder: StorePath
+
+    def write(self, name: str, blocks: Blocks, size: int = 0) -> FileRecord:
+        recorder = Recorder()
+        self.bucket.write((self.folder / name).key, recorder.passing(blocks), size)
+        return recorder.record()
+
+    @contextmanager
+    def local_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="stepwell-") as folder:
+            yield Path(folder)
+
+    def adopt(self, folder: Path, name: str) -> FileRecord:
+        return self.write(name, blocks_of(folder / name), (folder / name).stat().st_size)
+
+
+class ObjectStore:
+    def __init__(self, root: StorePath, lease_seconds: float = SECONDS) -> None:
+        assert isinstance(root.source, Bucket)
+        self.root, self._bucket, self._seconds = root, root.source, lease_seconds
+        self._lease: Lease | None = None
+        self._in_doubt: dict[str, str] = {}
+        """By checkpoint, a save whose manifest may yet arrive and replace the one that is there."""
+
+    @property
+    def identity(self) -> object:
+        return self._bucket.identity, self.root.key
+
+    def survey(self) -> Survey:
+        listings = self._listings()
+        committed = {_step(name): name for name, each in listings.items() if is_committed(each)}
+        unfinished = [
+            f"{name}/{save}"
+            for name, each in listings.items()
+            if not each.files and not is_committed(each)
+            for save in each.folders
+            if not self._is_set_aside(f"{name}/{save}")
+        ]
+        return Survey(dict(sorted(committed.items())), unfinished)
+
+    def hold(self) -> object:
+        self._lease = leased(self._bucket, self.root, self._seconds)
+        return self._lease
+
+    def release(self) -> None:
+        self._lease = None
+
+    def stamp(self) -> None:
+        """The lease keeps other writers out, and a listing at each save would grow with the run."""
+
+    def sweep(self, only: str | None = None) -> Undeleted:
+        undeleted: Undeleted = {}
+        listings = self._listings() if only is None else {only: self._children(only)}
+        for name, listing in listings.items():
+            if not is_committed(listing):
+                undeleted |= self._attempt(name, partial(self._clear, name))
+            elif len(saves := list(filter(SAVE.fullmatch, listing.folders))) > 1 or (
+                saves and len(listing.files) > 1
+            ):
+                undeleted |= self._attempt(name, partial(self._clear_unused, name))
+        return undeleted
+
+    def begin(self, step: int) -> str:
+        return f"checkpoint-{step}/save-{secrets.token_hex(8)}"
+
+    def staging(self, name: str) -> ObjectStaging:
+        return ObjectStaging(self._bucket, self.root / name)
+
+    def publish(self, name: str, manifest: Manifest, *, replace: bool) -> None:
+        checkpoint, _, save = name.partition("/")
+        content = dataclasses.replace(manifest, folder=save).to_bytes()
+        key = (self.root / checkpoint / NAME).key
+        check_staged(self.root / name, manifest.files)
+        found = self._bucket.read_small(key, limits.MANIFEST_BYTES) if replace else None
+        earlier, expected = found or (b"", None)
+        self._confirm()
+        if expected is not None:
+            self._in_doubt[checkpoint] = save
+        version = self._bucket.swap(key, content, expected)
+        self._in_doubt.pop(checkpoint, None)
+        if version is None:
+            raise CheckpointError(
+                f"another writer has committed {self.root / checkpoint}; stop one of the two runs"
+            )
+        try:
+            self._confirm()
+        except CheckpointError:
+            # This process may have stalled for so long that a new writer swept the files away.
+            if size_problems(self.root / name, manifest.files):
+                if expected is not None:
+                    self._bucket.swap(key, earlier, version)
+                elif (now := self._bucket.head(key)) and now.e_tag == version.e_tag:
+                    self._bucket.delete([key])
+            raise
+
+    def remove(self, name: str) -> Undeleted:
+        def remove() -> None:
+            listing, folder = self._children(name), self.root / name
+            self._confirm()
+            if listing.files == [NAME] and all(map(SAVE.fullmatch, listing.folders)):
+                self._bucket.delete([(folder / NAME).key])
+            elif any(listing):
+                self._bucket.write((folder / _DOOMED).key, [b""])
+            self._in_doubt.pop(name, None)
+            self._clear(name)
+
+        return self._attempt(name, remove)
+
+    def remove_file(self, name: str) -> None:
+        self._bucket.delete([(self.root / name).key])
+
+    def set_aside(self, step: int) -> str:
+        """A save that has a manifest among its own files is a checkpoint by itself, and stays."""
+        folder = self.root / (name := f"checkpoint-{step}")
+        if (manifest := Manifest.read_if_whole(folder)) is not None and manifest.folder:
+            target = f"{name}/{manifest.folder}"
+            content = dataclasses.replace(manifest, folder="").to_bytes()
+            self._bucket.write((self.root / target / NAME).key, [content])
+        else:
+            names = (f"{name}.set-aside-{number}" for number in count(1))
+            target = next(each for each in names if not (self.root / each).is_dir())
+            for file, size in self._bucket.sizes(folder.key).items():
+                self._bucket.write((self.root / target / file).key, blocks_of(folder / file), size)
+        if undeleted := self.remove(name):
+            raise StoreError(undeleted[str(folder)])
+        return target
+
+    def _listings(self) -> dict[str, Listing]:
+        """Each checkpoint's folder takes a request, and a live writer may move on meanwhile.
+
+        So those that are not committed are looked at again, until nothing changes.
+        """
+        listings: dict[str, Listing] = {}
+        for _ in range(_SURVEYS):
+            names = filter(COMMITTED.fullmatch, self._children("").folders)
+            unsure = [n for n in names if n not in listings or not is_committed(listings[n])]
+            found = dict(zip(unsure, in_parallel(self._children, unsure, 16), strict=True))
+            is_settled = all(map(is_committed, found.values())) or found.items() <= listings.items()
+            listings |= found
+            if is_settled:
+                break
+        return {name: listing for name, listing in listings.items() if any(listing)}
+
+    def _children(self, name: str) -> Listing:
+        return self._bucket.children((self.root / name).key)
+
+    def _is_set_aside(self, save: str) -> bool:
+        return (self.root / save / NAME).is_file()
+
+    def _clear_unused(self, name: str) -> None:
+        """What a replaced checkpoint, or a killed attempt to replace it, has left in its folder."""
+        if (manifest := Manifest.read_if_whole(self.root / name)) is not None:
+            self._clear(name, keep=lambda part: part == manifest.folder or not SAVE.fullmatch(part))
+
+    def _clear(self, name: str, keep: Callable[[str], bool] = lambda part: False) -> None:
+        folder = self.root / name
+        files = self._bucket.sizes(folder.key)
+        parts = {file: file.partition("/")[0] for file in files}
+        spared = {
+            part for part in parts.values() if SAVE.fullmatch(part) and f"{part}/{NAME}" in files
+        }
+        spared.add(self._in_doubt.get(name, ""))
+        doomed = [file for file, part in parts.items() if part not in spared and not keep(part)]
+        if doomed:
+            self._confirm()  # after the listing, which therefore holds nothing of a new writer's
+        self._bucket.delete([(folder / file).key for file in doomed if file != _DOOMED])
+        self._bucket.delete([(folder / file).key for file in doomed if file == _DOOMED])
+
+    def _attempt(self, name: str, delete: Callable[[], None]) -> Undeleted:
+        try:
+            delete()
+        except StoreError as error:
+            return {str(self.root / name): str(error)}
+        return {}
+
+    def _confirm(self) -> None:
+        assert self._lease is not None
+        self._lease.confirm()
+
+
+def blocks_of(path: Location) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, 4 * LONGEST), b"")
+
+
+def _step(name: str) -> int:
+    return int(name.removeprefix("checkpoint-"))

@@ -1,0 +1,103 @@
+"""Keeping a DataLoader's workers alive through a SIGTERM that is sent to all of a job's processes.
+
+torch has each worker die of that signal, and then raises in the main process, in the middle of
+whatever it is doing. It has no public way to change either.
+"""
+
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from torch.utils.data._utils import signal_handling
+
+_LOOPS = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.stateful_dataloader")
+"""The modules whose `_worker_loop` a loader runs in each worker that it starts."""
+
+
+class WorkerShield:
+    """Until it is closed, workers that start from now on ignore SIGTERM and SIGUSR1.
+
+    Args:
+        excuses: Says whether a worker's death is no error, as when the run has been told to end.
+    """
+
+    def __init__(self, excuses: Callable[[RuntimeError], bool]) -> None:
+        self._is_up = multiprocessing.RawValue("b", 1)
+        self._originals: list[tuple[dict[str, Any], str, Any]] = []
+        for name in filter(sys.modules.__contains__, _LOOPS):
+            self._replace(name, "_worker_loop", lambda _, n=name: partial(_loop, n, self._is_up))
+        self._replace(
+            signal_handling.__name__,
+            "_error_if_any_worker_fails",
+            lambda check: partial(_check_unless_excused, check, excuses),
+        )
+        # As a process exits, multiprocessing sends SIGTERM to its workers and waits for them.
+        self._at_exit = multiprocessing.util.Finalize(None, self._lower, exitpriority=0)
+
+    def close(self) -> None:
+        self._at_exit()
+        while self._originals:
+            namespace, name, original = self._originals.pop()
+            namespace[name] = original
+
+    def _lower(self) -> None:
+        self._is_up.value = 0
+
+    def _replace(self, module: str, name: str, wrap: Callable[..., Any]) -> None:
+        namespace = vars(sys.modules[module])
+        _FIRST.setdefault((module, name), namespace[name])
+        self._originals.append((namespace, name, namespace[name]))
+        namespace[name] = wrap(namespace[name])
+
+
+_FIRST: dict[tuple[str, str], Any] = {}
+"""torch's own functions. In a spawned worker this is empty, and nothing has been replaced."""
+
+
+def _check_unless_excused(
+    check: Callable[[], None], excuses: Callable[[RuntimeError], bool]
+) -> None:
+    try:
+        check()
+    except RuntimeError as error:
+        if not excuses(error):
+            raise
+
+
+def _loop(module: str, is_up: Any, *arguments: Any) -> None:
+    """In a worker."""
+    namespace = vars(signal_handling)
+    set_handlers = namespace["_set_worker_signal_handlers"]
+
+    def set_shielding_handlers() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        set_handlers()
+        _ignore_signals_while(is_up)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    namespace["_set_worker_signal_handlers"] = set_shielding_handlers
+    loop = _FIRST.get((module, "_worker_loop")) or vars(import_module(module))["_worker_loop"]
+    loop(*arguments)
+
+
+def _ignore_signals_while(is_up: Any) -> None:
+    """A thread decides, so that a worker that is stuck in native code can still be ended."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing)
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda number, frame: None)
+
+    def watch() -> None:
+        while received := os.read(reading, 64):
+            if signal.SIGTERM in received and not is_up.value:
+                os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
