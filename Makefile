@@ -3,9 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TRAINS := $(VENV)/.trains
 READY := $(VENV)/.ready
+MINIO := $(VENV)/minio/bin/minio
+S3FS := $(VENV)/s3fs
+CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test test-all lint format bench gpu
+.PHONY: setup demo test test-all minio lint format bench gpu
 
 setup: $(READY)
 
@@ -25,7 +28,18 @@ demo: $(TRAINS)
 test: $(READY)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
-test-all: test
+# The slow tests and the benchmarks start it themselves, on a free port of the loopback interface.
+minio: $(MINIO)
+
+$(MINIO): | $(TRAINS)
+	@command -v $(CONDA) >/dev/null || { echo "MinIO comes from conda-forge: install micromamba, or give CONDA=conda"; exit 1; }
+	$(CONDA) create --quiet --yes --prefix $(abspath $(VENV))/minio --override-channels --channel conda-forge minio-server
+
+# A peer in the benchmarks. It pins another botocore than moto takes, so it has a folder of its own.
+$(S3FS): | $(TRAINS)
+	$(BIN)/python -m pip install --quiet --target $@ s3fs
+
+test-all: test minio
 	$(BIN)/pytest -m slow
 
 lint: $(READY)
@@ -38,7 +52,7 @@ format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: $(READY)
+bench: $(READY) minio $(S3FS)
 	$(BIN)/python -m benchmarks
 
 # Installs nothing: it runs this tree on the Python at hand, which needs a CUDA build of torch,
