@@ -1,12 +1,22 @@
 """Canonical parameter names: the same whether or not a module is wrapped or compiled."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-_WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+from stepwell.compat import fsdp1
+
+_WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", fsdp1.WRAPPED_MODULE})
+
+
+class Modules(nn.ModuleDict):
+    """Several modules that one Stepper trains. Each has its own wrappers, which names leave out."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._modules.update(modules)  # add_module refuses names such as "train" and "values"
 
 
 def is_deepspeed(module: nn.Module) -> bool:
@@ -16,15 +26,21 @@ def is_deepspeed(module: nn.Module) -> bool:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any `torch.compile`, data-parallel and DeepSpeed wrappers."""
+    """The module inside any `torch.compile`, data-parallel, FSDP1 and DeepSpeed wrappers."""
     if isinstance(module, DataParallel | DistributedDataParallel):
         return unwrap(module.module)
-    inner = dict(module.named_children()).get("module" if is_deepspeed(module) else "_orig_mod")
+    if isinstance(module, Modules):
+        bare = {name: unwrap(each) for name, each in module.items()}
+        return module if bare == dict(module.items()) else Modules(bare)
+    children = dict(module.named_children())
+    if fsdp1.is_wrapper(module):
+        return unwrap(children[fsdp1.WRAPPED_MODULE])
+    inner = children.get("module" if is_deepspeed(module) else "_orig_mod")
     return module if inner is None else unwrap(inner)
 
 
 def canonical(name: str) -> str:
-    """`name` without the parts that compiling or activation checkpointing a block adds."""
+    """`name` without the parts that compiling, FSDP1 or activation checkpointing adds."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_ATTRIBUTES)
 
 
@@ -37,11 +53,15 @@ def reshard(module: nn.Module) -> None:
 
 
 def all_names(module: nn.Module) -> dict[Tensor, list[str]]:
-    """Each parameter once, with its canonical names. Only a tied one has several."""
+    """Each parameter once, with its canonical names. Only a tied one has several.
+
+    Under FSDP1 these are the flattened views, with or without use_orig_params.
+    """
     reshard(module)
     names: dict[Tensor, list[str]] = {}
-    for name, param in unwrap(module).named_parameters(remove_duplicate=False):
-        names.setdefault(param, []).append(canonical(name))
+    with fsdp1.unflattened(module):
+        for name, param in unwrap(module).named_parameters(remove_duplicate=False):
+            names.setdefault(param, []).append(canonical(name))
     return names
 
 

@@ -77,6 +77,35 @@ def zero_offloads_our_optimizer(stage):
     check_against_one_process(stepper, partial(masters, model))
 
 
+def zero_1_sums_bf16_gradients_in_fp32():
+    accelerator = zero(1, "bf16", data_types={"grad_accum_dtype": "fp32"})
+    stepper = Stepper(model := Net(), RECIPE, accelerator=accelerator)
+    assert type(stepper.model.optimizer).__name__ == "BF16_Optimizer"
+    other = Stepper(twin := Net(), RECIPE, accelerator=zero(1, "bf16"))
+    for k in range(4):
+        ours, theirs = (step(each, window(k, RANK)) for each in (stepper, other))
+        assert (ours.grad_norm, ours.loss_scale) == (pytest.approx(theirs.grad_norm, rel=0.05), 1)
+    before = masters(model)
+    for name, start in Net(torch.bfloat16).named_parameters():
+        moves = [(each[name] - start).flatten() for each in (before, masters(twin))]
+        assert torch.cosine_similarity(*moves, dim=0) > 0.98
+    stepper.backward(stepper.model(window(1, 0)[0]) * (torch.nan if RANK else 1))
+    assert stepper.step().skipped
+    assert_same_bits(masters(model), before)
+
+
+def zero_raises_on_all_ranks_for_a_window_that_is_cut_short(stage, cutting):
+    stepper = Stepper(Net(), RECIPE, accelerator=zero(stage))
+    with pytest.raises(TrainingError, match=r"cannot rescale|have come apart"):  # noqa: PT012
+        for batch in stepper.accumulate(window(0, RANK)):
+            stepper.backward(stepper.model(batch))
+            if RANK in cutting:
+                break
+        stepper.step()
+    with pytest.raises(TrainingError, match="cannot drop"):
+        stepper.zero_grad()
+
+
 def zero_refuses_what_cannot_be_right():
     for name in ("muon", "came", "apollo", "stableadamw"):
         with pytest.raises(TrainingError, match="needs each parameter's shape"):
@@ -183,6 +212,26 @@ def matches_one_process():
     check_against_one_process(stepper, partial(weights_of, model))
 
 
+def several_modules_match_one_process(calls_prepared):
+    """The loop may call the modules that it gave, which under DDP are inside the wrappers."""
+    if not calls_prepared and sys.argv[1] != "ddp":
+        return
+    ours, plain = (torch.nn.ModuleDict({"a": Net(), "b": Net(seed=1)}) for _ in range(2))
+    recipe = {"optimizer": {"name": "sgd", "lr": 0.1}}
+    stepper = Stepper(dict(ours) if calls_prepared else ours, recipe, accelerator=on_torch())
+    called = stepper.model if calls_prepared else ours
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
+    for k in range(3):
+        batches = [window(4 * k, rank)[0] for rank in range(2)]
+        for batch in stepper.accumulate([batches[RANK]] * 2):
+            stepper.backward(called["a"](batch) + called["b"](batch))
+        stepper.step()
+        (sum(net(batch) for net in plain.values() for batch in batches) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(weights_of(ours), weights_of(plain))
+
+
 def mixed_precision_is_accelerates():
     stepper, seen = Stepper(model := Net(), RECIPE, accelerator=on_torch("bf16")), set()
     model.gate.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
@@ -232,6 +281,9 @@ if sys.argv[1] == "zero":
         *(partial(zero_matches_one_process, s, own) for s in (1, 2, 3) for own in (False, True)),
         *(partial(each, stage) for each in by_stage for stage in (1, 2, 3)),
         *(partial(zero_offloads_our_optimizer, stage) for stage in (2, 3)),
+        partial(zero_1_sums_bf16_gradients_in_fp32),
+        partial(zero_raises_on_all_ranks_for_a_window_that_is_cut_short, 2, (0, 1)),
+        partial(zero_raises_on_all_ranks_for_a_window_that_is_cut_short, 3, (1,)),
         partial(zero_refuses_what_cannot_be_right),
         partial(zero_saves_200_megabytes),
         partial(zero_3_never_publishes_placeholders_nor_hangs_on_a_full_disk),
@@ -239,6 +291,7 @@ if sys.argv[1] == "zero":
 else:
     chosen = [
         partial(matches_one_process),
+        *(partial(several_modules_match_one_process, each) for each in (True, False)),
         partial(mixed_precision_is_accelerates),
         partial(our_optimizer_survives_prepare_save_state_and_load_state),
         partial(a_run_goes_on_from_save_state),

@@ -195,10 +195,6 @@ def an_optimizer_built_after_a_forward_pass_is_right_or_refused():
 
 
 def what_cannot_be_right_is_refused():
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    with pytest.raises(TrainingError, match=r"FSDP1.*fully_shard"):
-        Stepper(FullyShardedDataParallel(Net(), device_id=torch.device("cpu")), RECIPE)
     with pytest.raises(TrainingError, match="before ddp has averaged"):
         Stepper(DistributedDataParallel(Net()), {"optimizer": {"gradient_release": True}})
     with pytest.warns(StepwellWarning, match="not wrapped"):

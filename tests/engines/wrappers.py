@@ -1,9 +1,12 @@
 """The ways to spread `common.Net` over ranks. Only a rank imports this file."""
 
+import re
+
 import torch
 import torch.distributed as dist
+from common import whole
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -30,6 +33,18 @@ def fsdp1(model, use_orig_params=True, **options):
 def tensor_parallel(model, mesh=MESH):
     plan = {"block.0": ColwiseParallel(), "block.2": RowwiseParallel()}
     return parallelize_module(model, mesh, plan)
+
+
+def weights_of(model):
+    """Copies of the whole parameters, under the model's own names, as torch itself gathers them."""
+    with FullyShardedDataParallel.summon_full_params(model):
+        for each in model.modules():
+            if isinstance(each, FSDPModule):
+                each.reshard()
+        return {
+            re.sub(r"(_fsdp_wrapped_)?module\.", "", name): whole(param).clone()
+            for name, param in model.named_parameters()
+        }
 
 
 WRAP = {

@@ -1,8 +1,14 @@
-"""How FSDP1 lays a model's parameters out in flat shards."""
+"""How FSDP1 lays a model's parameters out in flat shards.
+
+With use_orig_params, each of the model's parameters is a 1-D view of a flat parameter. Without it
+there are only the flat parameters, so this file makes such views itself.
+"""
 
 import gc
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,25 +32,21 @@ class FlatSharding:
     shards: int
     keeps_shapes: bool
     """True only for NO_SHARD with use_orig_params."""
+    handle: "weakref.ref[Any]"
 
 
 @dataclass(frozen=True)
 class Piece:
     """The run of one of the model's own parameters that this rank holds. It may be empty."""
 
-    owners: tuple[tuple[nn.Module, str], ...]
-    """Each module and attribute that the parameter had. A tied weight has several."""
     shape: torch.Size
     start: int
     """Where the run begins in the flattened parameter."""
-    length: int
-    holder: Tensor
-    """What an optimizer is given: the flat parameter, or with use_orig_params a view of it."""
-    offset: int
-    """Where the run begins in `holder`."""
+    place: slice
+    """Where the run is in this rank's shard of the flat parameter."""
 
 
-_SHARDINGS = WeakIdKeyDictionary()
+_SHARDINGS, _PIECES, _VIEWS = WeakIdKeyDictionary(), WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 def is_wrapper(module: object) -> bool:
@@ -61,6 +63,11 @@ def is_managed(param: Tensor) -> bool:
 def is_flat_parameter(param: Tensor) -> bool:
     """Whether `param` joins several of the model's parameters, as without use_orig_params."""
     return "_is_flat_param" in vars(param)
+
+
+def is_stand_in(param: Tensor) -> bool:
+    """Whether `param` is a view that this file made."""
+    return is_managed(param) and flat_of(param) in _VIEWS and not is_flat_parameter(param)
 
 
 def sharding_of(param: Tensor) -> FlatSharding | None:
@@ -82,20 +89,55 @@ def sharding_of(param: Tensor) -> FlatSharding | None:
     return sharding
 
 
+def piece_of(param: Tensor) -> Piece | None:
+    """None unless `param` is a flattened view."""
+    piece: Piece | None = None if sharding_of(param) is None else _PIECES.get(param)
+    return piece
+
+
+def views_of(flat: Tensor) -> list[Tensor]:
+    """A view for each of the model's parameters in `flat`, the same objects at every call."""
+    sharding_of(flat)
+    if (own := vars(flat)["_params"]) is not None:
+        return list(own)
+    views: list[Tensor] = _VIEWS[flat]
+    shard = _local_shard(flat)  # offloading moves it
+    for view in views:
+        view.data = shard[_PIECES[view].place]
+        view.requires_grad = flat.requires_grad
+    return views
+
+
+def flat_of(param: Tensor) -> Tensor:
+    """The flat parameter that holds a view's values."""
+    flat: Tensor = _handle_of(param).flat_param
+    return flat
+
+
+def run_of(view: Tensor) -> Tensor:
+    """This rank's values of a view, even while a forward pass has left the view whole."""
+    return _local_shard(flat_of(view))[_PIECES[view].place]
+
+
 def note_wrappers(candidates: Iterable[Any]) -> None:
-    """Remember the sharding of every FSDP1 wrapper among `candidates`."""
+    """Remember the layout of every FSDP1 wrapper among `candidates`."""
     for wrapper in filter(is_wrapper, candidates):
-        if (handle := vars(wrapper).get("_handle")) is None:
+        if (handle := vars(wrapper).get("_handle")) is None or handle.flat_param in _SHARDINGS:
             continue
         flat, is_sharded = handle.flat_param, handle.uses_sharded_strategy
-        groups = groups_of(wrapper)
-        sharding = FlatSharding(
-            groups,
-            shards=groups[-1].size() if is_sharded else 1,
-            keeps_shapes=not is_sharded and flat._params is not None,
-        )
-        for param in (flat, *(flat._params or ()), *(flat._shared_params or ())):
+        groups, views = groups_of(wrapper), flat._params
+        keeps_shapes = not is_sharded and views is not None
+        shards = groups[-1].size() if is_sharded else 1
+        sharding = FlatSharding(groups, shards, keeps_shapes, weakref.ref(handle))
+        if views is None:
+            views = _VIEWS[flat] = [_blank_view(flat) for _ in flat._shapes]
+        for param in (flat, *views, *(flat._shared_params or ())):
             _SHARDINGS[param] = sharding
+        rows = zip(views, flat._shapes, flat._shard_param_infos, strict=True)
+        for view, shape, info in () if keeps_shapes else rows:
+            offset = info.offset_in_shard or 0
+            place = slice(offset, offset + (info.numel_in_shard or 0))
+            _PIECES[view] = Piece(shape, info.intra_param_start_idx or 0, place)
 
 
 def groups_of(wrapper: Any) -> tuple[dist.ProcessGroup, ...]:
@@ -104,25 +146,85 @@ def groups_of(wrapper: Any) -> tuple[dist.ProcessGroup, ...]:
     return (wrapper.process_group,) if replicating is None else (replicating, wrapper.process_group)
 
 
-def pieces(model: nn.Module) -> Iterator[Piece]:
-    """A piece for each parameter that FSDP1 has flattened, in the same order on every rank."""
-    wrapper: Any
-    for wrapper in filter(is_wrapper, model.modules()):
-        if wrapper._handle is None:
-            continue
-        flat = wrapper._handle.flat_param
-        rows = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
-        for index, (info, shape, shard) in enumerate(rows):
-            tied = [
-                (other.module, other.param_name)
-                for other in flat._shared_param_infos
-                if other.prim_module is info.module and other.prim_param_name == info.param_name
-            ]
-            yield Piece(
-                owners=((info.module, info.param_name), *tied),
-                shape=shape,
-                start=shard.intra_param_start_idx or 0,
-                length=shard.numel_in_shard or 0,
-                holder=flat if flat._params is None else flat._params[index],
-                offset=(shard.offset_in_shard or 0) if flat._params is None else 0,
+def flat_parameters(model: nn.Module) -> list[Tensor]:
+    """Those of every wrapper in or around `model`."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return []
+    wrappers: list[Any] = list(filter(is_wrapper, model.modules()))
+    note_wrappers(wrappers)
+    flats = [wrapper._handle.flat_param for wrapper in wrappers if wrapper._handle is not None]
+    return list(dict.fromkeys([*flats, *map(flat_of, filter(is_managed, model.parameters()))]))
+
+
+@contextmanager
+def unflattened(model: nn.Module) -> Iterator[None]:
+    """Within the block, `model` has no inner wrappers, and its own parameters, as flat views.
+
+    That is for reading names and roles and for taking a state dict, not for running the model.
+    """
+    flat: Any
+    if not (flats := flat_parameters(model)):
+        yield
+        return
+    with ExitStack() as undo:
+        for module in list(model.modules()):
+            children = {
+                name: vars(child)["_modules"][WRAPPED_MODULE] if is_wrapper(child) else child
+                for name, child in module._modules.items()
+            }
+            own = {k: p for k, p in module._parameters.items() if k != "_flat_param"}
+            undo.callback(
+                vars(module).update, _modules=module._modules, _parameters=module._parameters
             )
+            vars(module).update(_modules=children, _parameters=own)
+        inside = set(model.modules())
+        for flat in flats:
+            views = {(i.module, i.param_name): v for i, v in _with_views(flat)}
+            for tie in flat._shared_param_infos:
+                views[tie.module, tie.param_name] = views[tie.prim_module, tie.prim_param_name]
+            for (module, name), view in views.items():
+                if module in inside:
+                    module._parameters[name] = view
+                    if name in vars(module):  # a view of the whole, whose memory is freed
+                        undo.callback(vars(module).update, {name: vars(module).pop(name)})
+        yield
+
+
+def forget_whole_copy(flat: Tensor) -> None:
+    """After the shards are edited. The root keeps its whole copy after a forward pass."""
+    handle = _handle_of(flat)
+    if "_local_shard" in vars(flat) and handle.uses_sharded_strategy:
+        handle.reshard(free_unsharded_flat_param=True)
+
+
+def drop_gradients(flat: Tensor) -> None:
+    """Also those that `no_sync` or a failed backward pass left out of an optimizer's reach."""
+    flat.grad = None
+    vars(flat).pop("_saved_grad_shard", None)
+    for view in views_of(flat):
+        view.grad = None
+
+
+def _with_views(flat: Any) -> Iterator[tuple[Any, Any]]:
+    return zip(flat._param_infos, views_of(flat), strict=True)
+
+
+def _local_shard(flat: Tensor) -> Tensor:
+    shard: Tensor = vars(flat).get("_local_shard", flat)
+    return shard.detach()
+
+
+def _handle_of(param: Tensor) -> Any:
+    sharding = sharding_of(param)
+    if sharding is None or (handle := sharding.handle()) is None:
+        raise TrainingError(
+            "the FSDP1 wrapper of a parameter is gone; keep the wrapped model alive"
+        )
+    return handle
+
+
+def _blank_view(flat: Tensor) -> Tensor:
+    view = nn.Parameter(flat.detach()[:0])
+    vars(view)["_fsdp_flattened"] = True
+    view.grad_dtype = None  # keep_low_precision_grads leaves gradients of another dtype
+    return view

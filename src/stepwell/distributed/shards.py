@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepwell.compat import fsdp1
+
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
@@ -53,7 +55,9 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def shape_of(param: Tensor) -> torch.Size:
-    """The whole parameter's. ZeRO-3 leaves an empty tensor, and notes the shape on it."""
+    """The whole parameter's shape. ZeRO-3 leaves an empty tensor, and FSDP1 a flat one."""
+    if (piece := fsdp1.piece_of(param)) is not None:
+        return piece.shape
     return torch.Size(vars(param).get("ds_shape", param.shape))
 
 

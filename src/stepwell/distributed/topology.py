@@ -1,7 +1,7 @@
 """`Topology`: which ranks make up a run, and what each of them holds."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from math import prod
 from typing import Any, Literal, Self
 
@@ -18,6 +18,7 @@ from stepwell.distributed.blocks import FlatShard
 from stepwell.distributed.groups import Group, SideGroup
 from stepwell.distributed.shards import is_dtensor, local, shard_of, world_size
 from stepwell.errors import TrainingError, listing
+from stepwell.names import all_names
 
 Part = nn.Module | Tensor
 Kind = Literal["replica", "shard", "per_rank"]
@@ -155,7 +156,7 @@ class Topology:
 
     def replicas(self, tensor: Tensor) -> float:
         """How many of the run's ranks hold the same values as this rank does in `tensor`."""
-        if id(tensor) not in self._own:
+        if id(tensor := _held(tensor)) not in self._own:
             return self.size / self.stages / _shards(tensor)
         if (holders := self.holders(tensor)) is not None:
             return len(holders) / _shards(tensor)
@@ -166,6 +167,16 @@ class Topology:
         tensor = _held(tensor)
         span = self._own.get(id(tensor)) or next(_spans_of(tensor), None)
         return None if span is None else span.ranks
+
+    def peers(self, tensor: Tensor) -> Hashable:
+        """A value that is equal on the ranks that should agree on `tensor`, and on no others."""
+        if self.kind(tensor) == "per_rank":
+            return self.holders(tensor) or (self.ranks[self.rank],)
+        return self.stage
+
+    def note_changes(self) -> None:
+        """Look again at the per-rank modules, after some of their parameters were replaced."""
+        self._settle()
 
     @staticmethod
     def is_flattened(param: Tensor) -> bool:
@@ -271,7 +282,9 @@ _MESH_SPANS = WeakIdKeyDictionary()  # thousands of parameters share a few meshe
 
 
 def _tensors(part: Part) -> list[Tensor]:
-    return [*part.parameters(), *part.buffers()] if isinstance(part, nn.Module) else [part]
+    if isinstance(part, Tensor):
+        return [part]
+    return [*all_names(part), *part.parameters(), *part.buffers()]
 
 
 def _held(tensor: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from torch import nn
 from stepwell.engines import deepspeed
 from stepwell.errors import TrainingError, warn
 from stepwell.loading import load_recipe
-from stepwell.names import unwrap
-from stepwell.recipe.building import build_optimizer, parameter_groups
+from stepwell.names import Modules, unwrap
+from stepwell.recipe.building import build_optimizer, optimizer_over, parameter_groups
 from stepwell.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -27,20 +27,58 @@ def prepared(
 
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
-    for each in accelerator._models:
-        if unwrap(each) is unwrap(model):  # the user has prepared it
-            return each if model is unwrap(model) else model, optimizer
+    if (own := _prepared_by_user(accelerator, model)) is not None:
+        return own, optimizer
+    if isinstance(model, Modules):
+        return _several(accelerator, model, optimizer, recipe)
     if accelerator.distributed_type == "DEEPSPEED":
         return _on_deepspeed(accelerator, model, optimizer, recipe), None
-    if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
-        raise TrainingError("FSDP1 is not supported; set fsdp_version to 2")
     if optimizer is None and not accelerator.is_fsdp2:
         model = accelerator.prepare(model)
-        optimizer = build_optimizer(model, recipe)
-        accelerator.prepare(optimizer)  # for save_state
-        return model, optimizer
+        return model, _registered(accelerator, model, recipe)
     optimizer = optimizer or build_optimizer(model, recipe)
     return accelerator.prepare(model, optimizer)[0], optimizer
+
+
+def _prepared_by_user(accelerator: "Accelerator", model: nn.Module) -> nn.Module | None:
+    for each in accelerator._models:
+        if unwrap(each) is unwrap(model):
+            return each if model is unwrap(model) else model
+    return None
+
+
+def _registered(
+    accelerator: "Accelerator", model: nn.Module, recipe: Recipe
+) -> torch.optim.Optimizer:
+    optimizer = optimizer_over(parameter_groups(model, recipe), recipe)
+    accelerator.prepare_optimizer(optimizer)  # for save_state
+    return optimizer
+
+
+def _several(
+    accelerator: "Accelerator",
+    model: Modules,
+    optimizer: torch.optim.Optimizer | None,
+    recipe: Recipe,
+) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Each module gets its own wrapper, since the loop calls each by itself."""
+    if accelerator.distributed_type == "DEEPSPEED":
+        raise TrainingError(
+            "a DeepSpeed engine runs one module; give one whose forward() calls the others"
+        )
+    modules = {}
+    for name, module in model.items():
+        if (own := _prepared_by_user(accelerator, module)) is not None:
+            modules[name] = own
+        elif accelerator.is_fsdp2:  # Accelerate shards a model only together with an optimizer
+            modules[name], placeholder = accelerator.prepare(
+                module, torch.optim.SGD(module.parameters())
+            )
+            accelerator._optimizers.remove(placeholder)
+        else:
+            modules[name] = accelerator.prepare(module)
+    model = Modules(modules)
+    return model, optimizer or _registered(accelerator, model, recipe)
 
 
 def _on_deepspeed(

@@ -1,16 +1,15 @@
 """DeepSpeed's ZeRO stages. The engine scales, clips and skips; the optimizer sees flat shards."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepwell.distributed.shards import world_size
 from stepwell.distributed.topology import Topology
 from stepwell.engines.base import Engine
+from stepwell.engines.lockstep import ForwardGate
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.gradients import Controls, Reading
@@ -21,12 +20,15 @@ class DeepSpeed(Engine):
     name = "deepspeed"
     lockstep = True
     owns_optimizer = True
+    whole_windows_only = "DeepSpeed keeps the gradients, and cannot rescale them"
 
     model: Any
 
-    def __init__(self, engine: Any, recipe: Recipe) -> None:
-        self.model, self.optimizer, self.ranks = engine, engine.basic_optimizer, world_size()
-        self.topology = Topology()
+    def __init__(self, engine: Any, recipe: Recipe, topology: Topology) -> None:
+        self.model, self.optimizer = engine, engine.basic_optimizer
+        self.topology = topology.including(engine)
+        self.ranks = self.topology.size
+        self.copies = self.ranks // engine.dp_world_size
         self.stage = int(engine.zero_optimization_stage())
         check_recipe(recipe, self.stage)
         check_optimizer(self.optimizer)
@@ -39,12 +41,19 @@ class DeepSpeed(Engine):
             )
         if self.stage < 3:  # by default it would apply non-finite gradients of other dtypes
             engine.optimizer.check_grad_overflow = True
-        self._synced = False
+        self._synced = self._holds_gradients = False
+        self._gate = ForwardGate([engine.module])
+        self.set_sync(True)
 
-    @contextmanager
-    def micro_batch(self, *, last: bool) -> Iterator[None]:
-        self.model.set_gradient_accumulation_boundary(last)
-        yield
+    def begin_window(self, before_forward: Callable[[], None]) -> None:
+        self._gate.callback = before_forward
+
+    def set_sync(self, sync: bool) -> None:
+        self.model.set_gradient_accumulation_boundary(sync)
+
+    def end_window(self) -> None:
+        self._gate.callback = None
+        self.set_sync(True)
 
     def backward(self, loss: Tensor) -> None:
         if self._synced:
@@ -53,6 +62,7 @@ class DeepSpeed(Engine):
                 "passes, use accumulate() with one in each micro-batch"
             )
         self._synced = self.model.is_gradient_accumulation_boundary()
+        self._holds_gradients = True
         self.model.backward(loss, scale_wrt_gas=False)
         if not self._synced:
             self.model.step()  # between boundaries this only counts the micro-batch
@@ -60,9 +70,11 @@ class DeepSpeed(Engine):
     def update(self, controls: Controls) -> Reading:
         if not self._synced:
             raise TrainingError("DeepSpeed has no gradients; call stepper.backward(loss) first")
-        scale = torch.tensor(float(self.model.optimizer.loss_scale))
+        # Only fp16 is scaled, and the optimizer of bf16 with fp32 sums has no loss_scale at all.
+        is_scaled = self.model.fp16_enabled()
+        scale = torch.tensor(float(self.model.optimizer.loss_scale) if is_scaled else 1.0)
         self.model.step()
-        self._synced = False
+        self._synced = self._holds_gradients = False
         norm = math.inf if self.model.optimizer.overflow else self.model.get_global_grad_norm()
         rider = controls.rider
         if rider is not None and self.ranks > 1:
@@ -70,8 +82,18 @@ class DeepSpeed(Engine):
         return Reading.from_engine(float(norm), scale, rider)
 
     def zero_grad(self) -> None:
-        if self._synced:
-            raise TrainingError("DeepSpeed cannot drop gradients that it has reduced; call step()")
+        if self._holds_gradients:
+            raise TrainingError(
+                "DeepSpeed cannot drop the gradients that it holds; finish the window and call "
+                "step(), or restart from a checkpoint"
+            )
+
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> dict[Tensor, str]:
+        reason = "ZeRO has partitioned the optimizer for good; start a new run from these weights"
+        return dict.fromkeys(new, reason)
+
+    def close(self) -> None:
+        self._gate.remove()
 
     def backs_off_from(self, scale: float) -> bool:
         return bool(self.model.dynamic_loss_scale() and self.model.fp16_enabled() and scale > 1)

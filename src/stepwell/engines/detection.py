@@ -1,30 +1,37 @@
 """Telling the engine from the model."""
 
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from stepwell.distributed.shards import is_dtensor, world_size
+from stepwell.distributed.shards import is_dtensor
+from stepwell.distributed.topology import Topology
 from stepwell.engines.accelerate import prepared
 from stepwell.engines.base import Engine
 from stepwell.engines.deepspeed import DeepSpeed
+from stepwell.engines.parallel import Parallel, Pipeline, wrappers_in
 from stepwell.errors import RecipeError, TrainingError, warn
-from stepwell.names import is_deepspeed, reshard
-from stepwell.recipe.building import build_optimizer
+from stepwell.names import Modules, is_deepspeed, reshard
+from stepwell.recipe.building import optimizer_over, parameter_groups
 from stepwell.recipe.schema import Recipe
+from stepwell.runtime.optimizer import Optimizer
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
+    from torch.distributed.pipelining import PipelineStage
+
+Trainable: TypeAlias = "nn.Module | PipelineStage | Mapping[str, nn.Module | PipelineStage]"
 
 
 def engine_for(
-    model: nn.Module,
+    trainable: Trainable,
     optimizer: torch.optim.Optimizer | None,
     recipe: Recipe,
     accelerator: "Accelerator | None",
+    stated: Topology | None,
 ) -> Engine:
     given = [] if optimizer is None else optimizer.param_groups
     if recipe.groups and not all("lr_scale" in group for group in given):
@@ -32,29 +39,51 @@ def engine_for(
             "the recipe's groups cannot apply to an optimizer that was built without them; "
             "leave out one of the two, or use build_optimizer"
         )
+    if not isinstance(stated, Topology | None):
+        raise TrainingError(f"topology={stated!r}; give a stepwell.Topology")
+    model, implied = _module_of(trainable)
     if accelerator is not None:
         model, optimizer = prepared(accelerator, model, optimizer, recipe)
+    own = optimizer.topology if isinstance(optimizer, Optimizer) else None
+    known = [each for each in (stated, own, *implied) if each is not None]
     if is_deepspeed(model):
-        return DeepSpeed(model, recipe)
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in model.modules()):
-        raise TrainingError(
-            "FSDP1 is not supported, as it flattens parameters; use FSDP2, which is "
-            "torch.distributed.fsdp.fully_shard"
-        )
+        return DeepSpeed(model, recipe, Topology.joined(known))
+    if any(map(is_deepspeed, model.children())):
+        raise TrainingError("a DeepSpeed engine has its own optimizer; give it its own Stepper")
     reshard(model)
-    optimizer = optimizer or build_optimizer(model, recipe)
-    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
-        from stepwell.engines.parallel import DDP  # importing FSDP is slow
-
-        return DDP(model, optimizer, recipe)
-    if any(map(is_dtensor, model.parameters())):
-        from stepwell.engines.parallel import FSDP2
-
-        return FSDP2(model, optimizer, recipe)
-    if world_size() > 1:
+    topology = Topology.joined(known).including(model)
+    optimizer = optimizer or optimizer_over(parameter_groups(model, recipe), recipe)
+    wrappers = list(wrappers_in(model, recipe, topology))
+    if topology.stages > 1:
+        return Pipeline(model, optimizer, recipe, topology, wrappers)
+    is_stated = topology.size > 1 and (stated is not None or topology.is_split)
+    if wrappers or is_stated or any(map(is_dtensor, model.parameters())):
+        return Parallel(model, optimizer, recipe, topology, wrappers)
+    if topology.size > 1:
         warn(
-            f"this run has {world_size()} ranks, but the model is not wrapped, so each trains its "
-            "own; pass the DDP or fully_shard model, or accelerator="
+            f"this run has {topology.size} ranks, but the model is not wrapped, so each trains its "
+            "own; pass the DDP or fully_shard model, accelerator= or topology="
         )
-    return Engine(model, optimizer, recipe)
+    return Engine(model, optimizer, recipe, topology)
+
+
+def _module_of(trainable: Any) -> tuple[nn.Module, list[Topology]]:
+    """The module to train, and the topologies that pipeline stages imply."""
+    if isinstance(trainable, nn.Module):
+        return trainable, []
+    pipelining = sys.modules.get("torch.distributed.pipelining")
+    if pipelining and isinstance(trainable, pipelining.PipelineStage.__base__):
+        group = trainable.group or torch.distributed.group.WORLD
+        return trainable.submod, [Topology(pipeline=group)]
+    if not isinstance(trainable, Mapping) or not trainable:
+        found = f"a {type(trainable).__name__}" if trainable != {} else "an empty mapping"
+        raise TrainingError(
+            f"the model is {found}; give a module, or name several, as in "
+            '{"unet": unet, "text": encoder}'
+        )
+    for name in trainable:
+        if not isinstance(name, str) or not name or "." in name:
+            raise TrainingError(f"{name!r} cannot name a module; use text without a dot")
+    parts = {name: _module_of(each) for name, each in trainable.items()}
+    modules = Modules({name: module for name, (module, _) in parts.items()})
+    return modules, [topology for _, implied in parts.values() for topology in implied]

@@ -1,62 +1,164 @@
-"""torch's own engines."""
+"""A model that torch spreads over ranks: DDP, FSDP, tensor and pipeline parallelism."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import sys
+from collections.abc import Callable, Collection, Iterator
 
 import torch
-from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from stepwell.compat import fsdp1
+from stepwell.distributed.shards import is_dtensor
+from stepwell.distributed.topology import Topology
 from stepwell.engines.base import Engine
+from stepwell.engines.lockstep import ForwardGate
+from stepwell.engines.updates import parameters_of
+from stepwell.engines.wrappers import DDP, Wrapper
 from stepwell.errors import TrainingError
+from stepwell.names import all_names
 from stepwell.recipe.schema import Recipe
+from stepwell.runtime.gradients import Controls, Reading
 
 
-class DDP(Engine):
-    name = "ddp"
+def wrappers_in(module: nn.Module, recipe: Recipe, topology: Topology) -> Iterator[Wrapper]:
+    """The outermost data-parallel wrappers."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and needless until then
+    if isinstance(module, DistributedDataParallel):
+        yield DDP(module, topology)
+    elif fsdp and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
+        from stepwell.engines.fsdp import FSDP1, FSDP2
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe) -> None:
-        super().__init__(model, optimizer, recipe)
-        self._wrapper = next(m for m in model.modules() if isinstance(m, DistributedDataParallel))
-        self.ranks = self.topology.size
-        self.copies = self.ranks // torch.distributed.get_world_size(self._wrapper.process_group)
-
-    @contextmanager
-    def micro_batch(self, *, last: bool) -> Iterator[None]:
-        with nullcontext() if last else self._wrapper.no_sync():
-            yield
+        kind = FSDP1 if fsdp1.is_wrapper(module) else FSDP2
+        yield kind(module, sharded=recipe.accumulation.sharded)
+    else:
+        for child in module.children():
+            yield from wrappers_in(child, recipe, topology)
 
 
-class FSDP2(Engine):
-    """Also a model that is only tensor-parallel, which has no gradients to average."""
+class Parallel(Engine):
+    """The model may hold any number of wrapped modules, or none if the ranks need no averaging."""
 
-    name = "fsdp2"
-    lockstep = True
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        recipe: Recipe,
+        topology: Topology,
+        wrappers: list[Wrapper],
+    ) -> None:
+        super().__init__(model, optimizer, recipe, topology)
+        self._wrappers = wrappers
+        params = list(model.parameters())
+        has_meshes = any(map(is_dtensor, params))
+        has_own = any(topology.kind(param) == "per_rank" for param in params)
+        names = sorted(wrapper.name for wrapper in wrappers)
+        self.name = names[-1] if names else "fsdp2" if has_meshes else "manual"
+        self.ranks = topology.size
+        unwrapped = 1 if has_meshes else self.ranks // topology.stages
+        self.copies = self.ranks // max((each.data_ranks for each in wrappers), default=unwrapped)
+        self.lockstep = has_meshes or has_own or any(wrapper.lockstep for wrapper in wrappers)
+        reasons = (wrapper.whole_windows_only for wrapper in wrappers)
+        self.whole_windows_only = next(filter(None, reasons), None)
+        gated = [wrapper.module for wrapper in wrappers] or [model]
+        self._gate = ForwardGate(gated if self.lockstep and topology.stages == 1 else [])
+        if self.name.startswith("fsdp"):
+            self._check_held({*params, *all_names(model)})
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe) -> None:
-        super().__init__(model, optimizer, recipe)
-        self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        self.ranks = self.topology.size
-        self.copies = self.ranks // max(map(_data_ranks, self._units), default=1)
-        live = set(model.parameters())
-        if any(p not in live for group in optimizer.param_groups for p in group["params"]):
+    def begin_window(self, before_forward: Callable[[], None]) -> None:
+        self._gate.callback = before_forward
+        for wrapper in self._wrappers:
+            wrapper.begin_window()
+
+    def set_sync(self, sync: bool) -> None:
+        for wrapper in self._wrappers:
+            wrapper.set_sync(sync)
+
+    def end_window(self) -> None:
+        self._gate.callback = None
+        for wrapper in self._wrappers:
+            wrapper.end_window()
+
+    def cancel_sync(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper.cancel_sync()
+
+    def sync_now(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper.sync_now()
+
+    @torch.no_grad()
+    def scale_gradients(self, factor: float) -> None:
+        super().scale_gradients(factor)
+        held = set(parameters_of(self.optimizer))
+        for param in self.model.parameters():
+            if fsdp1.is_flat_parameter(param) and param not in held and param.grad is not None:
+                param.grad.mul_(factor)  # the views get their gradients only at the update
+
+    def update(self, controls: Controls) -> Reading:
+        for wrapper in self._wrappers:
+            wrapper.before_update()
+        return super().update(controls)
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        for wrapper in self._wrappers:
+            wrapper.zero_grad()
+
+    def drop_window(self, *, failed: bool) -> None:
+        for wrapper in self._wrappers:
+            wrapper.drop_window(failed=failed)
+
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> dict[Tensor, str]:
+        self.topology.note_changes()
+        averaged = {param for wrapper in self._wrappers for param in wrapper.adopt(new, gone)}
+        if all(wrapper.data_ranks == 1 for wrapper in self._wrappers):
+            return {}
+        reason = (
+            f"{self.name} would not average their gradients; add them before wrapping the model"
+        )
+        return {p: reason for p in new if p not in averaged and self.topology.kind(p) != "per_rank"}
+
+    def close(self) -> None:
+        self._gate.remove()
+        for wrapper in self._wrappers:
+            wrapper.close()
+
+    def _check_held(self, live: set[Tensor]) -> None:
+        if any(param not in live for param in parameters_of(self.optimizer)):
             raise TrainingError(
                 "the optimizer holds other tensors than the sharded model's parameters; build it "
-                "after fully_shard and before any forward pass, or let the Stepper build it"
+                "after sharding and before any forward pass, or let the Stepper build it"
             )
 
-    @contextmanager
-    def micro_batch(self, *, last: bool) -> Iterator[None]:
-        for unit in self._units:
-            unit.set_requires_gradient_sync(last, recurse=False)
-        try:
-            yield
-        finally:
-            for unit in self._units:
-                unit.set_requires_gradient_sync(True, recurse=False)
 
+class Pipeline(Parallel):
+    """The schedule of `torch.distributed.pipelining` runs the passes and averages gradients."""
 
-def _data_ranks(unit: FSDPModule) -> int:
-    group = unit._get_fsdp_state()._fsdp_param_group
-    return 1 if group is None else group.mesh_info.mesh.size()
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        recipe: Recipe,
+        topology: Topology,
+        wrappers: list[Wrapper],
+    ) -> None:
+        super().__init__(model, optimizer, recipe, topology, wrappers)
+        self.name = "pipeline"
+
+    def begin_window(self, before_forward: Callable[[], None]) -> None:
+        pass
+
+    def set_sync(self, sync: bool) -> None:
+        pass
+
+    def backward(self, loss: Tensor) -> None:
+        raise TrainingError(
+            "a pipeline's schedule runs the backward pass; call schedule.step(..., losses=losses), "
+            "then stepper.step(losses=losses)"
+        )
+
+    def update(self, controls: Controls) -> Reading:
+        for wrapper in self._wrappers:
+            if isinstance(wrapper, DDP):  # the stage drives the reducer without a synced forward
+                wrapper.expect_reduction()
+        return super().update(controls)

@@ -1,11 +1,12 @@
 """Sorting a model's parameters into a recipe's groups, and building its optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stepwell.compat import fsdp1
 from stepwell.distributed.shards import shape_of
 from stepwell.errors import RecipeError, listing
 from stepwell.names import all_names
@@ -24,7 +25,11 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     Each group has `param_names` and an `lr_scale`. Clipping is folded into stepwell's own
     optimizers; for another library's, a `Stepper` does it.
     """
-    groups = parameter_groups(model, recipe)
+    return optimizer_over(_with_flat_parameters(parameter_groups(model, recipe), model), recipe)
+
+
+def optimizer_over(groups: list[Options], recipe: Recipe) -> torch.optim.Optimizer:
+    """The recipe's optimizer over `groups`, which `parameter_groups` made."""
     if isinstance(config := recipe.optimizer, ForeignConfig):
         return build_foreign(config, groups)
     assert isinstance(config, NativeConfig)
@@ -39,10 +44,42 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     return config.builds(groups, **config.options(), **clip)
 
 
-def parameter_groups(model: nn.Module, recipe: Recipe) -> list[Options]:
-    """The recipe's groups in order, then the rest; each split where the defaults differ."""
+def parameter_groups(
+    model: nn.Module, recipe: Recipe, *, only: Collection[Tensor] | None = None
+) -> list[Options]:
+    """The recipe's groups in order, then the rest; each split where the defaults differ.
+
+    `only` chooses the parameters, in place of all that are trainable. A pattern may then miss.
+    """
+    with fsdp1.unflattened(model):
+        return _groups(model, recipe, only)
+
+
+def _with_flat_parameters(groups: list[Options], model: nn.Module) -> list[Options]:
+    """Without use_orig_params, FSDP1 gives gradients only to its flat parameters."""
+    flats = [param for param in model.parameters() if fsdp1.is_flat_parameter(param)]
+    owners = {view: flat for flat in flats for view in fsdp1.views_of(flat)}
+    first: dict[Tensor, tuple[int, str]] = {}
+    merged = []
+    for index, group in enumerate(groups):
+        named: dict[Tensor, str] = {}
+        for param, name in zip(group["params"], group["param_names"], strict=True):
+            holder = owners.get(param, param)
+            other, other_name = first.setdefault(holder, (index, name))
+            if other != index:
+                raise RecipeError(
+                    f"FSDP1 has flattened {other_name} and {name} into one parameter, and the "
+                    "recipe gives them different options; use use_orig_params=True or a Stepper, "
+                    "or give both the same options, as no_decay: nothing does"
+                )
+            named.setdefault(holder, name)
+        merged.append({**group, "params": list(named), "param_names": list(named.values())})
+    return merged
+
+
+def _groups(model: nn.Module, recipe: Recipe, only: Collection[Tensor] | None) -> list[Options]:
     names = all_names(model)
-    trainable = [param for param in names if param.requires_grad]
+    trainable = [p for p in names if (p.requires_grad if only is None else p in only)]
     if not trainable:
         raise RecipeError("the model has no trainable parameters; set requires_grad on some")
 
@@ -52,7 +89,7 @@ def parameter_groups(model: nn.Module, recipe: Recipe) -> list[Options]:
         claimed, eligible = set(), roles.of_kind(model, config.kind)
         for pattern in config.match:
             matching = {p for p in eligible if any(matches(pattern, name) for name in names[p])}
-            if matching.isdisjoint(unclaimed) and not config.optional:
+            if matching.isdisjoint(unclaimed) and not config.optional and only is None:
                 why = _why_empty(pattern, config.kind, matching, names)
                 raise RecipeError(f"groups.{index}.match: {why}")
             claimed |= matching
@@ -104,7 +141,10 @@ def _why_empty(
         whose = f"{kind} parameter's" if kind else "parameter's"
         return f"{pattern!r} matches no {whose} whole name ({listing(every)}); {hint}"
     if not any(param.requires_grad for param in matching):
-        return f"{pattern!r} matches only frozen parameters; remove it, or unfreeze them"
+        return (
+            f"{pattern!r} matches only frozen parameters; remove it, or unfreeze them. If they "
+            "are unfrozen later, set optional: true"
+        )
     return (
         f"{pattern!r} matches only what earlier groups took, and the first match wins; move it up"
     )

@@ -49,13 +49,17 @@ class RunPlan:
 
 
 def plan_run(model: nn.Module, recipe: Recipe, *, world_size: int = 1) -> RunPlan:
-    """The model may be on the meta device. Several ranks share it by rows, as under FSDP2."""
+    """The model may be on the meta device. Several ranks share it by rows, as under FSDP2.
+
+    They share the gradients too, unless the recipe turns `accumulation.sharded` off.
+    """
     if world_size < 1:
         raise RecipeError(f"world_size={world_size}; make it 1 or more")
     groups, params = parameter_groups(model, recipe), list(all_names(model))
     trained = [param for param in params if param.requires_grad]
     wide = 4 if recipe.accumulation.fp32 else 0
-    gradients = [_elements(p, world_size) * max(p.element_size(), wide) for p in trained]
+    holders = world_size if recipe.accumulation.sharded else 1
+    gradients = [_elements(p, holders) * max(p.element_size(), wide) for p in trained]
     state, release = None, False
     if isinstance(config := recipe.optimizer, NativeConfig):
         release = config.gradient_release

@@ -30,7 +30,7 @@ def heads(model: nn.Module) -> set[Tensor]:
         for parts, module in linear
         if parts[-1] in _HEAD_NAMES and not any(part.isdecimal() for part in parts)
     }
-    if linear and linear[-1][1].out_features in map(len, embeddings(model)):
+    if linear and linear[-1][1].out_features in (shape_of(p)[0] for p in embeddings(model)):
         found.add(linear[-1][1].weight)
     return found
 

@@ -1,12 +1,13 @@
-"""The `schedule` section: a warm-up, a plateau and a decay, any of which may be absent."""
+"""The `schedule` section: a warm-up, a stable phase and a decay, any of which may be absent."""
 
 import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from stepwell.errors import RecipeError
 from stepwell.recipe.fields import (
     AnyCase,
     Count,
@@ -20,8 +21,15 @@ from stepwell.recipe.fields import (
 )
 from stepwell.schedules import curves
 from stepwell.schedules.curves import Curve, Shape
+from stepwell.schedules.plateau import Plateau
 
-_ALIASES = {"warmup_stable_decay": "wsd", "inverse_square_root": "inverse_sqrt", "1-sqrt": "sqrt"}
+_ALIASES = {
+    "warmup_stable_decay": "wsd",
+    "inverse_square_root": "inverse_sqrt",
+    "1-sqrt": "sqrt",
+    "multi_step": "multistep",
+    "reduce_lr_on_plateau": "plateau",
+}
 _Named = BeforeValidator(lambda value: _ALIASES.get(str(lowered(value)), lowered(value)))
 
 ShapeName = Literal[
@@ -29,12 +37,19 @@ ShapeName = Literal[
 ]
 
 ALTERNATIVES = (
-    ("warmup_steps", "warmup_ratio"),
+    ("total_steps", "total_epochs"),
+    ("warmup_steps", "warmup_ratio", "warmup_epochs"),
     ("warmup_start_lr", "warmup_start_ratio"),
-    ("decay_steps", "decay_ratio"),
+    ("stable_steps", "stable_epochs"),
+    ("decay_steps", "decay_ratio", "decay_epochs"),
+    ("milestones", "milestone_epochs"),
     ("min_lr", "min_lr_ratio"),
 )
-"""Two ways to say one thing."""
+"""Ways to say one thing."""
+
+_IN_EPOCHS = {names[-1]: names[0] for names in ALTERNATIVES if names[-1].endswith("_epochs")}
+_UNDECAYED = "constant", "multistep", "plateau"
+_PLATEAU_KEYS = "mode", "patience", "threshold", "threshold_mode", "cooldown"
 
 _RAMPS: dict[str, Shape] = {
     "linear": curves.polynomial,
@@ -45,7 +60,9 @@ _RAMPS: dict[str, Shape] = {
 
 
 class ScheduleConfig(Section):
-    name: Annotated[Literal[ShapeName, "inverse_sqrt", "wsd"], _Named] = "constant"
+    name: Annotated[Literal[ShapeName, "inverse_sqrt", "wsd", "multistep", "plateau"], _Named] = (
+        "constant"
+    )
     total_steps: PositiveCount | None = None
 
     warmup_steps: Count = 0
@@ -74,6 +91,23 @@ class ScheduleConfig(Section):
     power: Positive = 1.0
     timescale: Positive | None = None
 
+    factor: Annotated[Fraction, Field(gt=0)] = 0.1
+    """What a milestone or a plateau multiplies the rate by."""
+    milestones: tuple[Count, ...] = ()
+    mode: Annotated[Literal["min", "max"], AnyCase] = "min"
+    patience: Count = 10
+    threshold: Number = 1e-4
+    threshold_mode: Annotated[Literal["rel", "abs"], AnyCase] = "rel"
+    cooldown: Count = 0
+
+    steps_per_epoch: PositiveCount | None = None
+    """Once this is known, each length in epochs turns into its length in steps, rounded up."""
+    total_epochs: Positive | None = None
+    warmup_epochs: Number | None = None
+    stable_epochs: Number | None = None
+    decay_epochs: Number | None = None
+    milestone_epochs: tuple[Number, ...] | None = None
+
     weight_decay_shape: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "constant"
     final_weight_decay: Number | None = None
     keep_saved: bool = False
@@ -82,9 +116,15 @@ class ScheduleConfig(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         values = dict(self)
-        for first, second in ALTERNATIVES:
-            if values[first] and values[second]:
-                raise ValueError(f"has both {first} and {second}; keep one")
+        for names in ALTERNATIVES:
+            if len(given := [name for name in names if values[name]]) > 1:
+                raise ValueError(f"has both {given[0]} and {given[1]}; keep one")
+        if self.in_epochs:
+            if self.steps_per_epoch is None:
+                return self  # the rest is checked once the lengths are known
+            vars(self).update(self._in_steps(self.steps_per_epoch))
+        if self.name == "multistep" and not self.milestones:
+            raise ValueError("needs milestones or milestone_epochs for multistep; give one")
         if self.name == "wsd" and self.stable_steps is None and self._given_decay_steps is None:
             raise ValueError("needs decay_steps, decay_ratio or stable_steps for wsd; give one")
         if self.weight_decay_shape != "constant" and self.final_weight_decay is None:
@@ -100,11 +140,17 @@ class ScheduleConfig(Section):
         return self
 
     @property
+    def in_epochs(self) -> list[str]:
+        """The keys whose lengths are still in epochs, for want of `steps_per_epoch`."""
+        return [key for key in _IN_EPOCHS if vars(self)[key] is not None]
+
+    @property
     def warmup(self) -> int:
         """The warm-up's length, however it was given."""
         return self.warmup_steps or math.floor(self.warmup_ratio * (self.total_steps or 0))
 
     def rates(self, peak: float) -> Curve:
+        self._require_steps()
         warmup, offset = self.warmup, self.warmup_offset
         curve = self._decay(peak)
         if self.stable_steps:
@@ -127,8 +173,18 @@ class ScheduleConfig(Section):
     def weight_decays(self, first: float) -> Curve:
         if self.weight_decay_shape == "constant":
             return curves.level(first)
+        self._require_steps()
         height = curves.falling(_RAMPS[self.weight_decay_shape], 0, self.total_steps or 0)
         return curves.between(self.final_weight_decay or 0.0, first, height)
+
+    def floor(self, peak: float) -> float:
+        return self.min_lr or self.min_lr_ratio * peak
+
+    def plateau(self) -> Plateau | None:
+        """A new count of plateaus, for a schedule that follows a metric."""
+        if self.name != "plateau":
+            return None
+        return Plateau(self.mode, self.patience, self.threshold, self.threshold_mode, self.cooldown)
 
     def notes(self) -> Iterator[str]:
         shape = self._shape_name
@@ -136,13 +192,17 @@ class ScheduleConfig(Section):
         ramp = "warmup_shape", "warmup_start_lr", "warmup_start_ratio"
         idle = {
             f"on a {self.name} schedule": [
-                *((*decay, "min_lr", "min_lr_ratio") if self.name == "constant" else ()),
+                *(decay if self.name in _UNDECAYED else ()),
+                *(("min_lr", "min_lr_ratio") if self.name == "constant" else ()),
+                *(() if self.name in ("multistep", "plateau") else ("factor",)),
+                *(() if self.name == "multistep" else ("milestones", "milestone_epochs")),
+                *(() if self.name == "plateau" else _PLATEAU_KEYS),
                 *(() if self.name == "wsd" else ("decay_shape",)),
                 *(() if shape.startswith("cosine") else ("cycles",)),
                 *(() if shape == "polynomial" else ("power",)),
                 *(() if shape == "inverse_sqrt" else ("timescale",)),
             ],
-            "without a warm-up": [] if self.warmup else ramp,
+            "without a warm-up": [] if self.warmup or self.in_epochs else ramp,
             "without a weight_decay_shape": (
                 ["final_weight_decay"] if self.weight_decay_shape == "constant" else []
             ),
@@ -153,14 +213,31 @@ class ScheduleConfig(Section):
         if self.warmup > (self.total_steps or math.inf):
             yield f"the warm-up of {self.warmup} steps outlasts the run, so the peak is not reached"
 
+    def _in_steps(self, per_epoch: int) -> dict[str, object]:
+        def steps(epochs: float) -> int:
+            return math.ceil(round(epochs * per_epoch, 6))  # 0.07 * 100 is a little over 7
+
+        changes: dict[str, object] = {}
+        for key in self.in_epochs:
+            epochs = vars(self)[key]
+            length = tuple(map(steps, epochs)) if isinstance(epochs, tuple) else steps(epochs)
+            changes |= {key: None, _IN_EPOCHS[key]: length}
+        return changes
+
+    def _require_steps(self) -> None:
+        if keys := self.in_epochs:
+            raise RecipeError(
+                f"schedule.{keys[0]} needs the number of updates in an epoch; set "
+                "schedule.steps_per_epoch, or give the Stepper steps_per_epoch="
+            )
+
     def _decay(self, peak: float) -> Curve:
-        if self.name == "constant":
+        if self.name in ("constant", "plateau"):
             return curves.level(peak)
-        floor, steps, start = (
-            self.min_lr or self.min_lr_ratio * peak,
-            self._given_decay_steps,
-            self._start,
-        )
+        floor, steps, start = self.floor(peak), self._given_decay_steps, self._start
+        if self.name == "multistep":
+            stairs = curves.staircase(self.milestones, self.factor)
+            return curves.at_least(floor, curves.between(0, peak, stairs))
         if self.name == "inverse_sqrt":
             height = curves.inverse_sqrt(start, self.timescale or max(1, self.warmup))
         else:
@@ -212,7 +289,7 @@ class ScheduleConfig(Section):
         placed = self.name != "wsd" or (self.stable_steps, self.decay_start) != (None, None)
         endless = self.name == "inverse_sqrt" and self.decay_ratio is None
         if (
-            self.name != "constant"
+            self.name not in _UNDECAYED
             and not endless
             and not (placed and self.decay_steps is not None)
         ):

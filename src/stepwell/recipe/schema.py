@@ -9,11 +9,13 @@ from pydantic import (
     Field,
     PrivateAttr,
     SerializeAsAny,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from stepwell.errors import RecipeError
 from stepwell.recipe.fields import AnyCase, Count, Number, Positive, PositiveCount, Section
 from stepwell.recipe.groups import GroupConfig
 from stepwell.recipe.optimizers import NativeConfig, OptimizerConfig, optimizer_config
@@ -61,6 +63,9 @@ class SkipConfig(Section):
 class AccumulationConfig(Section):
     fp32: bool = False
     """Keep the gradients of 16-bit weights in fp32."""
+    sharded: bool = True
+    """Under FSDP, reduce each micro-batch's gradients to shards. False holds them whole on every
+    rank until the last micro-batch, which saves traffic."""
 
 
 class Recipe(Section):
@@ -158,7 +163,7 @@ class Recipe(Section):
         return hash((self.optimizer.name, self.schedule, self.clip))
 
     def lr_at(self, k: int) -> float:
-        """The base learning rate of update `k`. The first is 0."""
+        """The base learning rate of update `k`. The first is 0. No plateau is counted."""
         return self.schedule.rates(self.optimizer.lr)(_update(k))
 
     def weight_decay_at(self, k: int) -> float:
@@ -174,6 +179,17 @@ class Recipe(Section):
     def to_dict(self) -> dict[str, Any]:
         """Every setting as plain data, which `load_recipe` reads back."""
         return self.model_dump(mode="json")
+
+    def with_steps_per_epoch(self, steps: int) -> Self:
+        """With the schedule's lengths in epochs turned into steps."""
+        if not self.schedule.in_epochs:
+            return self
+        try:
+            schedule = self.schedule.changed(steps_per_epoch=steps)
+        except ValidationError as cause:
+            problem = cause.errors()[0]["msg"].removeprefix("Value error, ")
+            raise RecipeError(f"at {steps} steps an epoch, the schedule {problem}") from None
+        return self.model_copy(update={"schedule": schedule})
 
     def with_schedule_of(self, earlier: Mapping[str, Any]) -> Self:
         """With the curves of `earlier`, the `to_dict` of another recipe, and their peaks."""

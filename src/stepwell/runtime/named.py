@@ -38,7 +38,10 @@ def check_same_parameters(
     optimizer: torch.optim.Optimizer, names: Names, saved: Mapping[str, Any]
 ) -> None:
     """Raise unless `saved`, a named state dict, covers exactly the optimizer's parameters."""
-    now = {name for group in group_names(optimizer, names) for name in group}
+    check_same_names({name for group in group_names(optimizer, names) for name in group}, saved)
+
+
+def check_same_names(now: set[str], saved: Mapping[str, Any]) -> None:
     then = {name for group in saved["param_groups"] for name in group["params"]}
     problems = [f"has no state for {listing(sorted(now - then))}"] if now - then else []
     problems += [f"trained {listing(sorted(then - now))} as well"] if then - now else []

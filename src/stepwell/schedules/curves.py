@@ -1,7 +1,8 @@
 """Shapes, and the phases that put them together into a curve."""
 
 import math
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 
 Shape = Callable[[float], float]
 """Maps the fraction of a decay that has passed to a height, from 1 at its start."""
@@ -71,3 +72,9 @@ def shifted(curve: Curve, offset: int) -> Curve:
 def joined(first: Curve, boundary: int, second: Curve) -> Curve:
     """`second` takes over at update `boundary`."""
     return lambda k: first(k) if k < boundary else second(k)
+
+
+def staircase(milestones: Sequence[int], factor: float) -> Curve:
+    """1, and `factor` times as much from each milestone on."""
+    ordered = sorted(milestones)
+    return lambda k: factor ** bisect_right(ordered, k)

@@ -23,6 +23,11 @@ def loss_scale_for(engine: Engine, recipe: Recipe, *, fp16_products: bool) -> Lo
     params, enabled = parameters_of(engine.optimizer), recipe.loss_scale.enabled
     if enabled is None:
         enabled = fp16_products or any(param.dtype == torch.float16 for param in params)
+    if enabled and engine.topology.stages > 1:
+        raise TrainingError(
+            "a pipeline's schedule runs the backward pass without a loss scale; use bf16 or fp32, "
+            "or set loss_scale.enabled to false"
+        )
     return LossScale(recipe.loss_scale, params[0].device) if enabled else None
 
 
@@ -55,7 +60,9 @@ def accumulate_in_fp32(engine: Engine) -> None:
     """Autograd then widens each 16-bit gradient as it arrives, and adds in fp32."""
     optimizer = engine.optimizer
     narrow = [param for param in engine.model.parameters() if param.element_size() == 2]
-    narrow = [param for param in narrow if param.requires_grad]
+    narrow = [
+        param for param in narrow if param.requires_grad and param.grad_dtype != torch.float32
+    ]
     if narrow and engine.name != "local":
         raise TrainingError(
             f"{engine.name} keeps the gradients, so accumulation.fp32 cannot; turn it off, and use "

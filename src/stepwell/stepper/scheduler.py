@@ -1,6 +1,6 @@
 """A recipe's schedule as one of torch's schedulers."""
 
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stepwell.loading import Source, load_recipe
 from stepwell.recipe.schema import Recipe
+from stepwell.stepper.base_rate import BaseRate
 
 
 class Scheduler(LRScheduler):
@@ -20,19 +21,39 @@ class Scheduler(LRScheduler):
         self, optimizer: torch.optim.Optimizer, recipe: Source, last_epoch: int = -1
     ) -> None:
         self.recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+        self._base_rate = BaseRate(self.recipe)
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float | Tensor]:
         peak = self.recipe.optimizer.lr
-        factor = self.recipe.lr_at(self.last_epoch) / peak if peak else 0.0
+        factor = self._base_rate.at(self.last_epoch) / peak if peak else 0.0
         return [base * factor for base in self.base_lrs]
 
     def step(self, epoch: int | None = None) -> None:
         super().step(epoch)
         write_weight_decay(self.optimizer, self.recipe, self.last_epoch)
 
+    def observe(self, metric: SupportsFloat) -> None:
+        """Give a plateau schedule its metric, the same on all ranks. A cut applies at once."""
+        self._base_rate.observe(metric)
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
     def state_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().state_dict().items() if key != "recipe"}
+        state = {k: v for k, v in super().state_dict().items() if k not in ("recipe", "_base_rate")}
+        plateau = self._base_rate.state_dict()
+        return state if plateau is None else state | {"plateau": plateau}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(
+            {key: value for key, value in state_dict.items() if key != "plateau"}
+        )
+        self._base_rate.load_state_dict(state_dict.get("plateau"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._base_rate = state.get("_base_rate") or BaseRate(self.recipe)  # 0.1 pickled none
 
 
 def write_weight_decay(optimizer: torch.optim.Optimizer, recipe: Recipe, k: int) -> None:

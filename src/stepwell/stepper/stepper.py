@@ -1,34 +1,39 @@
 """`Stepper`: everything between the loss and the next forward pass."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepwell.distributed.shards import whole
-from stepwell.engines.detection import engine_for
-from stepwell.engines.updates import parameters_of
+from stepwell.distributed.topology import Topology
+from stepwell.engines.detection import Trainable, engine_for
 from stepwell.errors import CheckpointError, TrainingError, warn
 from stepwell.loading import Source, load_recipe
 from stepwell.names import names_of
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.named import check_same_parameters, load_named_state_dict, named_state_dict
+from stepwell.runtime.named import check_same_names, load_named_state_dict, named_state_dict
 from stepwell.runtime.options import number
+from stepwell.stepper.accumulation import Accumulation
+from stepwell.stepper.agreement import agree_on_backend, check_replicas
+from stepwell.stepper.base_rate import BaseRate
 from stepwell.stepper.features import (
     CANNOT_ACCUMULATE,
     accumulate_in_fp32,
     releases_gradients,
 )
+from stepwell.stepper.parameters import Parameters
 from stepwell.stepper.rates import Rates
-from stepwell.stepper.regroup import group_options, reapply, regrouped, with_schedules
+from stepwell.stepper.regroup import reapply, regrouped, with_schedules
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.scheduler import write_weight_decay
 from stepwell.stepper.update import Updater
-from stepwell.stepper.window import Batch, Count, Window, nullified
+from stepwell.stepper.votes import Votes
+from stepwell.stepper.window import Batch, Count
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -38,32 +43,54 @@ class Stepper:
     """Accumulates, scales, clips, schedules and updates, as a recipe says.
 
     Args:
-        model: The module to train, which may be wrapped in DDP or sharded by FSDP2.
+        model: The module to train, which may be wrapped in DDP or FSDP, or a pipeline stage. A
+            mapping names several, and `stepper.model[name]` is then what to call.
         recipe: A `Recipe`, or anything that `load_recipe` reads.
         optimizer: Any torch optimizer, in place of the recipe's. The recipe still sets the rate,
             the schedule and the clipping.
         accelerator: Prepares the model, on whichever engine it is set up for.
         batches_per_epoch: A rank's micro-batches in one pass over the data, for `epoch`.
+        steps_per_epoch: The updates in one pass, for a schedule with lengths in epochs. Without
+            `batches_per_epoch`, it also gives `epoch`.
+        topology: What the model's wrappers and meshes do not show about the run's ranks.
+        check_replicas_every: The steps between calls to `check_replicas`.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Trainable,
         recipe: Source,
         *,
         optimizer: torch.optim.Optimizer | None = None,
         accelerator: "Accelerator | None" = None,
         batches_per_epoch: int | None = None,
+        steps_per_epoch: int | None = None,
+        topology: Topology | None = None,
+        check_replicas_every: int | None = None,
     ) -> None:
-        if batches_per_epoch is not None and batches_per_epoch < 1:
-            raise TrainingError(f"batches_per_epoch={batches_per_epoch}; make it 1 or more")
-        self.recipe = recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-        self._engine = engine = engine_for(model, optimizer, recipe, accelerator)
-        self.model: nn.Module = engine.model
+        _check_counts(
+            batches_per_epoch=batches_per_epoch,
+            steps_per_epoch=steps_per_epoch,
+            check_replicas_every=check_replicas_every,
+        )
+        recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+        self._steps_per_epoch = recipe.schedule.steps_per_epoch or steps_per_epoch
+        if steps_per_epoch not in (None, self._steps_per_epoch):
+            raise TrainingError(
+                f"steps_per_epoch={steps_per_epoch}, but the recipe's schedule has "
+                f"{self._steps_per_epoch}; set it in one place"
+            )
+        if steps_per_epoch is not None:
+            recipe = recipe.with_steps_per_epoch(steps_per_epoch)
+        self.recipe, self._base_rate = recipe, BaseRate(recipe)
+        self._engine = engine = engine_for(model, optimizer, recipe, accelerator, topology)
+        self.model: Any = engine.model
         self.topology = engine.topology
         self.optimizer: torch.optim.Optimizer = engine.optimizer
         self._rates = Rates(self.optimizer, recipe.optimizer.lr)
-        self._built = group_options(self.optimizer)
+        self._parameters = Parameters(engine, recipe, joins=optimizer is None)
+        self._votes = Votes(engine.topology)
+        self._accumulation = Accumulation(engine, self._votes)
 
         fp16_products = accelerator is not None and accelerator.mixed_precision == "fp16"
         self._updater = Updater(
@@ -74,16 +101,29 @@ class Stepper:
         if recipe.accumulation.fp32:
             accumulate_in_fp32(engine)
 
-        self._batches_per_epoch = batches_per_epoch
-        self._step_count = self._schedule_step = self._tokens_seen = 0
-        self._epoch = Fraction(0)
-        self._window: Window | None = None
-        self._loss: Tensor | None = None
+        if engine.ranks > 1:
+            agree_on_backend(self.optimizer, self._votes.group)
+
+        self._batches_per_epoch, self._check_every = batches_per_epoch, check_replicas_every
+        self._step_count = self._schedule_step = 0
+        self._restored_epoch = Fraction(0)
+        self._has_stepped = False
         self._schedule()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the ranks' side group, and take the Stepper's hooks off the model."""
+        self._votes.close()
+        self._engine.close()
 
     @property
     def engine(self) -> str:
-        """What was detected: "local", "ddp", "fsdp2" or "deepspeed"."""
+        """One of "local", "ddp", "fsdp1", "fsdp2", "deepspeed", "pipeline" and "manual"."""
         return self._engine.name
 
     @property
@@ -105,22 +145,27 @@ class Stepper:
     @property
     def lr(self) -> float:
         """The base rate of the next step."""
-        return self.recipe.lr_at(self._schedule_step)
+        return self._lr
 
     @property
     def syncing(self) -> bool:
         """False only while `accumulate` has more micro-batches to come."""
-        return self._window is None or self._window.on_last
+        window = self._accumulation.window
+        return window is None or not window.running or window.on_last
 
     @property
     def tokens_seen(self) -> int:
-        """The tokens in every window that `accumulate` has finished, on all ranks."""
-        return self._tokens_seen
+        """The tokens of every micro-batch that was used in a finished window, on all ranks."""
+        return self._accumulation.tokens_seen
 
     @property
     def epoch(self) -> float | None:
-        """The passes over the data so far, as a fraction. None without `batches_per_epoch`."""
-        return None if self._batches_per_epoch is None else float(self._epoch)
+        """The passes over the data so far, as a fraction. None if an epoch has no stated length."""
+        if self._batches_per_epoch is None:
+            return self._steps_per_epoch and self._step_count / self._steps_per_epoch
+        start, length = self._restored_epoch, self._batches_per_epoch
+        batches = start.numerator * length + self._accumulation.batches * start.denominator
+        return batches / (start.denominator * length)  # adding Fractions is slow
 
     @property
     def skipped_steps(self) -> int:
@@ -136,115 +181,138 @@ class Stepper:
     ) -> Iterator[Batch]:
         """Read all of `batches`, then yield each; their update is that of one joined batch.
 
-        All ranks call it, and the joined batch is that of them all.
+        All ranks call it, and the joined batch is that of them all. A micro-batch that gets no
+        `backward`, as after `continue` or `break`, is left out of the joined batch.
 
         Args:
             weight: How many terms a micro-batch's loss averages over. By default they are equal.
             tokens: What a micro-batch adds to `tokens_seen`. By default, its `weight` if given.
         """
-        if self._window is not None:
-            raise TrainingError("accumulate() is already running; finish its loop first")
         window = list(batches)
         if self._releases and len(window) > 1:
             raise TrainingError(CANNOT_ACCUMULATE)
-        self._window = shares = Window.of(window, weight, tokens, self._engine)
-        try:
-            for shares.position, batch in enumerate(window):
-                with self._engine.micro_batch(last=shares.on_last):
-                    yield batch
-        finally:
-            self._window = None
-        self._tokens_seen += shares.tokens
-        if self._batches_per_epoch is not None:
-            self._epoch += Fraction(len(window), self._batches_per_epoch)
+        if self._engine.ranks > 1:
+            if self.topology.stages > 1 and (len(window) > 1 or weight is not None):
+                raise TrainingError(
+                    "a pipeline's schedule splits the batch and weighs its parts; give "
+                    "accumulate() one batch, and tokens= in place of weight="
+                )
+            self._parameters.refresh()  # the engine must know of new ones before their first pass
+        yield from self._accumulation.run(window, weight, tokens)
 
     def backward(self, loss: Tensor, *, reduction: Literal["mean", "sum"] = "mean") -> None:
         """Add the gradients of a micro-batch's mean or summed loss, at its share of the window.
 
-        Outside `accumulate` they are added unweighted.
+        Outside `accumulate` they are added unweighted, and each call counts as a micro-batch.
         """
         if reduction not in ("mean", "sum"):
             raise TrainingError(f"reduction={reduction!r} is unknown; use 'mean' or 'sum'")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"has shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r}"
             raise TrainingError(f"the loss {found}; give a tensor of one element")
-        share = 1.0 if self._window is None else self._window.share(reduction)
-        if share == 0:  # a mean over no tokens is NaN, and 0 times that would be too
-            if self._engine.lockstep or (self._engine.ranks > 1 and self.syncing):
-                with nullified(loss):
-                    self._engine.backward(loss.reshape(()))
-                if self._loss is None and self._window and self._window.mean_total:
-                    self._loss = torch.zeros((), device=loss.device)
-            return
         if self._releases:  # backward itself will update
-            if self._loss is not None:
+            if self._accumulation.loss is not None:
                 raise TrainingError(CANNOT_ACCUMULATE)
             self._rates.check()
             self._schedule()
-        part = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
         scale = self._loss_scale
-        with self._engine.micro_batch(last=True) if self._window is None else nullcontext():
-            self._engine.backward(part if scale is None else part * scale.value.to(part.device))
-        part = whole(part.detach())
-        self._loss = part if self._loss is None else self._loss + part
+        self._accumulation.backward(loss, reduction, None if scale is None else scale.value)
 
-    def step(self, *, lr: float | None = None, advance: bool = True) -> StepReport:
+    def step(
+        self,
+        *,
+        lr: float | None = None,
+        advance: bool = True,
+        losses: Sequence[Tensor] | None = None,
+    ) -> StepReport:
         """Set the rates, clip, update and clear the gradients.
 
         Args:
             lr: The base rate of this step, in place of the schedule's.
             advance: Whether the schedule moves on.
+            losses: The losses of backward passes that ran elsewhere, whose mean is then reported.
+                In a pipeline, every stage passes the list that it gave to the schedule.
         """
-        if self._window is not None:
-            raise TrainingError("step() was called inside accumulate()'s loop; call it after")
-        if self._loss_scale is not None and self._loss is None and self._has_gradients():
-            raise TrainingError(
-                "these gradients lack the loss scale; call stepper.backward(loss), "
-                "not loss.backward()"
-            )
+        accumulation = self._accumulation
         if self._releases and lr is not None:
             raise TrainingError(
                 "with gradient_release, backward has updated already; edit lr_scale before it"
             )
         self._rates.check()
-        rate = self.lr if lr is None else number("lr", lr)
+        rate = self._lr if lr is None else number("lr", lr)
+        may_lack_scale = self._loss_scale is not None and accumulation.loss is None
+        if may_lack_scale and accumulation.has_gradients():
+            raise TrainingError(
+                "these gradients lack the loss scale; call stepper.backward(loss), "
+                "not loss.backward()"
+            )
+        accumulation.finish()
+        if self._parameters.join():
+            self._schedule()
+            if self.recipe.accumulation.fp32:
+                accumulate_in_fp32(self._engine)
         self._rates.write(rate)
         report = self._updater.update(
-            self._loss,
+            accumulation.loss if losses is None else self._mean_of(losses),
             step=self._step_count + 1,
             lr=rate,
-            tokens_seen=self._tokens_seen,
-            epoch=self.epoch,
+            tokens_seen=accumulation.tokens_seen,
+            epoch=self._epoch_after_step(),
         )
-        self.zero_grad()
+        accumulation.clear()
         self._step_count += 1
         self._schedule_step += bool(advance)
         self._schedule()
         self._updater.count(report)
+        if self._engine.ranks > 1:
+            self._check_replicas_if_due()
         return report
+
+    def observe(self, metric: SupportsFloat) -> None:
+        """Give a plateau schedule its metric. All ranks call this, and their mean counts."""
+        value = float(metric)
+        if self._engine.ranks > 1:
+            value = math.fsum(values := self._votes.group.gather_objects(value)) / len(values)
+        self._rates.check()
+        self._base_rate.observe(value)
+        self._schedule()
+
+    def check_replicas(self) -> dict[str, list[list[int]]]:
+        """Compare checksums of the weights and the state that should be equal between ranks.
+
+        All ranks call this. It warns of any difference, and gives each such tensor's name with the
+        ranks that hold each version of it. It waits for the device.
+        """
+        if self._engine.ranks == 1:
+            return {}
+        return check_replicas(self._engine, self._votes.group, frozen=True)
 
     def zero_grad(self) -> None:
         """Drop the gradients gathered since the last step, as after running out of memory."""
-        self._engine.zero_grad()
-        self._loss = None
+        self._accumulation.drop()
+        self._parameters.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the weights. The optimizer's state is keyed by parameter name.
 
         Under DeepSpeed the engine keeps that, and `Checkpoints` saves it beside this.
         """
-        if self._window is not None or self._loss is not None:
+        if not self._accumulation.is_empty:
             raise TrainingError(
                 "the Stepper holds gradients, which are not saved; save after step()"
             )
+        epoch = self._restored_epoch
+        if self._batches_per_epoch is not None:
+            epoch += Fraction(self._accumulation.batches, self._batches_per_epoch)
         return {
             "step_count": self._step_count,
             "schedule_step": self._schedule_step,
-            "tokens_seen": self._tokens_seen,
-            "epoch": list(self._epoch.as_integer_ratio()),
+            "tokens_seen": self.tokens_seen,
+            "epoch": list(epoch.as_integer_ratio()),
+            "plateau": self._base_rate.state_dict(),
             **self._updater.state_dict(),
             "recipe": self.recipe.to_dict(),
-            "built_groups": self._built,
+            **self._parameters.state_dict(),
             "optimizer": self._optimizer_state(),
         }
 
@@ -266,39 +334,70 @@ class Stepper:
                 "use the same engine, or start a new run from these weights with weights_only=True"
             )
         if state["optimizer"] is not None:
-            check_same_parameters(self.optimizer, names_of(self.model), state["optimizer"])
+            check_same_names(set(self._parameters.expected(state)), state["optimizer"])
 
     def load_state_dict(self, state: Mapping[str, Any], *, assign: bool = False) -> None:
         """Go on from `state`. Where the recipe has changed, the new one applies, with a warning.
 
+        Parameters that the saved run had unfrozen or frozen since its start are made so again.
         With `assign`, the state's tensors are taken over rather than copied.
         """
         self.check_state_dict(state)
+        self._accumulation.reset(state["tokens_seen"])
+        parameters = self._parameters
+        parameters.restore(state)
         if self.recipe.schedule.keep_saved:
             self.recipe = self.recipe.with_schedule_of(state["recipe"])
-            self._built = with_schedules(self._built, state["built_groups"])
+            self._base_rate = BaseRate(self.recipe)
+            parameters.built = with_schedules(parameters.built, state["built_groups"])
         if changes := self.recipe.differences(state["recipe"]):
             warn(f"the recipe has changed, and the new one applies: {'; '.join(changes)}")
-        names, built = names_of(self.model), (state["built_groups"], self._built)
+        names, built = names_of(self.model), (state["built_groups"], parameters.built)
         if state["optimizer"] is None:
             reapply(self.optimizer, *built)
         else:
             saved = regrouped(self.optimizer, names, state["optimizer"], *built)
             load_named_state_dict(self.optimizer, names, saved, assign=assign)
         self._step_count, self._schedule_step = state["step_count"], state["schedule_step"]
-        self._tokens_seen, self._epoch = state["tokens_seen"], Fraction(*state["epoch"])
+        self._restored_epoch = Fraction(*state["epoch"])
+        self._base_rate.load_state_dict(state.get("plateau"))
         self._updater.load_state_dict(state)
-        self.zero_grad()
+        if self.recipe.accumulation.fp32:
+            accumulate_in_fp32(self._engine)
         self._schedule()
 
     def _schedule(self) -> None:
-        self._rates.write(self.lr)
+        self._lr = self._base_rate.at(self._schedule_step)
+        self._rates.write(self._lr)
         write_weight_decay(self.optimizer, self.recipe, self._schedule_step)
 
-    def _has_gradients(self) -> bool:
-        return any(param.grad is not None for param in parameters_of(self.optimizer))
+    def _epoch_after_step(self) -> float | None:
+        if self._batches_per_epoch is None:
+            return self._steps_per_epoch and (self._step_count + 1) / self._steps_per_epoch
+        return self.epoch
+
+    def _mean_of(self, losses: Sequence[Tensor]) -> Tensor:
+        """The report averages over all ranks, and only a pipeline's last stage has losses."""
+        if not losses:
+            return torch.tensor(0.0 if self.topology.stages > 1 else math.nan)
+        parts = [whole(loss.detach()).float().reshape(()) for loss in losses]
+        return torch.stack(parts).mean() * self.topology.stages
+
+    def _check_replicas_if_due(self) -> None:
+        """Each start's first step is checked too, as it shows gradients that nothing averages."""
+        if self._check_every is not None and self._step_count % self._check_every == 0:
+            self.check_replicas()
+        elif not self._has_stepped:
+            check_replicas(self._engine, self._votes.group, frozen=False)
+        self._has_stepped = True
 
     def _optimizer_state(self) -> dict[str, Any] | None:
         if self._engine.owns_optimizer:
             return None
         return named_state_dict(self.optimizer, names_of(self.model))
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise TrainingError(f"{name}={count}; make it 1 or more")

@@ -3,53 +3,43 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, Self, SupportsFloat, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat, TypeVar
 
 import torch
 from torch import Tensor
-
-from stepwell.engines.base import Engine
-from stepwell.errors import TrainingError
 
 Batch = TypeVar("Batch")
 Count = Callable[[Batch], SupportsFloat]
 
 
-@dataclass
+@dataclass(slots=True)
+class Tally:
+    """What all ranks together made of a window."""
+
+    weight: float
+    """Of the micro-batches that had a backward pass, for the average rank."""
+    tokens: float
+    synced: bool
+    """Whether every rank ran the last backward pass, in which the engine averages."""
+
+
+@dataclass(slots=True)
 class Window:
     weights: list[float]
+    tokens: list[float]
     mean_total: float
     """The weight of a rank's window, on average. The engines average the ranks' gradients."""
-    tokens: int
-    """In all ranks' windows."""
+    stacked: bool
+    """Whether there were gradients before the window began."""
     position: int = 0
-
-    @classmethod
-    def of(
-        cls,
-        batches: Sequence[Batch],
-        weight: Count[Batch] | None,
-        tokens: Count[Batch] | None,
-        engine: Engine,
-    ) -> Self:
-        """Every rank calls this, and a problem on any of them raises on all."""
-        given = [float(weight(batch)) for batch in batches] if weight else []
-        counted = [float(tokens(batch)) for batch in batches] if tokens else given
-        weights, problem = given or [1.0] * len(batches), _problem(batches, given, counted)
-        rows = [[len(batches), sum(weights), sum(counted), problem is not None]]
-        if engine.ranks > 1:
-            own = torch.tensor(rows[0], dtype=torch.float64)
-            rows = engine.topology.side_group().gather(own).tolist()
-        lengths, totals, counts, failed = zip(*rows, strict=True)
-        if any(failed):
-            raise TrainingError(problem or f"accumulate() failed on rank {failed.index(True)}")
-        if engine.lockstep and len(set(lengths)) > 1:
-            raise TrainingError(
-                f"the ranks have {list(map(int, lengths))} micro-batches, and under {engine.name} "
-                "each takes part in every pass; pad the short windows with batches of weight 0"
-            )
-        return cls(weights, math.fsum(totals) / len(rows), round(sum(counts) / engine.copies))
+    used: set[int] = field(default_factory=set)
+    """The micro-batches whose gradients are held."""
+    running: bool = True
+    """Whether the user's loop may still ask for a micro-batch."""
+    dropped: bool = False
+    """Whether `zero_grad` was the last thing that happened."""
+    tally: Tally | None = None
 
     @property
     def on_last(self) -> bool:
@@ -59,6 +49,24 @@ class Window:
         """The factor on the current micro-batch's loss. It is 0 only if that counts for nothing."""
         weight = self.weights[self.position]
         return weight and (weight if reduction == "mean" else 1.0) / self.mean_total
+
+
+def measured(
+    batches: Sequence[Batch], weight: Count[Batch] | None, tokens: Count[Batch] | None
+) -> tuple[list[float], list[float], str | None]:
+    """Each micro-batch's weight and tokens, and what is wrong with them, if anything."""
+    if not batches:
+        return [], [], "accumulate() got no batches; start the next epoch, or stop"
+    if weight is None and tokens is None:
+        return [1.0] * len(batches), [0.0] * len(batches), None
+    given = [float(weight(batch)) for batch in batches] if weight else []
+    counted = [float(tokens(batch)) for batch in batches] if tokens else given
+    for name, values in (("weight", given), ("tokens", counted)):
+        for index, value in enumerate(values):
+            if not 0 <= value < math.inf:
+                problem = f"gave {value} for micro-batch {index}; make it finite, from 0 up"
+                return [], [], f"{name}(batch) {problem}"
+    return given or [1.0] * len(batches), counted, None
 
 
 @contextmanager
@@ -79,15 +87,3 @@ def nullified(loss: Tensor) -> Iterator[None]:
 
 def _zeros(grads: Any) -> Any:
     return tuple(None if grad is None else torch.zeros_like(grad) for grad in grads)
-
-
-def _problem(batches: Sequence[object], weights: list[float], tokens: list[float]) -> str | None:
-    if not batches:
-        return "accumulate() got no batches; start the next epoch, or stop"
-    for name, values in (("weight", weights), ("tokens", tokens)):
-        for index, value in enumerate(values):
-            if not 0 <= value < math.inf:
-                return (
-                    f"{name}(batch) gave {value} for micro-batch {index}; make it finite, from 0 up"
-                )
-    return None

@@ -1,0 +1,68 @@
+"""Checking that the ranks hold the same values where they should."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor
+
+from stepwell.compat import fsdp1
+from stepwell.distributed.blocks import blocks_of
+from stepwell.distributed.checksums import checksums
+from stepwell.distributed.groups import SideGroup
+from stepwell.distributed.topology import Topology
+from stepwell.errors import listing
+
+Sides = list[list[int]]
+"""The ranks that hold each version of a tensor, the most common version first."""
+
+
+def differing(
+    tensors: Mapping[str, Tensor],
+    owners: Mapping[str, Tensor],
+    topology: Topology,
+    group: SideGroup,
+) -> dict[str, Sides]:
+    """The tensors whose replicas differ. All ranks call this, and get the same result.
+
+    `owners` gives the parameter that each tensor belongs to, and is placed like.
+    """
+    places, values = [], []
+    for name, tensor in tensors.items():
+        if topology.replicas(owner := owners[name]) > 1:
+            piece = fsdp1.piece_of(owner)
+            run = piece and (piece.start, piece.place.stop - piece.place.start)
+            for offset, block in blocks_of(tensor):
+                places.append((name, topology.peers(owner), (run, offset)))
+                values.append(block)
+    reports = group.gather_objects(dict(zip(places, checksums(values), strict=True)))
+    versions: dict[tuple[str, object, object], list[tuple[int, int]]] = defaultdict(list)
+    for rank, report in enumerate(reports):
+        for place, checksum in report.items():
+            versions[place].append((rank, checksum))
+    found: dict[str, Sides] = {}
+    for (name, *_), held in versions.items():
+        if len(sides := sides_of(held)) > 1:
+            found.setdefault(name, sides)
+    return found
+
+
+def sides_of(held: Iterable[tuple[int, object]]) -> Sides:
+    """From each rank and the checksum of what it holds."""
+    sides: dict[object, list[int]] = defaultdict(list)
+    for rank, checksum in held:
+        sides[checksum].append(rank)
+    return sorted(sides.values(), key=len, reverse=True)
+
+
+def describe(differences: Mapping[str, Sides]) -> str:
+    """A warning's text."""
+    shown = [f"{name} ({' against '.join(map(_ranks, s[:3]))})" for name, s in differences.items()]
+    return (
+        f"the ranks should hold the same values, but differ in {listing(shown, most=3)}. Tensors "
+        "that are each rank's own belong in stepwell.Topology(per_rank=...); otherwise look for "
+        "unequal seeds, gradients that are not averaged, or faulty hardware"
+    )
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {listing(map(str, ranks))}"

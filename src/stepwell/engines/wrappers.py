@@ -1,0 +1,160 @@
+"""What the engine needs of each of torch's data-parallel wrappers."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from stepwell.compat import ddp
+from stepwell.distributed.shards import local
+from stepwell.distributed.topology import Topology
+from stepwell.errors import TrainingError
+
+_BUCKET_BYTES = 2**25
+
+
+class Wrapper:
+    """One wrapped module. The methods are those of `Engine`, for this module's parameters."""
+
+    name: str
+    module: nn.Module
+    data_ranks: int
+    """How many ranks' gradients it averages."""
+    lockstep = True
+    whole_windows_only: str | None = None
+
+    def begin_window(self) -> None: ...
+
+    def set_sync(self, sync: bool) -> None: ...
+
+    def end_window(self) -> None: ...
+
+    def cancel_sync(self) -> None: ...
+
+    def sync_now(self) -> None: ...
+
+    def before_update(self) -> None:
+        """Leave averaged gradients on the optimizer's parameters."""
+
+    def zero_grad(self) -> None: ...
+
+    def drop_window(self, *, failed: bool) -> None: ...
+
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Iterable[Tensor]:
+        """Gives those of `new` whose gradients it will average."""
+        return ()
+
+    def close(self) -> None: ...
+
+
+class _Reduction:
+    """A forward hook. It notes whether DDP will average the gradients of the latest pass."""
+
+    expected = False
+
+    def __call__(self, module: DistributedDataParallel, inputs: object, output: object) -> None:
+        if torch.is_grad_enabled():
+            self.expected = module.require_backward_grad_sync
+
+
+class DDP(Wrapper):
+    """Whatever DDP has not averaged by the update, this averages itself.
+
+    That is so after a window without its last pass, when the loop calls the module inside the
+    wrapper, and for parameters that became trainable after the wrapper was built.
+    """
+
+    name = "ddp"
+    lockstep = False
+    module: DistributedDataParallel
+
+    def __init__(self, module: DistributedDataParallel, topology: Topology) -> None:
+        self.module, self._topology = module, topology
+        self.data_ranks = dist.get_world_size(module.process_group)
+        self._reduced = dict.fromkeys(p for p in ddp.reduced_parameters(module) if p.requires_grad)
+        self._late: dict[Tensor, None] = {}
+        self._reduction = _Reduction()
+        self._hook = module.register_forward_hook(self._reduction)
+
+    def begin_window(self) -> None:
+        ddp.run_forward_collectives(self.module)
+
+    def set_sync(self, sync: bool) -> None:
+        self.module.require_backward_grad_sync = sync
+
+    def end_window(self) -> None:
+        self.module.require_backward_grad_sync = True
+
+    def cancel_sync(self) -> None:
+        ddp.cancel_reduction(self.module)
+        self._reduction.expected = False
+
+    def before_update(self) -> None:
+        missed = [*(() if self._reduction.expected else self._reduced), *self._late]
+        if missed and self.data_ranks > 1:
+            _average(missed, self.module.process_group)
+        self.module.require_forward_param_sync = True
+        self._reduction.expected = False
+
+    def expect_reduction(self) -> None:
+        self._reduction.expected = True
+
+    def drop_window(self, *, failed: bool) -> None:
+        if failed:
+            self.cancel_sync()
+
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Iterable[Tensor]:
+        module = self.module
+        if any(param in self._reduced for param in gone) and not module.find_unused_parameters:
+            raise TrainingError(
+                "a parameter was replaced or removed inside DDP, which still waits for its "
+                "gradient; change the model before wrapping it, or wrap it with "
+                "find_unused_parameters=True"
+            )
+        self._late = {param: None for param in self._late if param not in gone}
+        built = {*ddp.reduced_parameters(module), *self._late}
+        ignored = set(ddp.ignored_parameters(module))
+        own = [param for param in module.parameters() if param in new and param not in ignored]
+        for param in own:
+            if param in self._reduced or self._topology.kind(param) == "per_rank":
+                continue
+            if param not in built:  # each rank may have drawn other values
+                dist.broadcast(param.detach(), group=module.process_group, group_src=0)
+            self._late[param] = None
+        return own
+
+    def close(self) -> None:
+        self._hook.remove()
+
+
+@torch.no_grad()
+def _average(params: list[Tensor], group: dist.ProcessGroup) -> None:
+    """A parameter that has a gradient on any rank gets the mean on all."""
+    present = torch.tensor([int(p.grad is not None) for p in params], device=params[0].device)
+    dist.all_reduce(present, group=group)
+    grads = []
+    for param, count in zip(params, present.tolist(), strict=True):
+        if count:
+            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+            grads.append(local(param.grad))
+    for bucket in _buckets(grads):
+        joined = torch.cat([grad.flatten() for grad in bucket]).div_(group.size())
+        dist.all_reduce(joined, group=group)
+        for grad, mean in zip(bucket, joined.split([g.numel() for g in bucket]), strict=True):
+            grad.copy_(mean.view(grad.shape))
+
+
+def _buckets(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for grad in grads:
+        is_alike = bucket and (grad.dtype, grad.device) == (bucket[0].dtype, bucket[0].device)
+        if bucket and not (is_alike and size < _BUCKET_BYTES):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(grad)
+        size += grad.nbytes
+    if bucket:
+        yield bucket

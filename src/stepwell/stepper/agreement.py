@@ -1,0 +1,48 @@
+"""What a Stepper checks between the ranks: one kernel backend, and replicas that are equal."""
+
+import torch
+from torch import Tensor
+
+from stepwell.distributed.groups import SideGroup
+from stepwell.distributed.replicas import Sides, describe, differing
+from stepwell.distributed.shards import local
+from stepwell.engines.base import Engine
+from stepwell.engines.updates import parameters_of
+from stepwell.errors import listing, warn
+from stepwell.kernels.backends import backend_for
+from stepwell.names import names_of
+from stepwell.runtime.optimizer import Optimizer
+
+
+def agree_on_backend(optimizer: torch.optim.Optimizer, group: SideGroup) -> None:
+    """Backends round differently, so replicas would drift if one rank had to fall back alone."""
+    if not isinstance(optimizer, Optimizer):
+        return
+    asked = optimizer.param_groups[0]["backend"]
+    devices = {local(param).device for param in parameters_of(optimizer) if not param.is_meta}
+    chosen = group.gather_objects({type(backend_for(asked, each)).__name__ for each in devices})
+    if odd := [str(rank) for rank, kinds in enumerate(chosen) if kinds != chosen[0]]:
+        for options in (optimizer.defaults, *optimizer.param_groups):
+            options["backend"] = "reference"
+        warn(
+            f"rank {listing(odd)} would update with other kernels than rank 0, so all use the "
+            "slower reference backend; give them the same packages and the same backend option"
+        )
+
+
+def check_replicas(engine: Engine, group: SideGroup, *, frozen: bool) -> dict[str, Sides]:
+    """Compare the weights and the optimizer's state, and warn of any difference."""
+    tensors: dict[str, Tensor] = {}
+    owners: dict[str, Tensor] = {}
+    for param, name in names_of(engine.model).items():
+        if "ds_id" in vars(param) or not (frozen or param.requires_grad):
+            continue  # ZeRO-3 keeps no replicas
+        own = {name: param}
+        for key, value in engine.optimizer.state.get(param, {}).items():
+            if isinstance(value, Tensor):
+                own[f"{key} of {name}"] = value
+        tensors |= own
+        owners |= dict.fromkeys(own, param)
+    if found := differing(tensors, owners, engine.topology, group):
+        warn(describe(found))
+    return found

@@ -1,0 +1,222 @@
+"""Following the model's parameters as the user unfreezes, replaces and adds them during a run."""
+
+from collections.abc import Mapping
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor, nn
+
+from stepwell.compat import fsdp1
+from stepwell.engines.base import Engine
+from stepwell.engines.updates import parameters_of
+from stepwell.errors import listing, warn
+from stepwell.names import names_of
+from stepwell.optim.copies import MasterCopies
+from stepwell.recipe.building import parameter_groups
+from stepwell.recipe.schema import Recipe
+from stepwell.runtime.named import group_names
+from stepwell.stepper.regroup import Options, group_options
+
+_REQUIRES_GRAD = attrgetter("requires_grad")
+
+
+class _Watch:
+    """Tells whether a model may have new things to train, without walking through its modules."""
+
+    def __init__(self, model: nn.Module, idle: list[Tensor], resizable: list[Tensor]) -> None:
+        own = (vars(module) for module in model.modules())
+        self._tables = [each[key] for each in own for key in ("_parameters", "_modules")]
+        self._members = list(self._current())  # kept alive, so that no other object gets an id
+        self._ids, self._idle = list(map(id, self._members)), idle
+        self._resizable, self._sizes = resizable, list(map(Tensor.numel, resizable))
+
+    def resized(self) -> list[Tensor]:
+        """Those that were given other `.data`, as `resize_token_embeddings` does."""
+        return [
+            p for p, size in zip(self._resizable, self._sizes, strict=True) if p.numel() != size
+        ]
+
+    def changed(self) -> bool:
+        return (
+            list(map(id, self._current())) != self._ids
+            or any(map(_REQUIRES_GRAD, self._idle))
+            or list(map(Tensor.numel, self._resizable)) != self._sizes
+        )
+
+    def _current(self) -> "chain[object]":
+        return chain.from_iterable(map(dict.values, self._tables))
+
+
+class Parameters:
+    """Keeps the optimizer's groups in step with the model.
+
+    A parameter that is resized, or takes another's name, keeps that place in its group, with fresh
+    state. Any other that becomes trainable goes into a new group with the recipe's options. The
+    user may instead add a group of their own before the next step.
+    """
+
+    def __init__(self, engine: Engine, recipe: Recipe, *, joins: bool) -> None:
+        self._engine, self._recipe, self._joins = engine, recipe, joins
+        self._model, self._optimizer = engine.model, engine.optimizer
+        self.built = group_options(self._optimizer)
+        """Each group's options as the recipe made them. Empty for a group that the user added."""
+        self._early = len(self.built)
+        self._names = names_of(self._model)
+        self._began_trainable = {name: p.requires_grad for p, name in self._names.items()}
+        self._known = {param for param in self._names if param.requires_grad}
+        """Those that the engine has been told of."""
+        self._waiting: list[Tensor] = []
+        self._watch = self._new_watch()
+
+    def refresh(self) -> None:
+        """Follow any change to the model, but add no group yet. All ranks call this."""
+        if not self._watch.changed():
+            return
+        for param in self._watch.resized():
+            self._optimizer.state.pop(param, None)
+        earlier, names = self._names, names_of(self._model)
+        new = dict.fromkeys(p for p in names if p.requires_grad and p not in self._known)
+        gone = {param: name for param, name in earlier.items() if param not in names}
+        refused = self._engine.adopt(new, gone) if new or gone else {}
+        self._names, self._known = names, {*self._known.difference(gone), *new}
+        for reason in set(refused.values()):
+            self._warn([param for param in refused if refused[param] == reason], reason)
+        self._waiting = [p for p in (*self._waiting, *new) if p in names and p not in refused]
+        if gone and not (self._engine.owns_optimizer or isinstance(self._optimizer, MasterCopies)):
+            self._replace(gone, {names[param]: param for param in self._waiting})
+        self._watch = self._new_watch()
+
+    def join(self) -> bool:
+        """Before an update: put what has become trainable into groups. True if there was any."""
+        self.refresh()
+        if not self._waiting:
+            return False
+        held = set(parameters_of(self._optimizer))
+        self._waiting, new = [], [param for param in self._waiting if not _is_held(param, held)]
+        if new and not self._joins:
+            self._warn(new, "the optimizer is your own; call stepper.optimizer.add_param_group")
+        elif new:
+            for group in parameter_groups(self._model, self._recipe, only=set(new)):
+                self._add(group, by_recipe=True)
+        return True
+
+    def zero_grad(self) -> None:
+        """Drop the gradients of the parameters that are about to join a group."""
+        if self._joins and (self._waiting or self._watch.changed()):
+            for param in (*self._names, *self._model.parameters()):
+                param.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        self.refresh()
+        late = {p for group in self._optimizer.param_groups[self._early :] for p in group["params"]}
+        flags = {
+            name: param.requires_grad
+            for param, name in self._names.items()
+            if param in late or param.requires_grad != self._began_trainable.get(name)
+        }
+        return {
+            "built_groups": self.built,
+            "early_groups": self._early,
+            "requires_grad": flags,
+        }
+
+    def expected(self, state: Mapping[str, Any]) -> list[str]:
+        """The names that the optimizer will hold once `restore` has matched `state`."""
+        self.refresh()
+        groups = group_names(self._optimizer, self._names)
+        kept = [name for index in self._kept(state) for name in groups[index]]
+        return kept + [name for _, group in self._missing(state, kept) for name in group["params"]]
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Give the model and the optimizer the changes that the saved run had made to them."""
+        by_name = {name: param for param, name in self._names.items()}
+        flags, groups, kept = {}, self._optimizer.param_groups, self._kept(state)
+        for index in reversed(range(len(groups))):
+            if index not in kept:
+                for param in groups.pop(index)["params"]:
+                    self._optimizer.state.pop(param, None)
+                    self._known.discard(param)
+                    name = self._names[param]
+                    flags[name] = self._began_trainable.get(name, True)
+                del self.built[index]
+        held = [name for group in group_names(self._optimizer, self._names) for name in group]
+        for index, saved in self._missing(state, held):
+            params = [by_name[name] for name in saved["params"]]
+            by_recipe = self._joins and any(state["built_groups"][index : index + 1])
+            group = {}
+            if by_recipe:
+                group = parameter_groups(self._model, self._recipe, only=set(params))[0]
+            self._add(
+                group | {"params": params, "param_names": saved["params"]}, by_recipe=by_recipe
+            )
+            flags |= dict.fromkeys(saved["params"], True)
+        for name, flag in (flags | state.get("requires_grad", {})).items():
+            if name in by_name:
+                _set_trainable(by_name[name], flag)
+        self._watch = self._new_watch()
+
+    def _kept(self, state: Mapping[str, Any]) -> list[int]:
+        """The groups that stay: all but those that joined here and that the saved run lacks."""
+        saved = [
+            set(group["params"]) for group in (state["optimizer"] or {}).get("param_groups", ())
+        ]
+        return [
+            index
+            for index, names in enumerate(group_names(self._optimizer, self._names))
+            if not (index >= self._early and any(self.built[index : index + 1]))
+            or set(names) in saved
+            or isinstance(self._optimizer, MasterCopies)
+        ]
+
+    def _missing(self, state: Mapping[str, Any], held: list[str]) -> list[tuple[int, Options]]:
+        """The saved run's late groups, for those of the model's parameters that have no group."""
+        free = set(self._names.values()).difference(held)
+        groups = list(enumerate((state["optimizer"] or {}).get("param_groups", ())))
+        late = groups[state.get("early_groups", len(state["built_groups"])) :]
+        cut = [(i, g | {"params": [n for n in g["params"] if n in free]}) for i, g in late]
+        return [(index, group) for index, group in cut if group["params"]]
+
+    def _add(self, group: Options, *, by_recipe: bool) -> None:
+        groups = self._optimizer.param_groups
+        if "param_names" not in groups[0]:
+            group.pop("param_names")
+        self._optimizer.add_param_group({"lr_scale": 1.0, **group})
+        if by_recipe:
+            self.built += [{} for _ in range(len(groups) - 1 - len(self.built))]
+            self.built.append(group_options(self._optimizer)[-1])
+
+    def _replace(self, gone: Mapping[Tensor, str], successors: Mapping[str, Tensor]) -> None:
+        held = set(parameters_of(self._optimizer))
+        for group in self._optimizer.param_groups:
+            for index, param in reversed(list(enumerate(group["params"]))):
+                if param not in gone:
+                    continue
+                self._optimizer.state.pop(param, None)
+                if (successor := successors.get(gone[param])) is not None and successor not in held:
+                    group["params"][index] = successor
+                else:
+                    for key in {"params", "param_names"} & group.keys():
+                        del group[key][index]
+
+    def _new_watch(self) -> _Watch:
+        idle = [param for param in self._names if param not in self._known]
+        resizable = [] if self._engine.lockstep else [p for p in self._names if p in self._known]
+        return _Watch(self._model, list(dict.fromkeys(map(_flag_holder, idle))), resizable)
+
+    def _warn(self, params: list[Tensor], reason: str) -> None:
+        names = listing(self._names[param] for param in params)
+        warn(f"{names} became trainable during the run, and will not be updated: {reason}")
+
+
+def _flag_holder(param: Tensor) -> Tensor:
+    """Without use_orig_params, FSDP1 freezes and unfreezes only whole flat parameters."""
+    return fsdp1.flat_of(param) if fsdp1.is_stand_in(param) else param
+
+
+def _set_trainable(param: Tensor, flag: bool) -> None:
+    param.requires_grad = _flag_holder(param).requires_grad = flag
+
+
+def _is_held(param: Tensor, held: set[Tensor]) -> bool:
+    return param in held or _flag_holder(param) in held
