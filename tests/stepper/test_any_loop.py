@@ -164,7 +164,11 @@ class AnyOrder(RuleBasedStateMachine):
 
 TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = settings(
-    max_examples=40, stateful_step_count=25, derandomize=True, deadline=None, phases=[Phase.generate]
+    max_examples=40,
+    stateful_step_count=25,
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate],
 )
 
 

@@ -191,10 +191,10 @@ def unflattened(model: nn.Module) -> Iterator[None]:
 
 
 def forget_whole_copy(flat: Tensor) -> None:
-    """After the shards are edited. The root keeps its whole copy after a forward pass."""
-    handle = _handle_of(flat)
-    if "_local_shard" in vars(flat) and handle.uses_sharded_strategy:
-        handle.reshard(free_unsharded_flat_param=True)
+    """Before the shards are edited: FSDP1 would reuse a copy that no backward pass has freed."""
+    whole = vars(flat).get("_full_param_padded")
+    if whole is not None and whole.untyped_storage().nbytes():
+        _handle_of(flat).reshard(free_unsharded_flat_param=True)
 
 
 def drop_gradients(flat: Tensor) -> None:

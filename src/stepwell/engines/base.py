@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from stepwell.distributed.shards import local
 from stepwell.distributed.topology import Topology
 from stepwell.engines.updates import parameters_of, update_for
+from stepwell.names import reshard
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.gradients import Controls, Reading
 
@@ -53,7 +54,9 @@ class Engine:
 
     @torch.no_grad()
     def scale_gradients(self, factor: float) -> None:
-        for param in dict.fromkeys(parameters_of(self.optimizer)):
+        """The model's too, as some may join the optimizer, or be flat parameters of FSDP1."""
+        reshard(self.model)
+        for param in dict.fromkeys([*parameters_of(self.optimizer), *self.model.parameters()]):
             if param.grad is not None:
                 local(param.grad).mul_(factor)
 

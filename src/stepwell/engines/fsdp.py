@@ -95,7 +95,8 @@ class FSDP1(Wrapper):
         self.set_sync(True)
 
     def before_update(self) -> None:
-        for flat in self._flats if self._defers else ():
+        for flat in self._flats:
+            fsdp1.forget_whole_copy(flat)
             if flat.grad is not None and flat.grad.shape != flat.shape:
                 raise TrainingError(
                     "FSDP1 has not reduced the gradients of a unit that the last micro-batch left "

@@ -86,14 +86,6 @@ class Parallel(Engine):
         for wrapper in self._wrappers:
             wrapper.sync_now()
 
-    @torch.no_grad()
-    def scale_gradients(self, factor: float) -> None:
-        super().scale_gradients(factor)
-        held = set(parameters_of(self.optimizer))
-        for param in self.model.parameters():
-            if fsdp1.is_flat_parameter(param) and param not in held and param.grad is not None:
-                param.grad.mul_(factor)  # the views get their gradients only at the update
-
     def update(self, controls: Controls) -> Reading:
         for wrapper in self._wrappers:
             wrapper.before_update()
