@@ -1,6 +1,6 @@
 """Everything between the loss and a safe checkpoint in PyTorch training.
 
-What is listed here is public; the modules below are not.
+What is listed here is public, and so is what `stepwell.rule` lists. Other modules are not.
 """
 
 from importlib import import_module
@@ -19,10 +19,14 @@ from stepwell.optim.adam import Adam, AdamW
 from stepwell.optim.apollo import Apollo
 from stepwell.optim.came import CAME
 from stepwell.optim.copies import MasterCopies
+from stepwell.optim.lion import Lion
 from stepwell.optim.muon import Muon
-from stepwell.optim.optimi import Lion, StableAdamW
 from stepwell.optim.sgd import SGD
+from stepwell.optim.stable_adamw import StableAdamW
+from stepwell.rule import Rule, State
 from stepwell.runtime.gradients import clip_grad_norm_, gradient_norm, max_gradient
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.registry import list_optimizers, register_optimizer
 
 if TYPE_CHECKING:
     from stepwell.checkpoint.export import export_checkpoint
@@ -83,12 +87,15 @@ __all__ = [
     "Lion",
     "MasterCopies",
     "Muon",
+    "Optimizer",
     "OptimizerError",
     "Recipe",
     "RecipeError",
+    "Rule",
     "RunPlan",
     "Scheduler",
     "StableAdamW",
+    "State",
     "StepReport",
     "Stepper",
     "StepwellError",
@@ -100,9 +107,11 @@ __all__ = [
     "export_checkpoint",
     "gradient_norm",
     "inspect_checkpoints",
+    "list_optimizers",
     "load_recipe",
     "max_gradient",
     "plan_run",
     "prune_checkpoints",
+    "register_optimizer",
     "verify_checkpoints",
 ]

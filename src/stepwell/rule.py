@@ -1,34 +1,78 @@
-"""What a rule is, and what it is given to work with."""
+"""The interface for update rules: what a rule declares, and what it is given to work with.
 
+A rule is an optimizer's options and maths. It knows nothing of master weights, low-bit state,
+clipping, skipped steps, sharding or devices; stepwell wraps those around it.
+"""
+
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from enum import Enum, auto
+from typing import Annotated, Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-Options = Mapping[str, Any]
+__all__ = [
+    "Batch",
+    "Beta",
+    "BroadcastInput",
+    "Element",
+    "Finite",
+    "Positive",
+    "Range",
+    "Rule",
+    "State",
+    "Update",
+]
 
 
 @dataclass(frozen=True)
-class Moment:
-    """A running average, kept at the optimizer's `state_bits`. It starts at zero."""
+class Range:
+    """The values that a numeric option may take. Without one, it is finite and 0 or more."""
 
-    name: str
+    least: float = 0
+    below: float = math.inf
+    positive: bool = False
+
+
+class Scope(Enum):
+    """Marks an option that recipes do not have."""
+
+    IGNORED = auto()
+    """An argument of the original optimizer that has no effect here, such as `foreach`."""
+    CONSTRUCTOR = auto()
+    """An argument for which a recipe has a section of its own."""
+    GROUP = auto()
+    """A key of the parameter groups that is not an argument of the constructor."""
+
+
+Beta = Annotated[float, Range(below=1)]
+Positive = Annotated[float, Range(positive=True)]
+Finite = Annotated[float, Range(least=-math.inf)]
+Ignored = Annotated[bool | None, Scope.IGNORED]
+
+
+@dataclass(frozen=True)
+class State:
+    """A state tensor of the parameter's shape. These facts choose its low-bit format."""
+
     signed: bool = True
-    decay_is_slow: bool = False
-    """Whether it forgets so slowly that rounding errors would pile up; see `is_slow`."""
+    """False for an average of squares."""
+    beta: float = 0.0
+    """The share of it that a step keeps. Above 0.96 its scales move less often, since rounding
+    errors pile up in an average that forgets slowly."""
     divided_by: str | None = None
     """The second moment by whose root the rule divides it, if any."""
-
-
-def is_slow(beta: float) -> bool:
-    return beta > 0.96
+    min_bits: int = 4
+    """It keeps 4, 8, 16 or 32 bits at least, whatever `state_bits` asks for."""
+    from_weights: bool = False
+    """Whether it starts as a copy of the weights, rather than at zero."""
 
 
 class Element(Protocol):
-    """Some elements of one parameter, unpacked to full precision as they are asked for."""
+    """Elements of one parameter, at full precision however they are stored."""
 
     @property
     def weight(self) -> Tensor: ...
@@ -37,30 +81,42 @@ class Element(Protocol):
     def grad(self) -> Tensor:
         """Unscaled and clipped, and negated under `maximize`."""
 
-    def __getitem__(self, moment: str, /) -> Tensor: ...
+    @property
+    def step(self) -> Tensor:
+        """The parameter's count of updates, this one included."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the arithmetic: float32, or float64 for float64 weights."""
+
+    def __getitem__(self, state: str, /) -> Tensor: ...
+
+
+Update = Mapping[str, Tensor]
+"""The next "weight", and the next value of each state tensor that changes."""
 
 
 @dataclass(frozen=True)
-class Spread:
-    """An input that differs within a parameter.
+class BroadcastInput:
+    """An input of a `shaped` rule that differs within a parameter.
 
-    Its shape is (parameters, *shape), with size 1 in the last or the last but one dimension if it
-    is the same along that.
+    Its shape is (parameters, *shape). The last dimension, or the one before it, may have size 1.
     """
 
     values: Tensor
 
 
-Input = float | Tensor | Spread
-"""A number for the whole batch, a vector with a number for each parameter, or a `Spread`."""
+Input = float | Tensor | BroadcastInput
+"""A number, a tensor of one number, a vector with a number for each parameter, or more."""
 
 
 class Batch(Protocol):
     """Parameters that a rule updates together. Each method that takes a function is one pass.
 
-    The function is a method of the rule. It is called with an `Element` and then the inputs, as
-    tensors. A compiled backend calls it only once, on symbolic values, so it can use only
-    arithmetic, comparisons and the methods in `kernels/traced.py`, and nothing in place.
+    The function is a method of the rule. It gets an `Element`, and then the inputs by name. It is
+    traced and compiled, so it may use only arithmetic, comparisons and the methods of
+    `kernels.traced.Arithmetic`. A parameter that has no gradient in this step gives zeros, and
+    nothing is stored for it.
     """
 
     @property
@@ -71,20 +127,35 @@ class Batch(Protocol):
     def shape(self) -> torch.Size:
         """The parameters' shape, for a `shaped` rule."""
 
-    def update(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> None:
-        """Store what `function` returns: the weight, and then the rule's moments. Call it last."""
+    @property
+    def seed(self) -> int:
+        """The group's, for whatever the rule draws at random."""
 
-    def mean(self, function: Callable[..., Tensor], *inputs: Input) -> Tensor:
-        """The mean of `function` over each parameter."""
+    @property
+    def group_state(self) -> Mapping[str, Tensor]:
+        """The group's numbers as they were before this step."""
 
-    def means(self, function: Callable[..., Tensor], *inputs: Input) -> tuple[Tensor, Tensor]:
-        """Its means over the last dimension, and over the last but one, for a `shaped` rule."""
+    @property
+    def next_group_state(self) -> Mapping[str, Tensor]:
+        """The group's numbers as this step will leave them. Not known yet in `Rule.sums`."""
 
-    def values(self, function: Callable[..., Tensor], *inputs: Input) -> Tensor:
-        """Its every value, as (parameters, *shape), for a `shaped` rule."""
+    def update(self, function: Callable[..., Update], /, **inputs: Input) -> None:
+        """Store what `function` returns. Call it once, and last."""
+
+    def sum(self, function: Callable[..., Tensor], /, **inputs: Input) -> Tensor:
+        """The sum of `function` over each parameter, in double precision."""
+
+    def mean(self, function: Callable[..., Tensor], /, **inputs: Input) -> Tensor:
+        """The mean of `function` over each parameter, in double precision."""
+
+    def means(self, function: Callable[..., Tensor], /, **inputs: Input) -> tuple[Tensor, Tensor]:
+        """The means over the last dimension, and over the one before it, for a `shaped` rule."""
+
+    def values(self, function: Callable[..., Tensor], /, **inputs: Input) -> Tensor:
+        """Every value of `function`, as (parameters, *shape), for a `shaped` rule."""
 
     def product(self, matrices: Tensor, *, transposed: bool, rough: bool) -> Tensor:
-        """Each matrix times its parameter's gradient, or that transposed, for a `shaped` rule.
+        """Each matrix times its parameter's gradient or the transpose, for a `shaped` rule.
 
         If `rough`, bf16 is precise enough, and is used where it is faster.
         """
@@ -99,42 +170,68 @@ class Batch(Protocol):
 
 
 class Rule(ABC):
-    """An update's maths. It knows nothing of storage, clipping, skipping or devices.
+    """An optimizer's options and maths. A subclass is a frozen dataclass.
 
-    Subclasses are frozen dataclasses. Their fields choose between variants of the maths, and each
-    variant is compiled on its own. Numbers that may change between steps are inputs instead, so
-    that a new rate compiles nothing.
+    Its fields are the options, `lr` and `weight_decay` among them. Their types and defaults give
+    the constructor, the checks and the recipe's keys. In a traced method a float option is a
+    symbol, so a new rate compiles nothing; `if self.momentum:` may still ask whether one is zero.
+    Arithmetic on options and on `e.step` is done once for each parameter, in double precision.
     """
+
+    lr: float
+    weight_decay: float
 
     shaped: ClassVar[bool] = False
     """Whether it works on rows and columns. If so, a batch's parameters have one shape."""
+    elementwise: ClassVar[bool] = False
+    """Whether it gives the same updates on flattened parameters, as ZeRO and FSDP1 need. That goes
+    without saying for a rule that leaves `apply`, `sums` and `for_shape` alone."""
+    scale_invariant: ClassVar[bool] = False
+    """Whether a huge gradient gives the update that a merely large one does. If so, a gradient
+    whose squares could overflow in a sum is scaled down first."""
 
-    @property
+    def state(self) -> Mapping[str, State]:
+        """Its state tensors of the parameter's shape, by name."""
+        return {}
+
     @abstractmethod
-    def moments(self) -> tuple[Moment, ...]:
-        """Its state of the parameter's shape."""
+    def update(self, e: Element, /, *args: Any, **inputs: Any) -> Update:
+        """One update of some elements. This is traced; see `Batch`."""
+
+    def apply(self, batch: Batch) -> None:
+        """Update the batch. Override this to make other passes first; it is ordinary Python."""
+        batch.update(self.update)
+
+    def for_shape(self, shape: torch.Size) -> "Rule":
+        """The rule that a parameter of this shape gets. Float options must not sway the choice."""
+        return self
 
     def statistics(self, shape: torch.Size) -> Mapping[str, tuple[int, ...]]:
-        """The shapes of its small state, which starts at zero and is kept at full precision."""
+        """The shapes of a parameter's small state, which starts at zero and keeps every bit."""
         return {}
 
     def sketch(self, shape: torch.Size) -> "tuple[Rule, torch.Size] | None":
         """A rule that it runs on a smaller stand-in for the gradient, and the stand-in's shape."""
         return None
 
-    def for_shape(self, shape: torch.Size) -> "Rule":
-        """The rule that a parameter of this shape gets."""
-        return self
+    def group_state(self) -> Mapping[str, float]:
+        """The first values of the numbers that it keeps for a whole parameter group."""
+        return {}
 
-    @abstractmethod
-    def apply(self, batch: Batch, options: Options) -> None:
-        """Update the batch, with its group's options."""
+    def sums(self, batch: Batch) -> Mapping[str, Tensor]:
+        """Vectors from `batch.sum`, to be added up over all parameters, groups and ranks."""
+        return {}
 
+    def next_group_state(
+        self, state: Mapping[str, Tensor], sums: Mapping[str, Tensor]
+    ) -> Mapping[str, Tensor]:
+        """The group's next numbers, from the totals of `sums`. It runs before any `apply`."""
+        return state
 
-def decay_rate(options: Options) -> float:
-    """The share of a weight that decoupled decay takes in one step.
+    def average(self, e: Element) -> Tensor | None:
+        """The weights to evaluate with, if they are not the ones that it trains."""
+        return None
 
-    With `decouple_lr` it follows the schedule but not the peak rate (Loshchilov and Hutter 2019).
-    """
-    rate = options["lr"] / options["max_lr"] if options.get("decouple_lr") else options["lr"]
-    return float(rate * options["weight_decay"])
+    def rate(self, shape: torch.Size) -> float:
+        """The learning rate that a parameter of this shape really gets, for a plan to show."""
+        return float(self.lr)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,14 +12,13 @@ from support import assert_same_bits
 from torch import nn
 
 import stepwell
-from stepwell.kernels.store import Store
+from stepwell.kernels.store import Moment, Store
 from stepwell.precision.fields import to_blocks
 from stepwell.precision.masters import SplitMaster
 from stepwell.precision.rounding import Dither, step_keys
-from stepwell.rule import Moment
 
 FIRST, SECOND = Moment("m"), Moment("v", signed=False)
-SLOW = Moment("m", decay_is_slow=True)
+SLOW = Moment("m", slow=True)
 LOW_BITS = [16, 8, 4]
 SHAPES = st.sampled_from([(1,), (31,), (33,), (97,), (3, 1), (2, 32), (3, 65), (2, 3, 7)])
 SEEDS = st.integers(0, 1000)
@@ -29,12 +29,12 @@ def normal(shape, seed):
 
 
 def round_trip(moment, bits, value):
-    store = Store((moment,), bits, torch.float32)
-    stored = store.pack([value])
+    store = Store((replace(moment, bits=bits),), torch.float32)
+    stored = store.pack({moment.name: value})
     assert {k: (t.dtype, t.shape) for k, t in stored.items()} == {
         name: (field.dtype, field.shape(value.shape)) for name, field in store.fields.items()
     }
-    return store.unpack(stored, value.shape)[0]
+    return store.unpack(stored, value.shape)[moment.name]
 
 
 def block_peaks(value):
@@ -45,7 +45,7 @@ def block_peaks(value):
 
 
 def dither(step, count):
-    key = step_keys(torch.tensor(12345, dtype=torch.int32), torch.tensor(step))
+    key = step_keys(*torch.tensor([12345, 0, step], dtype=torch.int32))
     return Dither(key, to_blocks(torch.arange(count, dtype=torch.int32)))
 
 
@@ -55,7 +55,7 @@ def dither(step, count):
 @pytest.mark.parametrize("bits", LOW_BITS)
 def test_a_first_moment_is_within_half_a_code_at_any_scale(bits, shape, seed, exponent, moment):
     value = normal(shape, seed) * 2.0**exponent
-    peak = block_peaks(value) * (2 if moment.decay_is_slow else 1.01)
+    peak = block_peaks(value) * (2 if moment.slow else 1.01)
     bound = {16: value.abs() / 256, 8: (value.abs() + peak / 247) / 32, 4: peak / 14}[bits]
     assert ((round_trip(moment, bits, value) - value).abs() <= bound * 1.001).all()
 
@@ -85,9 +85,11 @@ def test_zeros_denormals_and_the_largest_floats_stay_finite_and_in_place(bits, s
 @pytest.mark.parametrize("bits", LOW_BITS)
 def test_rounding_is_unbiased(bits):
     first, second = normal((1, 32), 0), normal((1, 32), 1).exp()
-    store = Store((Moment("m", divided_by="v"), SECOND), bits, torch.float32)
+    store = Store((Moment("m", bits, divided_by="v"), replace(SECOND, bits=bits)), torch.float32)
     count = 20_000
-    stored = store.store([first.repeat(count, 1), second.repeat(count, 1)], dither(1, 32 * count))
+    stored = store.store(
+        {"m": first.repeat(count, 1), "v": second.repeat(count, 1)}, dither(1, 32 * count)
+    )
     for name, value in (("m", first), ("v", second)):
         draws = store.load(name, stored).double()
         assert ((draws.mean(0) - value).abs() <= 5 * draws.std(0) / count**0.5 + 1e-5).all()
@@ -115,11 +117,11 @@ def test_a_master_that_did_not_move_keeps_every_bit(bits, step):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("moment", [SECOND, SLOW], ids=["second", "slow first"])
 def test_storing_again_and_again_adds_no_error(bits, moment):
-    store = Store((moment,), bits, torch.float32)
+    store = Store((replace(moment, bits=bits),), torch.float32)
     value = round_trip(moment, bits, normal((50, 32), 0).abs())
-    stored = store.store([value], dither(0, 1600))
+    stored = store.store({moment.name: value}, dither(0, 1600))
     for step in range(1, 20):
-        stored = store.store([store.load(moment.name, stored)], dither(step, 1600))
+        stored = store.store({moment.name: store.load(moment.name, stored)}, dither(step, 1600))
     assert (store.load(moment.name, stored) != value).float().mean() < 0.05
 
 

@@ -123,7 +123,6 @@ def test_tensors_that_changed_under_the_optimizer_raise_and_never_crash(spoil, m
         ({"weight_decay": -0.1}, "weight_decay"),
         ({"max_grad_norm": -1}, "max_grad_norm"),
         ({"differentiable": True}, "differentiable"),
-        ({"capturable": True}, "capturable"),
         ({"state_bits": 7}, "state_bits=7"),
         ({"master_bits": 7}, "master_bits=7"),
         ({"backend": "nubma"}, "did you mean 'numba'"),

@@ -5,7 +5,6 @@ from support import TinyModel, llama, train
 from torch import nn
 
 import stepwell
-from stepwell.recipe.optimizers import OPTIMIZERS
 
 
 def settings(model, *groups, keys=("lr", "weight_decay")):
@@ -75,7 +74,7 @@ def test_the_optimizer_is_the_recipes_with_its_clip():
         stepwell.build_optimizer(TinyModel().requires_grad_(False), recipe)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", stepwell.list_optimizers())
 def test_a_recipes_defaults_are_the_optimizers(name):
     config = stepwell.load_recipe({"optimizer": {"name": name, "lr": 0.1}}).optimizer
     direct = config.builds(TinyModel().parameters(), lr=0.1).defaults
@@ -154,7 +153,7 @@ def test_a_group_selects_by_kind_or_regular_expression_and_may_be_optional():
 
 
 @pytest.mark.parametrize("bits", [(32, 32), (16, 32), (8, 24), (4, 16)])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", stepwell.list_optimizers())
 def test_planned_bytes_are_those_allocated(name, bits):
     options = {"sgd": {"momentum": 0.9}, "apollo": {"rank": 64, "proj": "svd"}}.get(name, {})
     options |= {"state_bits": bits[0], "master_bits": bits[1], "backend": "reference"}

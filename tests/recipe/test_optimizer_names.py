@@ -10,7 +10,6 @@ from support import TinyModel, assert_same_bits, python, train
 
 import stepwell
 from stepwell import RecipeError, load_recipe
-from stepwell.recipe.optimizers import OPTIMIZERS
 
 
 def build(name, model=None, **options):
@@ -146,12 +145,12 @@ def test_a_bad_class_or_option_is_named(name, options, message):
         build(name, **options)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", stepwell.list_optimizers())
 def test_each_optimizer_refuses_what_it_lacks_and_honours_zero_decay(name):
     with pytest.raises(RecipeError, match="did you mean 'weight_decay'"):
         build(name, weight_deacy=0)
-    with pytest.raises(RecipeError, match="capturable is not a known key"):
-        build(name, args="capturable=True")
+    with pytest.raises(RecipeError, match="differentiable is not a known key"):
+        build(name, args="differentiable=True")
     assert {group["weight_decay"] for group in build(name, weight_decay=0).param_groups} == {0}
 
 

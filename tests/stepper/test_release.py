@@ -30,16 +30,17 @@ def test_a_run_has_the_same_bits_and_norms_as_without(name):
     assert norms[0] == pytest.approx(norms[1])
 
 
-def test_only_one_layers_gradients_exist_at_a_time():
-    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(5)))
+@pytest.mark.parametrize(("width", "most"), [(4, 5), (2000, 2), (3000, 1)])
+def test_gradients_wait_in_buckets_of_32_mb_and_none_outlives_backward(width, most):
+    model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(5)))
     alive, before = [], copy.deepcopy(model)
     for layer in model:
         layer.weight.register_post_accumulate_grad_hook(
             lambda _: alive.append(sum(p.grad is not None for p in model.parameters()))
         )
-    optimizer = stepwell.AdamW(model.parameters(), gradient_release=True)
-    model(torch.ones(4)).sum().backward()
-    assert alive == [1] * 5
+    optimizer = stepwell.SGD(model.parameters(), lr=1, gradient_release=True)
+    model(torch.ones(width)).sum().backward()
+    assert (len(alive), max(alive)) == (5, most)
     for layer, old in zip(model, before, strict=True):
         assert layer.weight.grad is None
         assert not torch.equal(layer.weight, old.weight)

@@ -1,7 +1,6 @@
 """What a `Stepper` needs of an engine. This class is the engine of a single process."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,8 @@ from stepwell.distributed.topology import Topology
 from stepwell.engines.updates import parameters_of, update_for
 from stepwell.names import reshard
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.gradients import Controls, Reading
+from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.outcome import Outcome
 
 
 class Engine:
@@ -60,8 +60,8 @@ class Engine:
             if param.grad is not None:
                 local(param.grad).mul_(factor)
 
-    def update(self, controls: Controls) -> Reading:
-        return self._update(replace(controls, across_ranks=self.ranks > 1))
+    def update(self, controls: Controls) -> Outcome:
+        return self._update(controls._replace(across_ranks=True) if self.ranks > 1 else controls)
 
     def zero_grad(self) -> None:
         self.optimizer.zero_grad(set_to_none=True)

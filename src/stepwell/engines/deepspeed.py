@@ -12,8 +12,9 @@ from stepwell.engines.base import Engine
 from stepwell.engines.lockstep import ForwardGate
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.gradients import Controls, Reading
+from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.outcome import Outcome
 
 
 class DeepSpeed(Engine):
@@ -67,19 +68,19 @@ class DeepSpeed(Engine):
         if not self._synced:
             self.model.step()  # between boundaries this only counts the micro-batch
 
-    def update(self, controls: Controls) -> Reading:
+    def update(self, controls: Controls) -> Outcome:
         if not self._synced:
             raise TrainingError("DeepSpeed has no gradients; call stepper.backward(loss) first")
         # Only fp16 is scaled, and the optimizer of bf16 with fp32 sums has no loss_scale at all.
         is_scaled = self.model.fp16_enabled()
-        scale = torch.tensor(float(self.model.optimizer.loss_scale) if is_scaled else 1.0)
+        scale = float(self.model.optimizer.loss_scale) if is_scaled else 1.0
         self.model.step()
         self._synced = self._holds_gradients = False
         norm = math.inf if self.model.optimizer.overflow else self.model.get_global_grad_norm()
-        rider = controls.rider
-        if rider is not None and self.ranks > 1:
-            rider = self.topology.gather(rider.float().reshape(1)).mean()
-        return Reading.from_engine(float(norm), scale, rider)
+        loss = controls.loss
+        if loss is not None and self.ranks > 1:
+            loss = self.topology.gather(loss.float().reshape(1)).mean()
+        return Outcome.from_engine(float(norm), scale, loss)
 
     def zero_grad(self) -> None:
         if self._holds_gradients:
@@ -117,11 +118,11 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
             f"{type(optimizer).__name__} needs each parameter's shape, and ZeRO flattens them; "
             "use FSDP2, or AdamW, Adam, Lion or SGD"
         )
-    own = "max_grad_norm", "max_grad_value", "gradient_release"
+    own = "max_grad_norm", "max_grad_value", "gradient_release", "adaptive_clip", "ema_decay"
     if asked := [key for group in optimizer.param_groups for key in own if group[key]]:
         raise TrainingError(
             f"under ZeRO the optimizer sees one shard at a time, so it cannot have {asked[0]}; "
-            "remove it, and clip through the recipe"
+            "remove it, and clip through the recipe or use FSDP2"
         )
 
 

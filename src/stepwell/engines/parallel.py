@@ -17,7 +17,8 @@ from stepwell.engines.wrappers import DDP, Wrapper
 from stepwell.errors import TrainingError
 from stepwell.names import all_names
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.gradients import Controls, Reading
+from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.outcome import Outcome
 
 
 def wrappers_in(module: nn.Module, recipe: Recipe, topology: Topology) -> Iterator[Wrapper]:
@@ -86,7 +87,7 @@ class Parallel(Engine):
         for wrapper in self._wrappers:
             wrapper.sync_now()
 
-    def update(self, controls: Controls) -> Reading:
+    def update(self, controls: Controls) -> Outcome:
         for wrapper in self._wrappers:
             wrapper.before_update()
         return super().update(controls)
@@ -149,7 +150,7 @@ class Pipeline(Parallel):
             "then stepper.step(losses=losses)"
         )
 
-    def update(self, controls: Controls) -> Reading:
+    def update(self, controls: Controls) -> Outcome:
         for wrapper in self._wrappers:
             if isinstance(wrapper, DDP):  # the stage drives the reducer without a synced forward
                 wrapper.expect_reduction()

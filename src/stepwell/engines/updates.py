@@ -1,5 +1,6 @@
 """Unscale, clip, and update or skip: in one pass with our optimizers, in turn with any other."""
 
+import inspect
 from typing import Protocol
 
 import torch
@@ -7,44 +8,61 @@ from torch import Tensor
 
 from stepwell.distributed.topology import Topology
 from stepwell.errors import TrainingError, warn
+from stepwell.kernels.decision import Slot
 from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.schema import ClipConfig
-from stepwell.runtime.gradients import Controls, Reading, read_gradients, scale_
+from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.gradients import examine, scale_
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.outcome import Outcome
 
 
 class Update(Protocol):
-    def __call__(self, controls: Controls) -> Reading: ...
+    def __call__(self, controls: Controls) -> Outcome: ...
 
 
 def update_for(optimizer: torch.optim.Optimizer, clip: ClipConfig, topology: Topology) -> Update:
-    if isinstance(optimizer, Optimizer):
-        optimizer.topology = topology
-        return _Folded(optimizer, clip)
-    return _InTurn(optimizer, clip, topology)
+    if not isinstance(optimizer, Optimizer):
+        return ForeignUpdate(optimizer, clip, topology)
+    optimizer.topology = topology
+    _fold_in(optimizer, clip)
+    is_ours = inspect.unwrap(type(optimizer).step) is inspect.unwrap(Optimizer.step)
+    return FusedUpdate(optimizer) if is_ours else OverriddenUpdate(optimizer)
 
 
-class _Folded:
-    def __init__(self, optimizer: Optimizer, clip: ClipConfig) -> None:
+class FusedUpdate:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        groups = [optimizer.defaults, *optimizer.param_groups]
-        limits = {"max_grad_norm": clip.norm, "max_grad_value": clip.value}
-        limits = {name: limit for name, limit in limits.items() if limit}
-        for name, limit in limits.items():
-            if others := {group[name] for group in groups if group[name]} - {limit}:
-                raise TrainingError(
-                    f"the optimizer has {name}={others.pop()}, but the recipe clips at {limit}; "
-                    "set it in one place"
-                )
-        for group in groups:
-            group.update(limits)
 
-    def __call__(self, controls: Controls) -> Reading:
-        return self._optimizer._controlled_step(controls)
+    def __call__(self, controls: Controls) -> Outcome:
+        return self._optimizer._step_under(controls)
 
 
-class _InTurn:
-    """This waits for the device, since only the host can leave out a foreign `step`."""
+class OverriddenUpdate(FusedUpdate):
+    """For a subclass with a `step` of its own, which must run, and which takes no controls.
+
+    The skip is decided first, on the host. The loss scale is handed over as `GradScaler` does it.
+    """
+
+    def __call__(self, controls: Controls) -> Outcome:
+        optimizer = self._optimizer
+        if optimizer.param_groups[0]["gradient_release"]:
+            outcome = super().__call__(controls)
+            optimizer.step()
+            return outcome
+        with torch.no_grad():
+            outcome, _ = examine(parameters_of(optimizer), None, controls, optimizer.topology)
+        if not outcome.skipped:
+            vars(optimizer)["grad_scale"] = controls.loss_scale
+            try:
+                optimizer.step()
+            finally:
+                del vars(optimizer)["grad_scale"]
+        return outcome.snapshot()
+
+
+class ForeignUpdate:
+    """This waits for the device, since only the host can leave out another library's `step`."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, clip: ClipConfig, topology: Topology
@@ -57,20 +75,34 @@ class _InTurn:
                 "small updates are lost; use stepwell's optimizer, MasterCopies, or fp32 weights",
             )
 
-    def __call__(self, controls: Controls) -> Reading:
+    def __call__(self, controls: Controls) -> Outcome:
+        optimizer, clip = self._optimizer, self._clip
         with torch.no_grad():
-            reading = read_gradients(parameters_of(self._optimizer), controls, self._topology)
-            if reading.skip:
-                return reading
-            copies = self._optimizer if isinstance(self._optimizer, MasterCopies) else None
-            grads = reading.grads if copies is None else copies.wide_gradients()
-            scale_(grads, reading.factor(self._clip.norm))
-            if limit := self._clip.value:
-                for grad in grads:
-                    grad.clamp_(-limit, limit)
-        self._optimizer.step()
-        return reading
+            outcome, grads = examine(parameters_of(optimizer), clip.norm, controls, self._topology)
+            if (outcome := outcome.snapshot()).skipped:
+                return outcome
+            if isinstance(optimizer, MasterCopies):
+                grads = optimizer.wide_gradients()
+            scale_(grads, outcome.decision[Slot.FACTOR])
+            for grad in grads if clip.value else ():
+                grad.clamp_(-(clip.value or 0), clip.value)
+        optimizer.step()
+        return outcome
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _fold_in(optimizer: Optimizer, clip: ClipConfig) -> None:
+    groups = [optimizer.defaults, *optimizer.param_groups]
+    limits = {"max_grad_norm": clip.norm, "max_grad_value": clip.value}
+    limits = {name: limit for name, limit in limits.items() if limit}
+    for name, limit in limits.items():
+        if others := {group[name] for group in groups if group[name]} - {limit}:
+            raise TrainingError(
+                f"the optimizer has {name}={others.pop()}, but the recipe clips at {limit}; "
+                "set it in one place"
+            )
+    for group in groups:
+        group.update(limits)

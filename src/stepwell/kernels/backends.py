@@ -9,9 +9,7 @@ from stepwell.errors import OptimizerError, warn
 from stepwell.kernels.cpu import threads  # noqa: F401  (it must load before any fork)
 from stepwell.kernels.protocol import Backend
 from stepwell.kernels.reference import ReferenceBackend
-from stepwell.kernels.trial import agrees_with_reference
-
-BACKENDS = ("auto", "reference", "numba", "triton")
+from stepwell.kernels.trial import Tried
 
 
 @cache
@@ -23,19 +21,14 @@ def backend_for(name: str, device: torch.device) -> Backend:
         return _numba(device)
     if name == "triton":
         return _triton(device)
-    return checked_triton_or_reference(device)
+    return tried_triton_or_reference(device)
 
 
-def checked_triton_or_reference(device: torch.device) -> Backend:
+def tried_triton_or_reference(device: torch.device) -> Backend:
     try:
-        backend = _triton(device)
-        if agrees_with_reference(backend, device):
-            return backend
-        reason = "Triton's kernel disagreed with the reference on a trial tensor"
+        return Tried(_triton(device), device)
     except OptimizerError as cause:
         reason = str(cause).partition(";")[0]
-    except Exception as cause:  # noqa: BLE001  (compilers, drivers and ptxas share no base class)
-        reason = f"Triton failed on a trial tensor ({type(cause).__name__}: {cause})"
     warn(
         f"using the slower reference backend on {device}: {reason}. Pass backend='reference' to "
         "choose that, or backend='triton' to see the error"
@@ -57,12 +50,12 @@ def _triton(device: torch.device) -> Backend:
         raise elsewhere
     if find_spec("triton") is None:
         raise OptimizerError("Triton is not installed; run: pip install triton")
-    from stepwell.kernels.gpu.backend import TritonBackend, is_interpreted
+    from stepwell.kernels.gpu.backend import TritonBackend, runs_on_the_host
 
-    if is_interpreted() and device.type == "cuda":
+    if runs_on_the_host() and device.type == "cuda":
         raise OptimizerError(
             "Triton's interpreter cannot follow CUDA pointers; unset TRITON_INTERPRET"
         )
-    if not is_interpreted() and device.type == "cpu":
+    if not runs_on_the_host() and device.type == "cpu":
         raise elsewhere
     return TritonBackend()

@@ -1,60 +1,63 @@
-"""One pass over a parameter: load, call one of the rule's functions, and store or sum up."""
+"""One pass over a parameter: load, evaluate a rule's traced method, and store or sum up."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepwell.kernels.graph import Graph, Leaf
 from stepwell.kernels.layout import is_walkable
-from stepwell.kernels.store import Store
+from stepwell.kernels.store import Moment, Store
 from stepwell.precision.fields import Field, as_matrix
 from stepwell.precision.masters import WeightFormat, weight_format
 from stepwell.precision.rounding import Noise
-from stepwell.rule import Rule
 
 
 @dataclass(frozen=True)
 class Program:
-    """A rule wrapped in gradient scaling and storage formats."""
+    """The tensors that a rule's kernels read and write, and their storage formats."""
 
-    rule: Rule
     weight_dtype: torch.dtype
     grad_dtype: torch.dtype
-    state_bits: int = 32
+    moments: tuple[Moment, ...] = ()
     master_bits: int = 32
-    clamp: bool = False
-    """Clip each gradient element to a limit, after scaling."""
+    shaped: bool = False
 
     @cached_property
     def weights(self) -> WeightFormat:
         return weight_format(self.weight_dtype, self.master_bits)
 
     @cached_property
-    def moments(self) -> Store:
-        return Store(self.rule.moments, self.state_bits, self.weights.dtype)
+    def store(self) -> Store:
+        return Store(self.moments, self.weights.dtype)
 
     @cached_property
     def state(self) -> Mapping[str, Field]:
         """The state tensors that a pass reads and writes."""
-        return {**self.weights.hidden, **self.moments.fields}
+        return {**self.weights.hidden, **self.store.fields}
 
     @cached_property
     def fields(self) -> Sequence[Field]:
         """All of a parameter's tensors: its gradient, its weight, and then `state`."""
         return [Field(self.grad_dtype), Field(self.weight_dtype), *self.state.values()]
 
-    @property
-    def noisy(self) -> bool:
-        return self.weights.noisy or self.state_bits < 32
+    @cached_property
+    def blocked(self) -> bool:
+        """Whether some state is kept in blocks that share a scale."""
+        return self.store.fewest_bits <= 8
 
-    @property
+    @cached_property
+    def noisy(self) -> bool:
+        return self.weights.noisy or self.store.fewest_bits < 32
+
+    @cached_property
     def ordered(self) -> bool:
         """Whether an element's place matters. If not, tensors may be walked in memory order."""
-        return self.noisy or self.rule.shaped
+        return self.noisy or self.shaped
 
     def can_walk(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a kernel can take these tensors of one parameter where they are."""
@@ -73,7 +76,7 @@ class Result(Enum):
     VALUES = auto()
 
     def shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
-        """Those of the outputs for one parameter of `shape`."""
+        """The shapes of the outputs for one parameter of `shape`."""
         rows, columns = as_matrix(shape)
         match self:
             case Result.STORED:
@@ -87,67 +90,93 @@ class Result(Enum):
 
 
 class Extent(Enum):
-    """An input has a number for each of these."""
+    """A broadcast input has a number for each of these."""
 
-    PARAMETER = auto()
     ROW = auto()
     COLUMN = auto()
     ELEMENT = auto()
 
 
-@dataclass(frozen=True)
-class Pass:
-    program: Program
-    function: Callable[..., Any]
-    """A method of the rule, unbound: bound ones are equal only if their objects are identical."""
-    result: Result
-    extents: tuple[Extent, ...]
-    """Those of the gradient's factor, of its limit, and then of the function's own inputs."""
+class InputKind(NamedTuple):
+    dtype: torch.dtype
+    per_parameter: bool
 
-    def __call__(
+
+class Elementwise(NamedTuple):
+    """The part of a pass that runs on every element."""
+
+    program: Program
+    result: Result
+    graph: Graph
+    extents: tuple[Extent, ...]
+    stored: tuple[str, ...]
+    """The moments that the graph gives after the weight, if its result is stored."""
+
+    def evaluate(
         self,
-        tensors: Sequence[Tensor],
-        inputs: Sequence[Tensor],
+        tensors: Sequence[Any],
+        inputs: Callable[[Leaf, Any], Any],
         noise: Noise,
-        padded: Callable[[Tensor], Tensor],
-    ) -> Sequence[Tensor]:
+        padded: Callable[[Any], Any],
+    ) -> Mapping[int, Any]:
         """Run on blocks of `program.fields`. `padded` zeroes whatever lies past a row's end.
 
-        Returns the next value of every field but the gradient, or else the function's one value.
+        `inputs` gives constants, coefficients and broadcast inputs. The result has the next value
+        of each field that changes, by its index, or else the function's one value under 0.
         """
-        program = self.program
-        result = self.function(program.rule, _Element(program, tensors, *inputs[:2]), *inputs[2:])
+        program, weights = self.program, self.program.weights
+        state = dict(zip(program.state, tensors[2:], strict=True))
+
+        def leaf(kind: Leaf, key: Any) -> Any:
+            match kind:
+                case Leaf.GRAD:
+                    return tensors[0].to(weights.dtype)
+                case Leaf.WEIGHT:
+                    return weights.load(tensors[1 : 2 + len(weights.hidden)])
+                case Leaf.STATE:
+                    return program.store.load(key, state)
+            return inputs(kind, key)
+
+        first, *rest = self.graph.evaluate(leaf, lambda w: weights.load(weights.store(w, noise)))
         if self.result is not Result.STORED:
-            return [padded(result)]
-        weight, *moments = result
-        if program.state_bits <= 8:
-            moments = list(map(padded, moments))
-        stored = program.moments.store(moments, noise)
-        return [
-            *program.weights.store(weight, noise),
-            *map(stored.__getitem__, program.moments.fields),
-        ]
+            return {0: padded(first)}
+        values = dict(zip(self.stored, map(padded, rest) if program.blocked else rest, strict=True))
+        places = {name: index for index, name in enumerate(program.state, 2)}
+        moments = {places[name]: each for name, each in program.store.store(values, noise).items()}
+        return dict(enumerate(weights.store(first, noise), 1)) | moments
 
 
-class _Element:
-    def __init__(
-        self, program: Program, tensors: Sequence[Tensor], factor: Tensor, limit: Tensor
-    ) -> None:
-        self._program, self._tensors, self._factor, self._limit = program, tensors, factor, limit
-        self._stored = dict(zip(program.state, tensors[2:], strict=True))
-        self._moments: dict[str, Tensor] = {}
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """Equal passes are one object, so that caches need not hash their graphs at every step."""
 
-    @cached_property
-    def grad(self) -> Tensor:
-        grad = self._tensors[0].to(self._program.weights.dtype) * self._factor
-        return grad.clamp(-self._limit, self._limit) if self._program.clamp else grad
+    elements: Elementwise
+    coefficients: Graph
+    numbers: int
+    """How many floats it takes from the host."""
+    inputs: tuple[InputKind, ...]
 
-    @cached_property
-    def weight(self) -> Tensor:
-        weights = self._program.weights
-        return weights.load(self._tensors[1 : 2 + len(weights.hidden)])
+    @property
+    def program(self) -> Program:
+        return self.elements.program
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._moments:
-            self._moments[name] = self._program.moments.load(name, self._stored)
-        return self._moments[name]
+    @property
+    def result(self) -> Result:
+        return self.elements.result
+
+    @property
+    def noisy(self) -> bool:
+        return self.program.noisy and self.result is Result.STORED
+
+    def zeros(self, count: int, weight: Tensor) -> list[Tensor]:
+        """Outputs for `count` parameters like `weight`."""
+        dtype = self.program.weights.dtype
+        if self.result is Result.TOTAL:
+            dtype = widest_float(weight.device)
+        shapes = self.result.shapes(weight.shape)
+        return [weight.new_zeros((count, *shape), dtype=dtype) for shape in shapes]
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """The dtype for sums and coefficients."""
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -1,40 +1,69 @@
-"""What a backend must do."""
+"""What a backend must do, and what it is given."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from stepwell.kernels.decision import Limits, Slot
 from stepwell.kernels.program import Pass, Program
 
-Columns = Sequence[Sequence[Tensor]]
-"""For each of a program's fields, the tensors of many parameters: all the gradients, and so on."""
+Columns = Sequence[Sequence[Any]]
+"""For each of a program's fields, the tensors of many parameters: all the gradients, and so on.
+A gradient is None where a parameter has none in this step."""
 
 
-@dataclass(frozen=True)
-class Arguments:
-    """Each has a first dimension with an entry for every parameter, and is contiguous."""
+class Arguments(NamedTuple):
+    """What one launch gets besides the parameters' tensors. All of it is on their device."""
 
-    scalars: Tensor
-    """A column for each input that has one number for a parameter."""
-    spreads: Sequence[Tensor]
-    """The other inputs, as matrices with size 1 where they do not vary."""
-    keys: Tensor | None
-    """The key of each parameter's noise, if the program has any."""
-    skip: Tensor
-    """If true, nothing may be stored."""
+    addresses: Tensor
+    """The address of each gradient that was measured together with this batch's."""
+    sizes: Tensor
+    """A row for each of those gradients: its sum of squares and its largest magnitude."""
+    first: int
+    """The row of the batch's first gradient in `addresses` and `sizes`."""
+    decision: Tensor
+    steps: Tensor
+    """Each parameter's count of updates before this one."""
+    keys: Tensor
+    """A row for each parameter: the key of its noise, and this shard's first index in it."""
+    numbers: Sequence[float] = ()
+    inputs: Sequence[Tensor] = ()
+    broadcasts: Sequence[Tensor] = ()
+    """Contiguous, as (parameters, rows or 1, columns or 1)."""
+    advance: bool = False
+    """Whether to count this launch in `steps`."""
 
-    def of(self, index: int) -> "Arguments":
-        """Those of one parameter."""
+    @property
+    def rows(self) -> slice:
+        return slice(self.first, self.first + len(self.steps))
+
+    def moving(self) -> Tensor:
+        """Whether each parameter is updated: it has a finite gradient, and the step is made."""
+        usable = (self.addresses[self.rows] != 0) & (self.sizes[self.rows, 0] < math.inf)
+        return usable & (self.decision[Slot.SKIP] == 0)
+
+    def of(self, index: int, address: Tensor) -> "Arguments":
+        """The arguments of one parameter, whose gradient is now at `address`."""
         one = slice(index, index + 1)
-        keys = None if self.keys is None else self.keys[one]
-        return Arguments(self.scalars[one], [s[one] for s in self.spreads], keys, self.skip)
+        return Arguments(
+            address,
+            self.sizes[self.rows][one],
+            0,
+            self.decision,
+            self.steps[one],
+            self.keys[one],
+            self.numbers,
+            [each[one] if each.dim() else each for each in self.inputs],
+            [each[one] for each in self.broadcasts],
+        )
 
 
-Measure = Callable[[Sequence[Tensor]], Tensor]
-"""Gives a row for each gradient: its sum of squares and its largest magnitude (NaN if any is)."""
+Measure = Callable[[Sequence[Tensor | None], Tensor], Tensor]
+"""From gradients and their addresses to `Arguments.sizes`. NaN is the largest magnitude of all, and
+a missing gradient gives zeros."""
 
 Launch = Callable[[Pass, Columns, Arguments], Sequence[Tensor]]
 """Runs a pass. Gives nothing, the totals, the row sums and the column sums, or the matrices."""
@@ -44,14 +73,11 @@ class Backend(Protocol):
     """Prepares launches on one device. No result may depend on the number of threads.
 
     A launch serves for as long as its weights and state stay where they are, and its gradients
-    keep their dtypes, shapes and strides. It keeps no tensor alive.
+    keep the sizes and strides that they were prepared with. It keeps no tensor alive.
     """
 
-    def prepare_measure(self, grads: Sequence[Tensor]) -> Measure: ...
+    def prepare_measure(self, grads: Sequence[Tensor], dtype: torch.dtype) -> Measure: ...
+
+    def decide(self, sizes: Tensor, limits: Limits) -> Tensor: ...
 
     def prepare(self, program: Program, columns: Columns) -> Launch: ...
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    """The dtype for sums and coefficients."""
-    return torch.float32 if device.type == "mps" else torch.float64

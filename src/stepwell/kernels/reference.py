@@ -1,32 +1,78 @@
 """The backend in plain torch. It runs on any device and never waits for it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwell.kernels.decision import Limits, Slot, decide_on_device, decide_on_host
+from stepwell.kernels.graph import Graph, Leaf
 from stepwell.kernels.layout import in_memory_order, pieces
-from stepwell.kernels.program import Extent, Pass, Program, Result
-from stepwell.kernels.protocol import Arguments, Columns, Launch, Measure, widest_float
+from stepwell.kernels.program import Pass, Program, Result, widest_float
+from stepwell.kernels.protocol import Arguments, Columns, Launch, Measure
 from stepwell.precision.fields import BLOCK, as_matrix, from_blocks, to_blocks
-from stepwell.precision.rounding import Dither, Noise, nearest
+from stepwell.precision.rounding import Dither, Noise, nearest, step_keys
 
 _SUM_WIDTH = 4096
 
 
 class ReferenceBackend:
-    def prepare_measure(self, grads: Sequence[Tensor]) -> Measure:
-        return lambda grads: torch.stack([_measure(grad) for grad in grads])
+    def prepare_measure(self, grads: Sequence[Tensor], dtype: torch.dtype) -> Measure:
+        return lambda grads, table: torch.stack([_measure(grad, table.device) for grad in grads])
+
+    def decide(self, sizes: Tensor, limits: Limits) -> Tensor:
+        return (decide_on_host if sizes.is_cpu else decide_on_device)(sizes, limits)
 
     def prepare(self, program: Program, columns: Columns) -> Launch:
         return _launch
 
 
+def coefficients(graph: Graph, arguments: Arguments) -> Tensor:
+    """A row for each parameter, and a column for each of the graph's outputs."""
+    step = arguments.steps.to(widest_float(arguments.steps.device)) + 1
+
+    def leaf(kind: Leaf, key: Any) -> Tensor:
+        match kind:
+            case Leaf.CONSTANT | Leaf.NUMBER:
+                return step.new_full((), key if kind is Leaf.CONSTANT else arguments.numbers[key])
+            case Leaf.INPUT:
+                return arguments.inputs[int(key)].to(step)
+            case Leaf.FACTOR:
+                return arguments.decision[Slot.FACTOR]
+            case Leaf.PEAK:
+                return arguments.sizes[arguments.rows, 1]
+        return step
+
+    columns = [column.expand_as(step) for column in graph.evaluate(leaf)]
+    return torch.stack(columns, dim=1) if columns else step.new_empty(len(step), 0)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """What a pass gets for one parameter."""
+
+    coefficients: Tensor
+    broadcasts: Sequence[Tensor]
+    key: Tensor | None
+    moving: Tensor
+
+
 def _launch(job: Pass, columns: Columns, arguments: Arguments) -> Sequence[Tensor]:
-    rows = enumerate(zip(*columns, strict=True))
-    results = [_run(job, tensors, arguments.of(index)) for index, tensors in rows]
-    return [torch.stack(result) for result in zip(*results, strict=True)]
+    table = coefficients(job.coefficients, arguments).to(job.program.weights.dtype)
+    seeds, starts = arguments.keys.unbind(1)
+    keys = step_keys(seeds, starts, arguments.steps.int() + 1) if job.noisy else None
+    moving, outputs = arguments.moving(), job.zeros(len(table), columns[1][0])
+    for index, tensors in enumerate(zip(*columns, strict=True)):
+        if tensors[0] is not None:
+            key = None if keys is None else keys[index]
+            broadcasts = [each[index] for each in arguments.broadcasts]
+            inputs = _Inputs(table[index], broadcasts, key, moving[index])
+            _run(job, tensors, inputs, [output[index] for output in outputs])
+    if arguments.advance:
+        arguments.steps.add_(moving)
+    return outputs
 
 
 @dataclass(frozen=True)
@@ -47,51 +93,53 @@ class _Tile:
         return matrix[:, self.columns] if matrix.shape[1] > 1 else matrix
 
 
-def _run(job: Pass, tensors: Sequence[Tensor], arguments: Arguments) -> Sequence[Tensor]:
-    weight, (_, width) = tensors[1], as_matrix(tensors[1].shape)
-    wide = widest_float(weight.device)
-    dtype = wide if job.result is Result.TOTAL else job.program.weights.dtype
-    outputs = [weight.new_zeros(shape, dtype=dtype) for shape in job.result.shapes(weight.shape)]
+def _run(job: Pass, tensors: Sequence[Tensor], inputs: _Inputs, outputs: list[Tensor]) -> None:
+    device, (_, width) = tensors[1].device, as_matrix(tensors[1].shape)
     for tile in _tiles(job.program, tensors):
-        results = _evaluate(job, tile, arguments, width)
+        views = [view.to(device) for view in tile.views]  # the state may be on the host
+        results = _evaluate(job, tile, views, inputs, width)
         if job.result is Result.STORED:
-            for old, blocks in zip(tile.views[1:], results, strict=True):
+            for index, blocks in results.items():
+                old = views[index]
                 new = from_blocks(blocks, old.numel() // tile.shape[0]).reshape(old.shape)
-                old.copy_(old.where(arguments.skip, new))  # a 0/1 factor would let NaN through
+                tile.views[index].copy_(new.where(inputs.moving, old))  # 0 * NaN would be NaN
             continue
         values = from_blocks(results[0], tile.shape[1])
         if job.result is Result.TOTAL:
-            outputs[0] += _sum(values.to(wide).flatten())
+            outputs[0] += _sum(values.to(outputs[0]).flatten())
         elif job.result is Result.MARGINS:
             outputs[0][tile.rows] += values.sum(dim=1)
             outputs[1][tile.columns] += values.sum(dim=0)
         else:
             outputs[0][tile.rows, tile.columns] = values
-    return outputs
 
 
-def _evaluate(job: Pass, tile: _Tile, arguments: Arguments, width: int) -> Sequence[Tensor]:
+def _evaluate(
+    job: Pass, tile: _Tile, views: Sequence[Tensor], inputs: _Inputs, width: int
+) -> Mapping[int, Tensor]:
     blocks = [
         to_blocks(view.reshape(tile.shape[0], -1).contiguous(), field.per)
-        for view, field in zip(tile.views, job.program.fields, strict=True)
+        for view, field in zip(views, job.program.fields, strict=True)
     ]
-    scalars = iter(arguments.scalars[0])
-    parts = (tile.of(spread[0]) for spread in arguments.spreads)
-    spreads = (to_blocks(part) if part.shape[1] > 1 else part[..., None] for part in parts)
-    inputs = [next(scalars if extent is Extent.PARAMETER else spreads) for extent in job.extents]
-
     device, spare = blocks[0].device, -tile.shape[1] % BLOCK
     column = torch.arange(tile.columns.start, tile.columns.stop + spare, device=device)
     column = column.view(-1, BLOCK)
     noise: Noise = nearest
-    if arguments.keys is not None:
+    if inputs.key is not None:
         row = torch.arange(tile.rows.start, tile.rows.stop, device=device).view(-1, 1, 1)
-        noise = Dither(arguments.keys[0], (row * width + column).to(torch.int32))
+        noise = Dither(inputs.key, (row * width + column).to(torch.int32))
+
+    def leaf(kind: Leaf, key: Any) -> Tensor:
+        if kind is Leaf.BROADCAST:
+            part = tile.of(inputs.broadcasts[key])
+            return to_blocks(part) if part.shape[1] > 1 else part[..., None]
+        table = inputs.coefficients
+        return table.new_full((), key) if kind is Leaf.CONSTANT else table[key]
 
     def padded(value: Tensor) -> Tensor:
         return value.where(column < tile.columns.stop, 0) if spare else value
 
-    return job(blocks, inputs, noise, padded)
+    return job.elements.evaluate(blocks, leaf, noise, padded)
 
 
 def _tiles(program: Program, tensors: Sequence[Tensor]) -> Iterator[_Tile]:
@@ -122,10 +170,10 @@ def _piece_size(tensor: Tensor) -> int:
     return 2**18 if tensor.is_cpu else 2**23
 
 
-def _measure(grad: Tensor) -> Tensor:
-    dtype = widest_float(grad.device)
-    squares = peak = grad.new_zeros((), dtype=dtype)
-    if grad.numel():
+def _measure(grad: Tensor | None, device: torch.device) -> Tensor:
+    dtype = widest_float(device)
+    squares = peak = torch.zeros((), dtype=dtype, device=device)
+    if grad is not None and grad.numel():
         for (piece,) in pieces(in_memory_order([grad], like=grad), _piece_size(grad)):
             magnitudes = piece.abs().to(dtype).flatten()
             peak = peak.maximum(magnitudes.amax())

@@ -1,1 +1,1 @@
-"""The optimizers, and gradient utilities that work alone."""
+"""One file for each optimizer: its options, its maths and its name in recipes."""

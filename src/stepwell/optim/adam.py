@@ -1,100 +1,107 @@
-"""Adam and AdamW, with torch's arguments and defaults."""
+"""Adam (Kingma and Ba 2015), AdamW (Loshchilov and Hutter 2019), AMSGrad (Reddi et al. 2018)."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from stepwell.rule import is_slow
-from stepwell.rules.adam import AdamRule
+from stepwell.rule import Beta, Element, Ignored, Rule, Scope, State, Update
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import Extras, Group, number, several
+from stepwell.runtime.registry import register_optimizer
 
 
-class Adam(Optimizer):
-    """A drop-in for `torch.optim.Adam`, with stepwell's `Extras`. Decay joins the gradient."""
-
-    _IS_ELEMENTWISE = True
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        decoupled_weight_decay: bool = False,
-        **extras: Unpack[Extras],
-    ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "maximize": maximize,
-            "foreach": foreach,
-            "capturable": capturable,
-            "differentiable": differentiable,
-            "fused": fused,
-            "decoupled_weight_decay": decoupled_weight_decay,
-        }
-        super().__init__(params, defaults, extras)
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {
-            "betas": several("betas", group["betas"], 2, below=1),
-            "eps": number("eps", group["eps"]),
-            "amsgrad": bool(group["amsgrad"]),
-            "l2": not group["decoupled_weight_decay"] and bool(group["weight_decay"]),
-        }
-
-    def _rule(self, options: Mapping[str, Any]) -> AdamRule:
-        return AdamRule(is_slow(options["betas"][0]), options["amsgrad"], options["l2"])
+def adam_state(beta1: float) -> dict[str, State]:
+    return {
+        "exp_avg": State(beta=beta1, divided_by="exp_avg_sq"),
+        "exp_avg_sq": State(signed=False),
+    }
 
 
-class AdamW(Adam):
-    """A drop-in for `torch.optim.AdamW`: weight decay shrinks the weight. See `Adam`."""
+def next_square(e: Element, grad: Tensor, beta2: float) -> Tensor:
+    """The next second moment. A term that would be denormal is slow to make, so it is raised.
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        **extras: Unpack[Extras],
-    ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=True,
-            **extras,
+    Dropping the term would leave a live first moment over nothing but eps, which may be tiny too.
+    """
+    size, least = grad.abs(), (2 * torch.finfo(e.dtype).tiny / (1 - beta2)) ** 0.5
+    size = size.clamp(min=least).where(size > 0, size)
+    return beta2 * e["exp_avg_sq"] + (1 - beta2) * size * size
+
+
+def adam_update(
+    e: Element,
+    weight: Tensor,
+    grad: Tensor,
+    *,
+    lr: float | Tensor,
+    betas: tuple[float, float],
+    eps: float | Tensor,
+    amsgrad: bool = False,
+) -> Update:
+    """Adam's step from `weight`. Any decay is in `weight` or in `grad` already."""
+    beta1, beta2 = betas
+    mean = beta1 * e["exp_avg"] + (1 - beta1) * grad
+    square = next_square(e, grad, beta2)
+    state = {"exp_avg": mean, "exp_avg_sq": square}
+    if amsgrad:
+        state["max_exp_avg_sq"] = square = square.maximum(e["max_exp_avg_sq"])
+    step_size = lr * (1 - beta1**e.step).reciprocal()
+    unbias = (1 - beta2**e.step).rsqrt()
+    return {"weight": weight - step_size * mean / (square.sqrt() * unbias + eps), **state}
+
+
+@dataclass(frozen=True)
+class AdamRule(Rule):
+    lr: float = 1e-3
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    amsgrad: bool = False
+    _: KW_ONLY
+    foreach: Ignored = None
+    fused: Ignored = None
+    decoupled_weight_decay: Annotated[bool, Scope.CONSTRUCTOR] = False
+
+    def state(self) -> Mapping[str, State]:
+        largest = {"max_exp_avg_sq": State(signed=False)} if self.amsgrad else {}
+        return adam_state(self.betas[0]) | largest
+
+    def update(self, e: Element) -> Update:
+        weight, grad = (1 - self.lr * self.weight_decay) * e.weight, e.grad
+        if self.weight_decay and not self.decoupled_weight_decay:
+            weight, grad = e.weight, e.grad + self.weight_decay * e.weight
+        return adam_update(
+            e, weight, grad, lr=self.lr, betas=self.betas, eps=self.eps, amsgrad=self.amsgrad
         )
+
+
+@dataclass(frozen=True)
+class AdamWRule(AdamRule):
+    weight_decay: float = 1e-2
+    _: KW_ONLY
+    decoupled_weight_decay: Annotated[bool, Scope.GROUP] = True
+
+
+@register_optimizer("adam")
+class Adam(Optimizer):
+    """A drop-in for `torch.optim.Adam`: weight decay joins the gradient."""
+
+    rule = AdamRule
+
+
+@register_optimizer(
+    "adamw",
+    aliases={
+        **{name: {} for name in ("adamw_torch", "adamw_torch_fused", "adamw_hf", "fused_adamw")},
+        "adamw_32bit": {},
+        "adamw_anyprecision": {"state_bits": 16},
+    },
+)
+class AdamW(Adam):
+    """A drop-in for `torch.optim.AdamW`: weight decay shrinks the weight."""
+
+    rule = AdamWRule
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

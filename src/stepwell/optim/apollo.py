@@ -1,23 +1,225 @@
-"""APOLLO, with apollo-torch's arguments and defaults. Its group keys are arguments too."""
+"""APOLLO (Zhu et al. 2025): the gradient itself, scaled as Adam scales a low-rank sketch of it.
 
-from collections.abc import Mapping
-from typing import Any, Unpack, cast
+It has apollo-torch's arguments and defaults, and that package's group keys are arguments too. Three
+details follow the outputs of the package rather than the paper, since published settings assume
+them: the update is scaled by the root of `scale`; eps and the limit on the norm's growth act before
+bias correction; and decay follows the update.
+"""
 
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from stepwell.rule import Rule, is_slow
-from stepwell.rules.apollo import ApolloFallbackRule, ApolloRule
+from stepwell.distributed.shards import shape_of
+from stepwell.errors import OptimizerError
+from stepwell.kernels.uploads import is_capturing
+from stepwell.optim.adam import adam_state, adam_update, next_square
+from stepwell.rule import (
+    Batch,
+    Beta,
+    BroadcastInput,
+    Element,
+    Positive,
+    Range,
+    Rule,
+    Scope,
+    State,
+    Update,
+)
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import Extras, Group, choice, number, several, whole_number
+from stepwell.runtime.options import Group
+from stepwell.runtime.registry import register_optimizer
 
-DEFAULT_RANK = 256
+_DEFAULT_RANK = 256
+_GROWTH = 1.01
+_TINY = 1e-8
 
 
+@dataclass(frozen=True)
+class ApolloRule(Rule):
+    shaped = True
+    scale_invariant = True
+
+    lr: float = 1e-3
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: float = 1e-6
+    weight_decay: float = 0.0
+    correct_bias: bool = True
+    scale_front: bool = False
+    disable_nl: bool = False
+    no_deprecation_warning: Annotated[bool | None, Scope.IGNORED] = True
+    _: KW_ONLY
+    rank: int | None = None
+    proj: Literal["random", "svd"] = "random"
+    scale_type: Literal["channel", "tensor"] = "channel"
+    scale: Positive = 1.0
+    update_proj_gap: Annotated[int, Range(least=1)] = 200
+    proj_type: Literal["std", "reverse_std", "left", "right"] = "std"
+
+    def for_shape(self, shape: torch.Size) -> Rule:
+        if self.rank and len(shape) == 2 and shape.numel():
+            return self
+        return ApolloAdamWRule(self.lr, self.betas, self.eps, self.weight_decay, self.correct_bias)
+
+    def statistics(self, shape: torch.Size) -> Mapping[str, tuple[int, ...]]:
+        projection = {"projection": self._projection_shape(shape)} if self.proj == "svd" else {}
+        return {"update_norm": (), **projection}
+
+    def sketch(self, shape: torch.Size) -> tuple["SketchRule", torch.Size]:
+        """The sketch has a column for each channel."""
+        rank, width = self._projection_shape(shape)
+        return SketchRule(self.betas, self.eps), torch.Size([rank, shape.numel() // width])
+
+    def apply(self, batch: Batch) -> None:
+        by_row, (adam, _) = self._rows_are_channels(batch.shape), self.sketch(batch.shape)
+        sketch = batch.sketch(self._sketched(batch, self._projection(batch)))
+        before = adam.column_squares(sketch)
+        adam.apply(sketch)
+        after = adam.column_squares(sketch)
+        if self.scale_type == "tensor":
+            before, after = before.sum(1, keepdim=True), after.sum(1, keepdim=True)
+            squares = batch.mean(self._square)[:, None].to(before) * batch.shape.numel()
+        else:
+            squares = batch.means(self._square)[not by_row] * batch.shape[by_row]
+        scales = after.sqrt() / (before.sqrt() + _TINY)
+
+        norm = (scales.square() * squares).sum(1).sqrt()
+        norm = norm * (math.sqrt(self.scale) if self.scale_front else 1)
+        previous, limiter = batch.read("update_norm"), torch.ones_like(norm)
+        if not self.disable_nl:
+            # From a norm of 0, as on the first step, no growth could ever lead anywhere.
+            growth = (norm / (previous + _TINY) / _GROWTH).where(previous > 0, 1.0)
+            limiter = 1 / growth.clamp(min=1)
+        batch.write("update_norm", norm * limiter)
+        channels = scales.expand(-1, sketch.shape[1]).unsqueeze(2 if by_row else 1)
+        batch.update(self.update, channel_scale=BroadcastInput(channels), limiter=limiter)
+
+    def update(self, e: Element, channel_scale: Tensor, limiter: Tensor) -> Update:
+        step_size = self.lr * self.scale**0.5 * limiter
+        if self.correct_bias:
+            first, second = (1 - beta**e.step for beta in self.betas)
+            step_size = step_size * (second.sqrt() / first)
+        stepped = e.weight - step_size * (channel_scale * e.grad)
+        return {"weight": (1 - self.lr * self.weight_decay) * stepped}
+
+    def _sketched(self, batch: Batch, projection: Tensor) -> Tensor:
+        by_row, step = self._rows_are_channels(batch.shape), batch.step
+        if self.rank == 1 and step.is_cpu:  # a pass beats BLAS's matrix-vector product
+            weights = projection.expand(len(step), -1, -1)
+            means = batch.means(
+                self._weighted, by=BroadcastInput(weights if by_row else weights.mT)
+            )
+            return means[not by_row].unsqueeze(1) * batch.shape[by_row]
+        # A random sketch is only an estimate. At a low rank, casting costs more than it saves.
+        rough = self.proj == "random" and projection.shape[1] >= 32
+        return batch.product(projection, transposed=by_row, rough=rough)
+
+    def _weighted(self, e: Element, by: Tensor) -> Tensor:
+        return e.grad * by
+
+    def _gradient(self, e: Element) -> Tensor:
+        return e.grad
+
+    def _square(self, e: Element) -> Tensor:
+        return e.grad.square()
+
+    def _rows_are_channels(self, shape: Sequence[int]) -> bool:
+        """The other dimension is the one that is projected away."""
+        tall = shape[0] >= shape[1]
+        return {"std": tall, "reverse_std": not tall, "right": True, "left": False}[self.proj_type]
+
+    def _projection_shape(self, shape: torch.Size) -> tuple[int, int]:
+        rank = min(self.rank or 0, *shape) if self.proj == "svd" else self.rank or 0
+        return rank, shape[self._rows_are_channels(shape)]
+
+    def _projection(self, batch: Batch) -> Tensor:
+        """A matrix for each parameter, or one for all. Whether one is due makes the host wait."""
+        by_row, gap = self._rows_are_channels(batch.shape), self.update_proj_gap
+        size, steps = self._projection_shape(batch.shape), batch.step
+        if is_capturing(steps.device):
+            raise OptimizerError(
+                "Apollo asks the host whether a projection is due, so a CUDA graph cannot capture "
+                "it; step outside the graph"
+            )
+        updates = [int(step) - 1 for step in steps.tolist()]
+        if self.proj == "random":
+            periods = [update // gap for update in updates]
+            drawn = {period: _gaussian(size, batch.seed, period) for period in set(periods)}
+            return torch.stack([drawn[p] for p in (drawn if len(drawn) == 1 else periods)])
+        projection = batch.read("projection")
+        unset = (~projection.flatten(1).any(1)).tolist()
+        if due := [i for i, update in enumerate(updates) if update % gap == 0 or unset[i]]:
+            grads = batch.values(self._gradient).nan_to_num(0, 0, 0)  # a skipped step must not fail
+            for index in due:
+                left, _, right = torch.linalg.svd(grads[index], full_matrices=False)
+                projection[index] = (right if by_row else left.mT)[: size[0]]
+            batch.write("projection", projection)
+        return projection
+
+
+@dataclass(frozen=True)
+class SketchRule(Rule):
+    """Replaces a sketch with Adam's direction for it, before bias correction."""
+
+    shaped = True
+
+    betas: tuple[float, float]
+    eps: float
+
+    def state(self) -> Mapping[str, State]:
+        return adam_state(self.betas[0])
+
+    def update(self, e: Element) -> Update:
+        beta1, beta2 = self.betas
+        mean, square = beta1 * e["exp_avg"] + (1 - beta1) * e.grad, next_square(e, e.grad, beta2)
+        return {"weight": mean / (square.sqrt() + self.eps), "exp_avg": mean, "exp_avg_sq": square}
+
+    def column_squares(self, batch: Batch) -> Tensor:
+        return batch.means(self._square)[1] * batch.shape[0]
+
+    def _square(self, e: Element) -> Tensor:
+        return e.weight.square()
+
+
+@dataclass(frozen=True)
+class ApolloAdamWRule(Rule):
+    """AdamW for what is not projected, with eps and decay placed as they are for the rest."""
+
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    correct_bias: bool
+
+    def state(self) -> Mapping[str, State]:
+        return adam_state(self.betas[0])
+
+    def update(self, e: Element) -> Update:
+        kept = 1 - self.lr * self.weight_decay
+        first, second = (1 - beta**e.step for beta in self.betas)
+        lr = kept * self.lr * (1 if self.correct_bias else first / second.sqrt())
+        eps = self.eps / second.sqrt()
+        return adam_update(e, kept * e.weight, e.grad, lr=lr, betas=self.betas, eps=eps)
+
+
+def _gaussian(size: tuple[int, int], seed: int, period: int) -> Tensor:
+    """N(0, 1 / rank). It is drawn on the CPU, to be the same on every device."""
+    generator = torch.Generator().manual_seed((seed * 1_000_003 + period) % 2**32)
+    return torch.randn(size, generator=generator, device="cpu") / math.sqrt(size[0])
+
+
+@register_optimizer(
+    "apollo",
+    aliases={"apollo_adamw": {}, "apollo_mini": {"rank": 1, "scale_type": "tensor", "scale": 128}},
+)
 class Apollo(Optimizer):
     """Keeps Adam's moments for a low-rank sketch of each matrix, and runs AdamW on the rest.
 
-    It takes stepwell's `Extras`. APOLLO-Mini is `rank=1, scale_type="tensor", scale=128`.
+    APOLLO-Mini is `rank=1, scale_type="tensor", scale=128`.
 
     Args:
         rank: The sketch's rank; 0 is AdamW for everything. By default 256, but if some groups
@@ -32,64 +234,18 @@ class Apollo(Optimizer):
         disable_nl: Turn that limit off.
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0.0,
-        correct_bias: bool = True,
-        scale_front: bool = False,
-        disable_nl: bool = False,
-        no_deprecation_warning: bool = True,
-        *,
-        rank: int | None = None,
-        proj: str = "random",
-        scale_type: str = "channel",
-        scale: float = 1.0,
-        update_proj_gap: int = 200,
-        proj_type: str = "std",
-        **extras: Unpack[Extras],
-    ) -> None:
-        if rank is None:
-            if not isinstance(params, Tensor):  # which torch refuses
-                params = cast(ParamsT, list(params))
-            ranked = any(isinstance(group, dict) and "rank" in group for group in params)
-            rank = 0 if ranked else DEFAULT_RANK
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "correct_bias": correct_bias,
-            "scale_front": scale_front,
-            "disable_nl": disable_nl,
-            "rank": rank,
-            "proj": proj,
-            "scale_type": scale_type,
-            "scale": scale,
-            "update_proj_gap": update_proj_gap,
-            "proj_type": proj_type,
-        }
-        super().__init__(params, defaults, extras)
+    rule = ApolloRule
+    _RECIPE_DEFAULTS: ClassVar[Mapping[str, Any]] = {"rank": _DEFAULT_RANK}
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        sides = ("std", "reverse_std", "left", "right")
-        return {
-            **{name: bool(group[name]) for name in ("correct_bias", "scale_front", "disable_nl")},
-            "betas": several("betas", group["betas"], 2, below=1),
-            "eps": number("eps", group["eps"]),
-            "rank": whole_number("rank", group["rank"] or 0),
-            "proj": choice("proj", group["proj"], ("random", "svd")),
-            "scale_type": choice("scale_type", group["scale_type"], ("channel", "tensor")),
-            "scale": number("scale", group["scale"], positive=True),
-            "update_proj_gap": whole_number("update_proj_gap", group["update_proj_gap"], least=1),
-            "proj_type": choice("proj_type", group["proj_type"], sides),
-        }
+    def _complete_defaults(self, defaults: Group, groups: Sequence[Group]) -> None:
+        if defaults["rank"] is None:
+            defaults["rank"] = 0 if any("rank" in group for group in groups) else _DEFAULT_RANK
 
-    def _rule(self, options: Mapping[str, Any]) -> Rule:
-        fallback = ApolloFallbackRule(is_slow(options["betas"][0]))
-        if not options["rank"]:
-            return fallback
-        return ApolloRule(fallback, options["rank"], options["proj"] == "svd", options["proj_type"])
+    @classmethod
+    def _why_pointless(cls, groups: Sequence[Group]) -> str | None:
+        if any(len(shape_of(p)) == 2 for g in groups if g["rank"] != 0 for p in g["params"]):
+            return None
+        return (
+            "would update no matrix, and leave everything to AdamW; set rank for some in a group, "
+            "or use adamw"
+        )

@@ -1,58 +1,45 @@
-"""SGD, with torch's arguments and defaults."""
+"""SGD with momentum (Polyak 1964), and Nesterov's form of it (Sutskever et al. 2013)."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
-
-from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from dataclasses import KW_ONLY, dataclass
 
 from stepwell.errors import OptimizerError
-from stepwell.rule import is_slow
-from stepwell.rules.sgd import SGDRule
+from stepwell.rule import Element, Ignored, Rule, State, Update
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import Extras, Group, number
+from stepwell.runtime.registry import register_optimizer
 
 
-class SGD(Optimizer):
-    """A drop-in for `torch.optim.SGD`, with stepwell's `Extras`."""
+@dataclass(frozen=True)
+class SGDRule(Rule):
+    lr: float = 1e-3
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+    _: KW_ONLY
+    foreach: Ignored = None
+    fused: Ignored = None
 
-    _NEEDS_STEP = False
-    _IS_ELEMENTWISE = True
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float | Tensor = 0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        **extras: Unpack[Extras],
-    ) -> None:
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "maximize": maximize,
-            "foreach": foreach,
-            "differentiable": differentiable,
-            "fused": fused,
-        }
-        super().__init__(params, defaults, extras)
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        options = {name: number(name, group[name]) for name in ("momentum", "dampening")}
-        if group["nesterov"] and (options["dampening"] or not options["momentum"]):
+    def __post_init__(self) -> None:
+        if self.nesterov and (self.dampening or not self.momentum):
             raise OptimizerError("nesterov needs a momentum and no dampening; change one of them")
-        return {**options, "nesterov": bool(group["nesterov"])}
 
-    def _rule(self, options: Mapping[str, Any]) -> SGDRule:
-        beta = options["momentum"]
-        return SGDRule(beta > 0, is_slow(beta), options["nesterov"], options["weight_decay"] > 0)
+    def state(self) -> Mapping[str, State]:
+        return {"momentum_buffer": State(beta=self.momentum)} if self.momentum else {}
+
+    def update(self, e: Element) -> Update:
+        grad = e.grad + self.weight_decay * e.weight if self.weight_decay else e.grad
+        if not self.momentum:
+            return {"weight": e.weight - self.lr * grad}
+        gain = 1 - self.dampening * (e.step - 1).clamp(max=1)  # not dampened on the first step
+        velocity = self.momentum * e["momentum_buffer"] + gain * grad
+        direction = grad + self.momentum * velocity if self.nesterov else velocity
+        return {"weight": e.weight - self.lr * direction, "momentum_buffer": velocity}
+
+
+@register_optimizer("sgd")
+class SGD(Optimizer):
+    """A drop-in for `torch.optim.SGD`."""
+
+    rule = SGDRule
+    _NEEDS_STEP = False

@@ -5,6 +5,7 @@ that moved with its block's maximum would round every element afresh at each ste
 to many codes of error in an average that forgets slowly. So those get grids that hold still.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -21,6 +22,7 @@ Rounding = Callable[[int], Tensor | int]
 """What to add to an integer before dropping this many low bits."""
 
 _ONE = 127 << 23
+_LARGEST_BF16 = torch.finfo(torch.bfloat16).max
 
 
 class Codec(Protocol):
@@ -60,7 +62,10 @@ class BFloat16:
         return stored[0]
 
     def encode(self, value: Tensor, rounding: Rounding) -> Sequence[Tensor]:
-        return [top_half(float_bits(_flushed(value.to(torch.float32))) + rounding(16))]
+        value = _flushed(value.to(torch.float32))
+        # A finite moment is not rounded up to infinity, which the next update would make NaN of.
+        value = value.clamp(-_LARGEST_BF16, _LARGEST_BF16).where(value.abs() < math.inf, value)
+        return [top_half(float_bits(value) + rounding(16))]
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ class Companded:
 
     @property
     def _dropped_and_reach(self) -> tuple[int, float]:
-        """The latter is the last code's value, in scales."""
+        """How many of the float's bits are dropped, and the last code's value over the scale."""
         return (19, 247.0) if self.bits == 8 else (20, 0.875)
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:

@@ -44,13 +44,12 @@ class Dither:
         return _top(self._hash * _int32(pow(0x846CA68B, stream + 1, 2**32)), bits)
 
 
-def step_keys(parameter_keys: Tensor, steps: Tensor, starts: Tensor | None = None) -> Tensor:
-    """The key of each parameter's noise in one update.
+def step_keys(parameter_keys: Tensor, starts: Tensor, steps: Tensor) -> Tensor:
+    """The key of each parameter's noise in one update. All three are int32.
 
     A shard that `starts` at some index of its parameter gets the noise that the whole has there.
     """
-    keys = _mixed(steps.to(torch.int32) * _GOLDEN ^ parameter_keys) * _MIX
-    return keys if starts is None else keys + starts * _GOLDEN
+    return _mixed(steps * _GOLDEN ^ parameter_keys) * _MIX + starts * _GOLDEN
 
 
 def _mixed(x: Tensor) -> Tensor:

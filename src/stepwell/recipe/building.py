@@ -33,13 +33,8 @@ def optimizer_over(groups: list[Options], recipe: Recipe) -> torch.optim.Optimiz
     if isinstance(config := recipe.optimizer, ForeignConfig):
         return build_foreign(config, groups)
     assert isinstance(config, NativeConfig)
-    if switch := {"muon": "use_muon", "apollo": "rank"}.get(config.name):
-        taken = (p for g in groups if g.get(switch, dict(config)[switch]) for p in g["params"])
-        if not any(len(shape_of(param)) == 2 for param in taken):
-            raise RecipeError(
-                f"{config.name} would update no matrix, and leave everything to AdamW; set "
-                f"{switch} for some in a group, or use adamw"
-            )
+    if problem := config.builds._why_pointless([config.options() | group for group in groups]):
+        raise RecipeError(f"{config.name} {problem}")
     clip: Options = {"max_grad_norm": recipe.clip.norm, "max_grad_value": recipe.clip.value}
     return config.builds(groups, **config.options(), **clip)
 
@@ -82,6 +77,11 @@ def _groups(model: nn.Module, recipe: Recipe, only: Collection[Tensor] | None) -
     trainable = [p for p in names if (p.requires_grad if only is None else p in only)]
     if not trainable:
         raise RecipeError("the model has no trainable parameters; set requires_grad on some")
+    if lazy := [names[param][0] for param in trainable if nn.parameter.is_lazy(param)]:
+        raise RecipeError(
+            f"{listing(lazy)} belong to lazy layers, and a recipe sorts parameters by their "
+            "shapes; run one forward pass first"
+        )
 
     groups, options_of = [], _options(model, recipe)
     unclaimed = dict.fromkeys(trainable)

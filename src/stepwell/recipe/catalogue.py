@@ -1,10 +1,12 @@
-"""What each optimizer name stands for. Nothing is imported here."""
+"""What each optimizer name stands for. No other library is imported here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 from stepwell.errors import suggestion
+from stepwell.runtime.options import options_of
+from stepwell.runtime.registry import REGISTRY
 
 _ADAMS = frozenset({"betas", "eps"})
 
@@ -22,21 +24,24 @@ class Known:
 
     @property
     def is_native(self) -> bool:
-        return "." not in self.target
+        return self.target in REGISTRY
 
 
-_NATIVE = {
-    **{name: Known(name) for name in ("adamw", "adam", "stableadamw", "apollo")},
-    **{name: Known(name, shares=frozenset()) for name in ("sgd", "came", "muon")},
-    "lion": Known("lion", shares=frozenset({"betas"})),
-}
-_FAMILIES = {
-    "adamw": ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_32bit", "fused_adamw"),
-    "stableadamw": ("stable_adamw",),
-    "lion": ("lion_32bit",),
-    "came": ("came_pytorch",),
-    "apollo": ("apollo_adamw",),
-}
+def _native(name: str) -> Known:
+    """A rule with a pair of betas takes a trainer's, and then its eps too if the rule has one."""
+    options = options_of(REGISTRY[name].kind.rule)
+    has_betas = "betas" in options and len(get_args(options["betas"].hint)) == 2
+    return Known(name, shares=_ADAMS.intersection(options) if has_betas else frozenset())
+
+
+def _native_names() -> dict[str, Known]:
+    names = {}
+    for name, (_, aliases) in REGISTRY.items():
+        known = _native(name)
+        low_bits = {f"{name}_{bits}bit": {"state_bits": bits} for bits in (8, 4)}
+        for alias, presets in {name: {}, **low_bits, **aliases}.items():
+            names[alias] = replace(known, presets=presets)
+    return names
 
 
 def _bnb(name: str, instead: str | None, **presets: Any) -> Known:
@@ -49,16 +54,7 @@ _LION = {"betas": (0.9, 0.99), "weight_decay": 0.0}
 _OPTIMI = {"betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 1e-2}
 _ADAMW_8, _LION_8 = "{name: adamw, state_bits: 8}", "{name: lion, state_bits: 8}"
 
-_NAMES: dict[str, Known] = {
-    **_NATIVE,
-    **{alias: _NATIVE[name] for name, aliases in _FAMILIES.items() for alias in aliases},
-    **{
-        f"{name}_{bits}bit": replace(_NATIVE[name], presets={"state_bits": bits})
-        for name in ("adamw", "adam", "lion", "came")
-        for bits in (8, 4)
-    },
-    "adamw_anyprecision": Known("adamw", {"state_bits": 16}),
-    "apollo_mini": Known("apollo", {"rank": 1, "scale_type": "tensor", "scale": 128}),
+_FOREIGN: dict[str, Known] = {
     "adamw_bnb_8bit": _bnb("AdamW8bit", _ADAMW_8, **_ADAMW),
     "bnb_adamw8bit": _bnb("AdamW8bit", _ADAMW_8, **_ADAMW),
     "bnb_lion8bit": _bnb("Lion8bit", _LION_8, **_LION),
@@ -98,20 +94,22 @@ def look_up(name: str) -> Known:
     name = name.strip()
     module, _, last = name.rpartition(".")
     word = last.lower().replace("-", "_")
+    names = _FOREIGN | _native_names()
     if not module:
-        if word not in _NAMES:
+        if word not in names:
             raise ValueError(
-                f"has the unknown name {name!r}; {suggestion(word, _NAMES)} Any other class goes "
+                f"has the unknown name {name!r}; {suggestion(word, names)} Any other class goes "
                 "by its path, as in torch.optim.NAdam"
             )
-        return _NAMES[word]
+        return names[word]
     if module == "stepwell":
-        return look_up(last)
+        ours = (each for each, (kind, _) in REGISTRY.items() if kind.__name__.lower() == word)
+        return names[own] if (own := next(ours, None)) else look_up(last)
     if module == "torch.optim" and word in ("adamw", "adam", "sgd", "muon"):
-        return _NATIVE[word]
+        return names[word]
     if not all(part.isidentifier() for part in name.split(".")):
         raise ValueError(f"has the name {name!r}, which is no class's path; write module.Class")
-    listed = next((known for known in _NAMES.values() if known.target == name), None)
+    listed = next((known for known in _FOREIGN.values() if known.target == name), None)
     return listed or Known(name, {}, _ADAMS if "adam" in word else frozenset(), _nearest(word))
 
 
@@ -122,7 +120,7 @@ def package_of(module: str) -> str:
 
 
 def _nearest(word: str) -> str | None:
-    for name in sorted(_NATIVE, key=len, reverse=True):
+    for name in sorted(REGISTRY, key=len, reverse=True):
         if name in word:
             bits = "".join(f", state_bits: {bits}" for bits in (8, 4) if f"{bits}bit" in word)
             return f"{{name: {name}{bits}}}"

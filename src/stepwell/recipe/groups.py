@@ -48,7 +48,7 @@ class GroupConfig(Section):
             raise ValueError(
                 f"sets lr in entry {index}; give lr_scale, a factor on the schedule's rate"
             )
-        shared = {"name", "backend", "gradient_release"}
+        shared = {"name", "backend", "gradient_release", "capturable"}
         known = [*GroupConfig.model_fields, *optimizer.options()]
         if isinstance(optimizer, ForeignConfig):  # whose class checks the names
             shared, known = {"name", "master_bits"}, list(self.options)

@@ -1,30 +1,21 @@
-"""The `optimizer` section: one class for each optimizer, with that optimizer's defaults."""
+"""The `optimizer` section. A native optimizer's keys and defaults are the fields of its rule."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal, Self
+import operator
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, create_model, model_validator
 
-from stepwell.optim.adam import Adam, AdamW
-from stepwell.optim.apollo import DEFAULT_RANK, Apollo
-from stepwell.optim.came import CAME
-from stepwell.optim.muon import Muon
-from stepwell.optim.optimi import Lion, StableAdamW
-from stepwell.optim.sgd import SGD
+from stepwell.errors import OptimizerError
 from stepwell.recipe.arguments import parse_arguments, typed
 from stepwell.recipe.catalogue import look_up
-from stepwell.recipe.fields import (
-    AnyCase,
-    Beta,
-    Count,
-    Finite,
-    Number,
-    Positive,
-    PositiveCount,
-    Section,
-    Whole,
-)
+from stepwell.recipe.fields import AnyCase, Finite, Integer, Number, Section, Whole
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import REQUIRED, is_union, options_of, range_of, unwrapped
+from stepwell.runtime.registry import REGISTRY
+from stepwell.runtime.settings import all_options
 
 
 class OptimizerConfig(Section):
@@ -48,8 +39,8 @@ class ForeignConfig(OptimizerConfig):
 
     weight_decay: Number | None = None
     """None leaves it to the class."""
-    master_bits: Annotated[Literal[32] | None, Whole] = None
-    """32 asks for fp32 master copies."""
+    master_bits: Annotated[Literal[32, 24, 16] | None, Whole] = None
+    """32 asks for fp32 master copies. A subclass of `stepwell.Optimizer` takes all three."""
 
     @model_validator(mode="before")
     @classmethod
@@ -69,119 +60,65 @@ class ForeignConfig(OptimizerConfig):
 class NativeConfig(OptimizerConfig):
     builds: ClassVar[type[Optimizer]]
 
-    weight_decay: Number = 0.0
-    state_bits: Annotated[Literal[32, 16, 8, 4], Whole] = 32
-    master_bits: Annotated[Literal[32, 24, 16], Whole] = 32
-    seed: Count = 0
-    gradient_release: bool = False
-    backend: Annotated[Literal["auto", "reference", "numba", "triton"], AnyCase] = "auto"
-
-    def options_by_role(self, *, embedding: bool, head: bool) -> dict[str, Any]:
-        # A rare token's moments get no gradient to correct them, and its few updates matter.
-        return {"state_bits": 32} if embedding and self.state_bits < 32 else {}
-
-
-class AdamConfig(NativeConfig):
-    builds: ClassVar[type[Optimizer]] = Adam
-
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    eps: Number = 1e-8
-    amsgrad: bool = False
-    maximize: bool = False
-
-
-class AdamWConfig(AdamConfig):
-    builds = AdamW
-
-    weight_decay: Number = 1e-2
-
-
-class SGDConfig(NativeConfig):
-    builds = SGD
-
-    momentum: Number = 0.0
-    dampening: Number = 0.0
-    nesterov: bool = False
-    maximize: bool = False
+    if TYPE_CHECKING:  # like every other option, these are added by `config_for`
+        state_bits: int
+        gradient_release: bool
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.nesterov and (self.dampening or not self.momentum):
-            raise ValueError("has nesterov, which needs a momentum and no dampening; change one")
+        own = options_of(self.builds.rule)
+        try:
+            self.builds.rule(**{name: value for name, value in vars(self).items() if name in own})
+        except OptimizerError as cause:
+            raise ValueError(f"has options that do not go together: {cause}") from None
         return self
 
-
-class LionConfig(NativeConfig):
-    builds: ClassVar[type[Optimizer]] = Lion
-
-    lr: Number
-    betas: tuple[Beta, Beta] = (0.9, 0.99)
-    decouple_lr: bool = False
-    max_lr: Positive | None = None
-
-
-class StableAdamWConfig(LionConfig):
-    builds = StableAdamW
-
-    weight_decay: Number = 1e-2
-    eps: Number = 1e-6
-
-
-class CAMEConfig(NativeConfig):
-    builds = CAME
-
-    lr: Number
-    eps: tuple[Positive, Positive] = (1e-30, 1e-16)
-    clip_threshold: Positive = 1.0
-    betas: tuple[Beta, Beta, Beta] = (0.9, 0.999, 0.9999)
-
-
-class ApolloConfig(NativeConfig):
-    builds = Apollo
-
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    eps: Number = 1e-6
-    correct_bias: bool = True
-    scale_front: bool = False
-    disable_nl: bool = False
-    rank: Count = DEFAULT_RANK
-    proj: Annotated[Literal["random", "svd"], AnyCase] = "random"
-    scale_type: Annotated[Literal["channel", "tensor"], AnyCase] = "channel"
-    scale: Positive = 1.0
-    update_proj_gap: PositiveCount = 200
-    proj_type: Annotated[Literal["std", "reverse_std", "left", "right"], AnyCase] = "std"
-
-
-class MuonConfig(NativeConfig):
-    builds = Muon
-
-    weight_decay: Number = 0.1
-    momentum: Beta = 0.95
-    nesterov: bool = True
-    ns_coefficients: tuple[Finite, Finite, Finite] = (3.4445, -4.775, 2.0315)
-    eps: Positive = 1e-7
-    ns_steps: Count = 5
-    adjust_lr_fn: Annotated[Literal["original", "match_rms_adamw"] | None, AnyCase] = None
-    use_muon: bool = True
-    adamw_lr: Number = 3e-4
-    adamw_betas: tuple[Beta, Beta] = (0.9, 0.95)
-    adamw_eps: Number = 1e-8
-
     def options_by_role(self, *, embedding: bool, head: bool) -> dict[str, Any]:
-        options = super().options_by_role(embedding=embedding, head=head)
-        return {**options, "use_muon": False} if embedding or head else options
+        # A rare token's moments get no gradient to correct them, and its few updates matter.
+        bits = {"state_bits": 32} if embedding and self.state_bits < 32 else {}
+        return bits | self.builds._options_by_role(embedding=embedding, head=head)
+
+    def __reduce__(self) -> tuple[Callable[[object], object], tuple[object]]:
+        return optimizer_config, (self.model_dump(),)
 
 
-OPTIMIZERS: dict[str, type[NativeConfig]] = {
-    "adamw": AdamWConfig,
-    "adam": AdamConfig,
-    "sgd": SGDConfig,
-    "lion": LionConfig,
-    "stableadamw": StableAdamWConfig,
-    "came": CAMEConfig,
-    "apollo": ApolloConfig,
-    "muon": MuonConfig,
-}
+@cache
+def config_for(kind: Any) -> type[NativeConfig]:
+    """For a subclass of `Optimizer`."""
+    fields: dict[str, Any] = {}
+    for name, option in all_options(kind.rule).items():
+        if option.scope is None:
+            default = kind._RECIPE_DEFAULTS.get(name, option.default)
+            fields[name] = _field_type(option.hint), ... if default is REQUIRED else default
+    config = create_model(
+        f"{kind.__name__}Config", __base__=NativeConfig, __doc__=kind.__doc__, **fields
+    )
+    config.builds = kind
+    return config
+
+
+def _field_type(hint: Any) -> Any:
+    """An option's type as a recipe reads it, where a number may be text and a word has any case."""
+    hint, marks = unwrapped(hint)
+    bounds, parts = range_of(marks), get_args(hint)
+    if hint in (float, int):
+        lower = {"gt": 0} if bounds.positive else {"ge": bounds.least}
+        limits: dict[str, Any] = {**lower, "lt": bounds.below}
+        finite = {name: limit for name, limit in limits.items() if math.isfinite(limit)}
+        return Annotated[Finite if hint is float else Integer, Field(**finite)]
+    if get_origin(hint) is Literal:
+        return Annotated[hint, Whole if isinstance(parts[0], int) else AnyCase]
+    if get_origin(hint) is tuple:
+        return tuple[*map(_field_type, parts)]  # type: ignore[misc]
+    return reduce(operator.or_, map(_field_type, parts)) if is_union(hint) else hint
+
+
+def __getattr__(name: str) -> type[NativeConfig]:
+    """Pickles of format 1 look here for classes such as `AdamWConfig`."""
+    for kind, _ in REGISTRY.values():
+        if name == f"{kind.__name__}Config":
+            return config_for(kind)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def optimizer_config(data: object) -> object:
@@ -196,5 +133,5 @@ def optimizer_config(data: object) -> object:
     if twice := data.keys() & arguments.keys():
         raise ValueError(f"has {min(twice)} both as a key and in args; keep one")
     known = look_up(str(data["name"]))
-    kind = OPTIMIZERS[known.target] if known.is_native else ForeignConfig
+    kind = config_for(REGISTRY[known.target].kind) if known.is_native else ForeignConfig
     return kind.model_validate({**known.presets, **data, **arguments, "name": known.target})

@@ -13,6 +13,18 @@ from stepwell.recipe.building import build_optimizer, parameter_groups
 from stepwell.recipe.optimizers import NativeConfig
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.release import BUCKET_BYTES
+from stepwell.runtime.settings import Settings
+
+
+@dataclass(frozen=True)
+class RulePlan:
+    """Those of a group's parameters that get one rule at one peak rate."""
+
+    rule: str
+    lr: float
+    names: tuple[str, ...]
+    elements: int
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,8 @@ class GroupPlan:
     elements: int
     options: dict[str, Any]
     """Its rate, and whatever else differs from the optimizer's options."""
+    rules: tuple[RulePlan, ...] = ()
+    """What its parameters really get, for one of stepwell's optimizers."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,12 @@ class Memory:
     gradients: int
     state: int | None
     """Moments and master bits. None for another library's optimizer."""
+    offloaded: int = 0
+    """The part of `state` that is on the host, under `state_device`."""
+
+    @property
+    def on_device(self) -> int | None:
+        return None if self.total is None else self.total - self.offloaded
 
     @property
     def total(self) -> int | None:
@@ -60,28 +80,42 @@ def plan_run(model: nn.Module, recipe: Recipe, *, world_size: int = 1) -> RunPla
     wide = 4 if recipe.accumulation.fp32 else 0
     holders = world_size if recipe.accumulation.sharded else 1
     gradients = [_elements(p, holders) * max(p.element_size(), wide) for p in trained]
-    state, release = None, False
+    state, offloaded, release = None, 0, False
+    rules: list[tuple[RulePlan, ...]] = [()] * len(groups)
     if isinstance(config := recipe.optimizer, NativeConfig):
         release = config.gradient_release
         unhooked = recipe.changed(optimizer=config.changed(gradient_release=False).model_dump())
         optimizer = build_optimizer(model, unhooked)
         assert isinstance(optimizer, Optimizer)
-        state = sum(
-            layout.nbytes(world_size)
-            for group in optimizer.param_groups
-            for layout in optimizer._layouts(group)
-        )
+        layouts = [each for group in optimizer.param_groups for each in optimizer._layouts(group)]
+        state = sum(layout.nbytes(world_size) for layout in layouts)
+        offloaded = sum(layout.host_nbytes(world_size) for layout in layouts)
+        rules = [_rule_plans(optimizer, group) for group in optimizer.param_groups]
+    held = min(sum(gradients), BUCKET_BYTES + max(gradients)) if release else sum(gradients)
     weights = sum(_elements(param, world_size) * param.element_size() for param in params)
     return RunPlan(
-        groups=tuple(map(_group_plan, groups)),
+        groups=tuple(map(_group_plan, groups, rules)),
         frozen_elements=sum(param.numel() for param in params if not param.requires_grad),
-        memory=Memory(weights, max(gradients) if release else sum(gradients), state),
+        memory=Memory(weights, held, state, offloaded),
     )
 
 
-def _group_plan(group: dict[str, Any]) -> GroupPlan:
+def _rule_plans(optimizer: Optimizer, group: dict[str, Any]) -> tuple[RulePlan, ...]:
+    own = Settings.of(optimizer.rule, group).rule
+    alike: dict[tuple[str, float], dict[str, int]] = {}
+    for param, name in zip(group["params"], group["param_names"], strict=True):
+        rule = own.for_shape(param.shape)
+        label = type(rule).__name__.removesuffix("Rule")
+        alike.setdefault((label, rule.rate(param.shape)), {})[name] = param.numel()
+    return tuple(
+        RulePlan(*kind, tuple(sizes), sum(sizes.values())) for kind, sizes in alike.items()
+    )
+
+
+def _group_plan(group: dict[str, Any], rules: tuple[RulePlan, ...]) -> GroupPlan:
     options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-    return GroupPlan(tuple(group["param_names"]), sum(map(torch.numel, group["params"])), options)
+    elements = sum(map(torch.numel, group["params"]))
+    return GroupPlan(tuple(group["param_names"]), elements, options, rules)
 
 
 def _elements(param: Tensor, world_size: int) -> int:

@@ -9,15 +9,16 @@ from torch import Tensor
 from stepwell.errors import OptimizerError, listing
 from stepwell.precision.masters import HIDDEN_NAMES
 from stepwell.runtime.options import Group
-from stepwell.runtime.state import Layout
+from stepwell.runtime.state.fitting import misfit
+from stepwell.runtime.state.layout import AVERAGE, NORM_AVERAGE, Layout
 
 _OWN_OPTIONS = (
-    *("backend", "state_bits", "master_bits", "gradient_release", "param_names"),
+    *("backend", "state_bits", "master_bits", "gradient_release", "param_names", "state_device"),
     *("foreach", "fused", "capturable", "differentiable", "triton", "kahan_sum"),
 )
 """These say how this optimizer runs, not where a run has got to, so loading leaves them alone."""
 
-_OPTIONAL = frozenset({"max_exp_avg_sq", "projection", "momentum_buffer"})
+_OPTIONAL = frozenset({"max_exp_avg_sq", "projection", "momentum_buffer", AVERAGE, NORM_AVERAGE})
 """State that an option switches on and off, and that can start afresh."""
 
 _HARMLESS = frozenset({"step", "RMS", "kahan_comp", *HIDDEN_NAMES})
@@ -47,7 +48,7 @@ def foreign(state: Mapping[str, Any], layout: Layout, *, needs_step: bool) -> st
             f"needs {listing(wanted, 8) or 'no state'}, but the state dict holds "
             f"{listing(state, 8)}; was it saved by another kind of optimizer?"
         )
-    if problem := layout.misfit(state):
+    if problem := misfit(layout, state):
         return f"{problem}; was the state dict saved for another model?"
     return None
 

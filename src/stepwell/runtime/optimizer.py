@@ -1,65 +1,102 @@
-"""What every stepwell optimizer shares: the step, and state that round-trips exactly."""
+"""The base of every stepwell optimizer: torch's interface around a rule."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, overload
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, ClassVar, cast, overload
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT, StateDict
 
 from stepwell.distributed.shards import local, shape_of
 from stepwell.distributed.topology import Topology
-from stepwell.errors import OptimizerError, suggestion, warn
-from stepwell.names import canonical
-from stepwell.rule import Rule
-from stepwell.runtime.backlog import Backlog
+from stepwell.errors import OptimizerError, warn
+from stepwell.runtime.arguments import check_rule, defaults_from, signature_of
 from stepwell.runtime.checks import check_parameter
-from stepwell.runtime.gradients import NO_CONTROLS, Controls, Outcome, Reading
+from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.launches.passes import Progress
+from stepwell.runtime.launches.planner import Planner, describe, is_elementwise
 from stepwell.runtime.loading import foreign, merged_groups
-from stepwell.runtime.options import DEFAULT_EXTRAS, Extras, Group, common_options, global_clip
-from stepwell.runtime.plan import Plan
-from stepwell.runtime.release import Release
-from stepwell.runtime.state import Demand, Layout, State
+from stepwell.runtime.options import REQUIRED, Extras, Group, options_of
+from stepwell.runtime.outcome import Outcome, SkipCounter
+from stepwell.runtime.settings import Settings, all_options, check_together
+from stepwell.runtime.state import averages, fitting, placement
+from stepwell.runtime.state.layout import Layout, layout_of
+from stepwell.runtime.stepping import Stepping
 
 
-class Optimizer(torch.optim.Optimizer, ABC):
-    """The base of stepwell's optimizers. A subclass gives the options and picks the rule."""
+class Optimizer(Stepping):
+    """A `torch.optim.Optimizer` that runs a `Rule`. A subclass needs only to set `rule`.
+
+    The constructor takes the parameters, then the rule's options in their order, and then by name
+    the options that every optimizer has, which docs/optimizers.md lists.
+    """
 
     _NEEDS_STEP: ClassVar[bool] = True
     """Whether a loaded state must hold its count of updates."""
-    _IS_ELEMENTWISE: ClassVar[bool] = False
-    """Whether it gives the same updates on parameters that were flattened together."""
+    _IS_ELEMENTWISE: ClassVar[bool]
+    _PEAK_OPTIONS: ClassVar[tuple[str, ...]] = ()
+    """The options that follow from the peak of the schedule."""
+    _RECIPE_DEFAULTS: ClassVar[Mapping[str, Any]] = {}
+    """The defaults that differ in a recipe."""
 
-    _plans: dict[int | None, Plan]
-    """One for the whole step, under None; with gradient release, one for each parameter's id."""
-    _reading: Reading | None
-    _controls: Controls | None = None
-    _had_matrices = False
-    _release: Release | None = None
-    _topology: Topology | None = None
+    _last_step: Outcome | None
 
-    def __init__(self, params: ParamsT, defaults: Group, extras: Extras) -> None:
-        self.topology = extras.pop("topology", None)
-        for name in extras.keys() - DEFAULT_EXTRAS.keys():
-            hint = suggestion(name, [*defaults, *DEFAULT_EXTRAS, "topology"])
-            raise TypeError(f"{type(self).__name__} has no argument {name!r}; {hint}")
-        defaults = {**defaults, **DEFAULT_EXTRAS, **extras}
-        self._options(self._completed(dict(defaults)))
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "rule" not in vars(cls):
+            return
+        check_rule(cls.rule)
+        cls._IS_ELEMENTWISE = is_elementwise(cls.rule)
+        if "__init__" not in vars(cls):
+
+            @wraps(Optimizer.__init__, assigned=("__name__",))
+            def __init__(self: Optimizer, params: ParamsT, *args: Any, **named: Any) -> None:
+                super(cls, self).__init__(params, *args, **named)
+
+            vars(__init__)["__signature__"] = signature_of(cls.rule)
+            cls.__init__ = __init__  # type: ignore[method-assign]
+
+    def __init__(self, params: ParamsT, *arguments: Any, **options: Any) -> None:
+        if not self._has_rule():
+            raise OptimizerError(f"{type(self).__name__} has no rule; set `rule` in its class")
+        self._planner = Planner(self.rule, type(self).__name__)
+        self.topology = options.pop("topology", None)
+        defaults = defaults_from(type(self).__name__, self.rule, arguments, options)
+        if not isinstance(params, Tensor):  # which torch refuses
+            params = cast(ParamsT, list(params))
+        self._complete_defaults(defaults, [each for each in params if isinstance(each, dict)])
+        self.defaults = defaults
+        self._complete_group(sample := dict(defaults))
+        check_together([Settings.of(self.rule, sample)])
         self._start_afresh(skipped_steps=0)
         super().__init__(params, defaults)
 
-    @abstractmethod
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        """The group's options for the rule, checked. The rate and the decay are there already."""
+    @classmethod
+    def _has_rule(cls) -> bool:
+        return any("rule" in vars(base) for base in cls.__mro__)
 
-    @abstractmethod
-    def _rule(self, options: Mapping[str, Any]) -> Rule: ...
+    def _complete_defaults(self, defaults: Group, groups: Sequence[Group]) -> None:
+        """Fill in defaults that follow from the constructor's other arguments."""
 
-    def _completed(self, group: Group) -> Group:
-        """A new group, with whatever follows from the options that it starts with."""
-        return group
+    def _complete_group(self, group: Group) -> None:
+        """Fill in the options that follow from those that a new group starts with."""
+
+    def _adopt_peak(self, group: Group, peak: float) -> None:
+        """A Stepper takes over the group's rate, whose highest value will be `peak`."""
+
+    @classmethod
+    def _options_by_role(cls, *, embedding: bool, head: bool) -> Group:
+        """What a recipe sets for embeddings and output heads, unless their group says otherwise."""
+        return {}
+
+    @classmethod
+    def _why_pointless(cls, groups: Sequence[Group]) -> str | None:
+        """Why a recipe with these groups, each with every option, must be a mistake."""
+        return None
 
     @property
     def topology(self) -> Topology | None:
@@ -70,49 +107,32 @@ class Optimizer(torch.optim.Optimizer, ABC):
     def topology(self, topology: Topology | None) -> None:
         if not isinstance(topology, Topology | None):
             raise OptimizerError(f"topology={topology!r}; give a stepwell.Topology")
-        self._topology, self._plans = topology, {}
+        self._topology = topology
+        self._planner.forget_plans()
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped. Waits for the device."""
-        self._count_skips(wait=True)
-        return self._skipped_steps
+        return self._skips.total
 
     @property
     def last_step(self) -> Outcome | None:
         """The latest step's `grad_norm`, `max_grad` and `skipped`; None before the first."""
-        return None if self._reading is None else self._reading.outcome
-
-    def master(self, param: Tensor) -> Tensor:
-        """A copy of the full-precision value of `param`: fp32, or fp64 for an fp64 weight.
-
-        For a DTensor it is one too.
-        """
-        if (place := self._locate(param)) is None:
-            raise OptimizerError("this tensor is not one of the optimizer's parameters")
-        self._require(param, check_parameter(param))
-        group, state = self.param_groups[place[0]], self.state.get(param, {})
-        layout = self._demand(group, self._options(group)).layout(param)
-        self._require(param, layout.misfit(state))
-        weights, own = layout.program.weights, local(param).detach()
-        hidden = list(map(local, layout.hidden(state, param).values()))
-        is_whole = len(hidden) == len(weights.hidden)
-        value = weights.load([own, *hidden]) if is_whole else own
-        value = value.to(weights.dtype, copy=True)
-        return value if layout.shard is None else layout.shard.wrap(value)
+        return self._last_step
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
+        params = [param for param in param_group["params"] if not is_lazy(param)]
         try:
-            self._options(self._completed(param_group))
-            global_clip(self.param_groups)
-            for param in param_group["params"]:
+            self._complete_group(param_group)
+            self._settings()
+            for param in params:
                 if param.requires_grad:
                     self._require(param, check_parameter(param))
         except OptimizerError:
             self.param_groups.pop()
             raise
-        self._had_matrices |= any(len(shape_of(param)) > 1 for param in param_group["params"])
+        self._planner.note_shapes(any(len(shape_of(param)) > 1 for param in params))
         self._hook_parameters()
 
     @overload
@@ -132,23 +152,23 @@ class Optimizer(torch.optim.Optimizer, ABC):
             with torch.enable_grad():
                 loss = closure()
         # torch.amp.GradScaler hands its scale over as an attribute that it deletes afterwards.
-        controls = self._controls or Controls(vars(self).get("grad_scale"))
-        if self._release is None:
-            params = [group["params"] for group in self.param_groups]
-            self._record(self._run(None, self.param_groups, params, controls), controls)
-        else:
-            self._finish_release(self._release, controls)
+        scale = vars(self).get("grad_scale")
+        self._last_step = outcome = self._update(Controls(scale))
+        if (self.param_groups or [self.defaults])[0]["capturable"]:
+            self._skips.add_on_device(outcome)
+        else:  # under a loss scale, an overflow now and then is expected
+            self._skips.add(outcome, self._warn_of_skip if scale is None else None)
         return loss
 
-    def _controlled_step(self, controls: Controls) -> Reading:
-        """`step`, hooks and all, for a Stepper, which reports skips itself."""
-        self._controls = controls
-        try:
-            self.step()
-        finally:
-            self._controls = None
-        assert self._reading is not None
-        return self._reading
+    @_disable_dynamo
+    def _step_under(self, controls: Controls) -> Outcome:
+        """A step, hooks and all, for a Stepper, which counts the outcome itself."""
+
+        def step(optimizer: Optimizer, closure: None = None) -> Outcome:
+            optimizer._last_step = outcome = optimizer._update(controls)
+            return outcome
+
+        return self.profile_hook_step(step)(self)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -159,12 +179,72 @@ class Optimizer(torch.optim.Optimizer, ABC):
         """
         return any(p.dtype == torch.float16 for g in self.param_groups for p in g["params"])
 
+    def master(self, param: Tensor) -> Tensor:
+        """A copy of the full-precision value of `param`: fp32, or fp64 for an fp64 weight.
+
+        For a DTensor it is one too.
+        """
+        _, layout, state = self._state_of(param)
+        value = fitting.master_of(layout, state, local(param))
+        return value if layout.shard is None else layout.shard.wrap(value)
+
+    def average(self, param: Tensor) -> Tensor:
+        """A full-precision copy of the EMA of `param`, or of a schedule-free average."""
+        settings, layout, state = self._state_of(param)
+        if not averages.has_average(settings):
+            self._require(param, "has no average; pass ema_decay to the optimizer or its group")
+        value = averages.average_of(settings, layout, state, local(param))
+        return value if layout.shard is None else layout.shard.wrap(value)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside the block the model holds the averages. Afterwards every bit is as it was."""
+        self._check_whole("swap the averages in")
+        params = self._averaged_parameters()
+        with averages.weights_kept(params):
+            try:
+                self._lent = "the model holds the averages; do it outside optimizer.averaged()"
+                for param in params:
+                    averages.overwrite(param, local(self.average(param)))
+                yield
+            finally:
+                self._lent = None
+
+    def move_state(self, device: torch.device | str) -> None:
+        """Move all state, as between rollouts. The next step brings it back to where it belongs."""
+        placement.wait_for_kernels(self.state)
+        self._planner.forget_plans()
+        placement.move(self.state, torch.empty(0, device=device).device)
+
     def state_dict(self) -> StateDict:
+        self._check_whole("save the optimizer")
+        self._wait_if_offloaded()
         state_dict: StateDict = super().state_dict()
         # Inside the groups, because torch's distributed checkpoints drop other top-level keys.
-        for group in state_dict["param_groups"]:
+        for group, settings in zip(state_dict["param_groups"], self._settings(), strict=False):
             group["skipped_steps"] = self.skipped_steps
+            group.update({n: float(group[n]) for n in settings.rule.group_state() if n in group})
         return state_dict
+
+    def torch_state_dict(self) -> StateDict:
+        """A state dict that the torch original loads: unpacked moments, and no hidden bits.
+
+        Give the original `master(param)` as its weights, to keep their precision too.
+        """
+        state_dict = self.state_dict()
+        ours = {*options_of(Extras), "skipped_steps"} - {"maximize", "capturable", "differentiable"}
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        params, states = [param for group in self.param_groups for param in group["params"]], {}
+        for key, param in zip(keys, params, strict=True):
+            if self.state.get(param):
+                _, layout, state = self._state_of(param)
+                values = fitting.unpacked(layout, state, local(param).device)
+                states[key] = {"step": torch.as_tensor(state["step"]).to("cpu", copy=True)}
+                for name in values.keys() & layout.moment_names:
+                    shard = layout.shard if name in layout.program.state else None
+                    states[key][name] = values[name] if shard is None else shard.wrap(values[name])
+        groups = [{k: v for k, v in g.items() if k not in ours} for g in state_dict["param_groups"]]
+        return {"state": states, "param_groups": groups}
 
     def load_state_dict(self, state_dict: StateDict, *, assign: bool = False) -> None:
         """Load this optimizer's state dict or its torch original's.
@@ -172,7 +252,7 @@ class Optimizer(torch.optim.Optimizer, ABC):
         Every bit is kept, unless it was saved at another precision than this optimizer's. With
         `assign`, tensors that already fit are taken over rather than copied.
         """
-        states: dict[Tensor, State] = {}
+        states: dict[Tensor, fitting.StateDict] = {}
         skipped_steps = 0
 
         # torch would cast every state tensor to its parameter's dtype, so the tensors go round
@@ -187,7 +267,11 @@ class Optimizer(torch.optim.Optimizer, ABC):
         def put_back(_: torch.optim.Optimizer) -> None:
             self.state.update(states)
             self._start_afresh(int(skipped_steps))
+            for group, earlier in zip(self.param_groups, before, strict=True):
+                if earlier["capturable"] and isinstance(earlier["lr"], Tensor):
+                    group["lr"] = earlier["lr"].fill_(float(group["lr"]))
 
+        before = self.param_groups
         with (
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(put_back, prepend=True),
@@ -195,147 +279,80 @@ class Optimizer(torch.optim.Optimizer, ABC):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._check_whole("copy or pickle the optimizer")
+        self._wait_if_offloaded()
         own = {"_skipped_steps": self.skipped_steps, "_topology": self._topology}
         return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """It ends `load_state_dict` too. An earlier release's pickle lacks the newer options."""
         super().__setstate__(state)
-        self._start_afresh(self._skipped_steps)
+        for name, option in all_options(self.rule).items():
+            if option.default is not REQUIRED:
+                for group in (self.defaults, *self.param_groups):
+                    group.setdefault(name, option.default)
+        if "_planner" not in vars(self):
+            self._planner = Planner(self.rule, type(self).__name__)
+        self._start_afresh(vars(self).pop("_skipped_steps", 0))
         self._hook_parameters()
 
-    def _options(self, group: Group) -> dict[str, Any]:
-        return {**common_options(group), **self._rule_options(group)}
-
-    def _demand(self, group: Group, options: Mapping[str, Any]) -> Demand:
-        bits, clamp = (group["state_bits"], group["master_bits"]), options["max_grad_value"] > 0
-        return Demand(self._rule(options), *bits, clamp, group["backend"], options["seed"])
+    def _start_afresh(self, skipped_steps: int) -> None:
+        self._planner.forget_plans()
+        self._skips, self._progress = SkipCounter(skipped_steps), Progress()
+        self._last_step = None
+        self._released, self._transitions = [], ()
 
     def _layouts(self, group: Group) -> list[Layout]:
         """The state that each of the group's parameters has, or will have."""
-        return list(map(self._demand(group, self._options(group)).layout, group["params"]))
+        settings = Settings.of(self.rule, group)
+        return [layout_of(settings, param) for param in group["params"]]
 
-    @torch.no_grad()
-    def _run(
-        self,
-        key: int | None,
-        groups: Sequence[Group],
-        params: Sequence[Sequence[Tensor]],
-        controls: Controls,
-    ) -> Reading:
-        """Update `params`, which has a list for each of `groups`, by the plan kept under `key`."""
-        max_norm = global_clip(self.param_groups or [self.defaults])
-        options = [self._options(group) for group in groups]
-        demands = list(map(self._demand, groups, options))
-        plan = self._plans.pop(key, None)
-        if plan is None or not plan.refresh(demands, params, self.state):
-            del plan  # it may hold state that is about to be replaced
-            self._check_not_flattened()
-            topology = (self._topology or Topology()).including(*params)
-            labels = self._labels_for(params)
-            plan = Plan(demands, params, self.state, labels, self._require, topology)
-        self._plans[key] = plan
-        return plan.run(options, max_norm, controls)
+    def _state_of(self, param: Tensor) -> tuple[Settings, Layout, fitting.StateDict]:
+        groups = zip(self.param_groups, self._settings(), strict=False)
+        settings = next((s for g, s in groups if id(param) in map(id, g["params"])), None)
+        if settings is None:
+            raise OptimizerError("this tensor is not one of the optimizer's parameters")
+        self._require(param, check_parameter(param))
+        layout, state = layout_of(settings, param), self.state.get(param, {})
+        self._require(param, fitting.misfit(layout, state))
+        placement.wait_for_kernels([param] if layout.offloaded else [])
+        return settings, layout, state
 
-    def _check_not_flattened(self) -> None:
-        if self._IS_ELEMENTWISE:
-            return
-        params = [param for group in self.param_groups for param in group["params"]]
-        lost_shapes = self._had_matrices and all(param.dim() < 2 for param in params)
-        if lost_shapes or any(map(Topology.is_flattened, params)):
-            raise OptimizerError(
-                f"{type(self).__name__} needs each parameter's shape, and they have been "
-                "flattened, as ZeRO does, and FSDP1; use FSDP2, or AdamW, Adam, Lion or SGD"
-            )
-
-    def _hook_parameters(self) -> None:
-        if any(group["gradient_release"] for group in self.param_groups):
-            self._release = self._release or Release(self._update_and_release)
-            self._release.hook(self.param_groups)
-
-    @_disable_dynamo
-    def _update_and_release(self, param: Tensor, group: int) -> None:
-        release = self._release
-        assert release is not None
-        if param.grad is None:
-            self._require(param, "was released by another optimizer; delete the earlier one")
-        if param in release.readings:
-            release.repeated = param
-            self._record(release.take(), NO_CONTROLS)
-        groups = [self.param_groups[group]]
-        release.readings[param] = self._run(id(param), groups, [[param]], NO_CONTROLS)
-        param.grad = None
-
-    def _finish_release(self, release: Release, controls: Controls) -> None:
-        self._hook_parameters()
-        for index, group in enumerate(self.param_groups):
-            for param in group["params"]:
-                if param.grad is not None:  # set by hand, or unfrozen since the last step
-                    self._update_and_release(param, index)
-        self._record(release.take(), controls)
-        repeated, release.repeated = release.repeated, None
-        if repeated is not None:
-            raise OptimizerError(
-                f"{self._describe(repeated)} was updated more than once since the last step(), as "
-                "gradient_release cannot accumulate; step after each backward, or turn it off"
-            )
-
-    def _record(self, reading: Reading, controls: Controls) -> None:
-        self._reading = reading
-        self._backlog.add(reading.outcome, self._controls is None and controls.loss_scale is None)
-        self._count_skips(wait=False)
-
-    def _count_skips(self, *, wait: bool) -> None:
-        for outcome, announce in self._backlog.take(wait=wait):
-            self._skipped_steps += outcome.skipped
-            if announce and (culprit := outcome.culprit) is not None:
-                what = "a step" if self._release is None else "a parameter's update"
-                warn(f"skipped {what}: the gradient of {self._describe(culprit)} is not finite")
-
-    def _start_afresh(self, skipped_steps: int) -> None:
-        self._skipped_steps = skipped_steps
-        self._plans, self._reading = {}, None
-        self._labels: dict[Tensor, str] = {}
-        self._backlog: Backlog[bool] = Backlog()
+    def _averaged_parameters(self) -> list[Tensor]:
+        groups = zip(self.param_groups, self._settings(), strict=False)
+        if not (kept := [group for group, settings in groups if averages.has_average(settings)]):
+            raise OptimizerError("this optimizer keeps no averages; pass ema_decay")
+        return list(
+            dict.fromkeys(p for group in kept for p in group["params"] if self.state.get(p))
+        )
 
     def _loaded_states(
-        self, groups: Sequence[Group], saved: Mapping[Any, State], *, copy: bool
-    ) -> dict[Tensor, State]:
-        global_clip(groups)
-        states = {}
-        for own, group in zip(self.param_groups, groups, strict=True):
-            demand = self._demand(group, self._options(group))
+        self, groups: Sequence[Group], saved: Mapping[Any, fitting.StateDict], *, copy: bool
+    ) -> dict[Tensor, fitting.StateDict]:
+        every = [Settings.of(self.rule, group) for group in groups]
+        check_together(every)
+        found = []
+        for own, group, settings in zip(self.param_groups, groups, every, strict=True):
             for param, key in zip(own["params"], group["params"], strict=True):
                 if state := {k: v for k, v in saved.get(key, {}).items() if v is not None}:
                     self._require(param, check_parameter(param))
-                    layout = demand.layout(param)
+                    layout = layout_of(settings, param)
                     self._require(param, foreign(state, layout, needs_step=self._NEEDS_STEP))
-                    states[param] = layout.conformed(state, param, copy=copy)
-        return states
+                    found.append((layout, state, param))
+        self._wait_if_offloaded()
+        with placement.slab_for(layout for layout, _, _ in found) as slab:
+            return {each[2]: fitting.fitted(*each, slab, copy=copy) for each in found}
 
-    def _labels_for(self, wanted: Sequence[Sequence[Tensor]]) -> dict[Tensor, str]:
-        """A name for each parameter that is the same in every process and after a resume."""
-        if not all(param in self._labels for params in wanted for param in params):
-            params = [param for group in self.param_groups for param in group["params"]]
-            names = [name for group in self.param_groups for name in group.get("param_names", ())]
-            labels = names if len(names) == len(params) else map(str, range(len(params)))
-            self._labels = dict(zip(params, map(canonical, labels), strict=True))
-        return self._labels
+    def _wait_if_offloaded(self) -> None:
+        for group in self.param_groups:
+            placement.wait_for_kernels(group["params"] if group.get("state_device") else [])
+
+    def _warn_of_skip(self, outcome: Outcome) -> None:
+        if (culprit := outcome.culprit) is not None:
+            what = "a step" if self._release is None else "a parameter's update"
+            name = describe(self.param_groups, culprit)
+            warn(f"skipped {what}: the gradient of {name} is not finite")
 
     def _require(self, param: Tensor, problem: str | None) -> None:
         if problem is not None:
-            raise OptimizerError(f"{self._describe(param)} {problem}")
-
-    def _locate(self, param: Tensor) -> tuple[int, int] | None:
-        for group_index, group in enumerate(self.param_groups):
-            for index, candidate in enumerate(group["params"]):
-                if candidate is param:
-                    return group_index, index
-        return None
-
-    def _describe(self, param: Tensor) -> str:
-        if (place := self._locate(param)) is None:
-            return f"a parameter of shape {list(param.shape)}"
-        group_index, index = place
-        if names := self.param_groups[group_index].get("param_names"):
-            return str(names[index])
-        return f"parameter {index} of group {group_index} (shape {list(param.shape)})"
+            raise OptimizerError(f"{describe(self.param_groups, param)} {problem}")

@@ -1,112 +1,175 @@
-"""The options that every optimizer has, and checks for those of its own."""
+"""Options, as the fields of a dataclass declare them, and the checks that their types imply."""
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypedDict
+from dataclasses import dataclass
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
+import torch
 from torch import Tensor
 
-from stepwell.distributed.topology import Topology
-from stepwell.errors import OptimizerError, listing, suggestion
-from stepwell.kernels.backends import BACKENDS
-from stepwell.precision.codecs import STATE_BITS
-from stepwell.precision.masters import MASTER_BITS
+from stepwell.errors import OptimizerError, suggestion
+from stepwell.rule import Beta, Range, Scope
 
 Group = dict[str, Any]
 
-
-class Extras(TypedDict, total=False):
-    """The keyword arguments that stepwell adds to each original's."""
-
-    max_grad_norm: float | None
-    """Clip the global L2 norm of all groups' gradients. None or 0 is off."""
-    max_grad_value: float | None
-    """Clip each gradient element, after the norm. None or 0 is off."""
-    state_bits: int
-    """32, 16, 8 or 4: the precision of the moments."""
-    master_bits: int
-    """32, 24 or 16: the precision of the value behind a bf16 weight."""
-    seed: int
-    """For rounding noise and random projections."""
-    gradient_release: bool
-    """Update each parameter during backward, and free its gradient."""
-    backend: str
-    """"numba" (CPU), "triton" (CUDA), "reference" (plain torch, any device), or "auto"."""
-    topology: Topology | None
-    """What the parameters do not show about the run's ranks. It holds for all groups."""
+REQUIRED = dataclasses.MISSING
 
 
-DEFAULT_EXTRAS: Extras = {
-    "max_grad_norm": None,
-    "max_grad_value": None,
-    "state_bits": 32,
-    "master_bits": 32,
-    "seed": 0,
-    "gradient_release": False,
-    "backend": "auto",
-}
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """The options that stepwell adds to every rule's own. docs/optimizers.md describes them."""
+
+    max_grad_norm: Annotated[float | None, Scope.CONSTRUCTOR] = None
+    max_grad_value: Annotated[float | None, Scope.CONSTRUCTOR] = None
+    state_bits: Literal[32, 16, 8, 4] = 32
+    master_bits: Literal[32, 24, 16] = 32
+    seed: int = 0
+    gradient_release: bool = False
+    backend: Literal["auto", "reference", "numba", "triton"] = "auto"
+    maximize: bool = False
+    ema_decay: Beta | None = None
+    ema_warmup: bool = False
+    cautious_decay: bool = False
+    adaptive_clip: Annotated[float, Range(least=1)] | None = None
+    state_device: Literal["cpu"] | None = None
+    capturable: bool = False
+    differentiable: Annotated[bool, Scope.CONSTRUCTOR] = False
+
+    def __post_init__(self) -> None:
+        if self.differentiable:
+            raise OptimizerError("differentiable=True is not supported; use torch.optim for that")
 
 
-def common_options(group: Group) -> dict[str, Any]:
-    """What every rule reads, as plain numbers. They may be edited, so each step checks them."""
-    for name in ("capturable", "differentiable"):
-        if group.get(name):
-            raise OptimizerError(f"{name}=True is not supported; use torch.optim for that")
-    choice("state_bits", group["state_bits"], STATE_BITS)
-    choice("master_bits", group["master_bits"], MASTER_BITS)
-    choice("backend", group["backend"], BACKENDS)
-    _limit("max_grad_norm", group)
-    return {
-        # torch's recursive schedulers can undershoot zero by a rounding error.
-        "lr": number("lr", group["lr"], slack=1e-15),
-        "weight_decay": number("weight_decay", group.get("weight_decay", 0)),
-        "max_grad_value": _limit("max_grad_value", group),
-        "maximize": bool(group.get("maximize")),
-        "seed": whole_number("seed", group["seed"]),
-    }
+@dataclass(frozen=True)
+class Option:
+    name: str
+    hint: Any
+    default: Any
+    """`REQUIRED` if it has none."""
+    keyword_only: bool
+    scope: Scope | None
+
+    def checked(self, value: object) -> Any:
+        """`value` as plain, immutable data of the option's type."""
+        if self.scope is Scope.IGNORED:
+            return None
+        if self.name == "lr":  # torch's recursive schedulers can undershoot 0 by a rounding error
+            return number("lr", value, slack=1e-15)
+        if self.name in ("max_grad_norm", "max_grad_value"):
+            return limit(self.name, value) or None
+        return _checked(self.name, self.hint, value)
 
 
-def global_clip(groups: Sequence[Group]) -> float:
-    """The limit on the norm, having checked all that belongs to the whole optimizer."""
-    shared: Mapping[str, set[Any]] = {
-        "max_grad_norm": {_limit("max_grad_norm", group) for group in groups},
-        "backend": {group["backend"] for group in groups},
-        "gradient_release": {bool(group["gradient_release"]) for group in groups},
-    }
-    for name, values in shared.items():
-        if len(values) > 1:
-            raise OptimizerError(
-                f"{name} holds for all groups at once, but they have "
-                f"{listing(sorted(map(str, values)))}; give every group the same value"
-            )
-    limit: float = shared["max_grad_norm"].pop()
-    if limit and shared["gradient_release"].pop():
-        raise OptimizerError(
-            "gradient_release frees each gradient before the global norm is known, so it cannot "
-            "clip by norm; clip by value, use StableAdamW, or turn gradient_release off"
+@cache
+def options_of(kind: type) -> Mapping[str, Option]:
+    """The fields of a rule or of `Extras`, in the order of the constructor's arguments."""
+    hints, options = get_type_hints(kind, include_extras=True), {}
+    for field in sorted(dataclasses.fields(kind), key=lambda field: field.kw_only is True):
+        hint, marks = unwrapped(hints[field.name])
+        scope = next((mark for mark in marks if isinstance(mark, Scope)), None)
+        _check_type(f"{kind.__name__}.{field.name}", hint)
+        options[field.name] = Option(
+            field.name, hints[field.name], field.default, field.kw_only is True, scope
         )
-    return limit
+    return options
+
+
+def unwrapped(hint: Any) -> tuple[Any, tuple[object, ...]]:
+    """A type without `Annotated`, and what that said about it."""
+    return (hint.__origin__, hint.__metadata__) if get_origin(hint) is Annotated else (hint, ())
+
+
+def range_of(marks: Sequence[object]) -> Range:
+    return next((mark for mark in marks if isinstance(mark, Range)), Range())
+
+
+def is_union(hint: Any) -> bool:
+    return get_origin(hint) in (Union, UnionType)
+
+
+def _check_type(name: str, hint: Any) -> None:
+    if is_union(hint) or get_origin(hint) is tuple:
+        for part in get_args(hint):
+            _check_type(name, unwrapped(part)[0])
+    elif hint not in (float, int, bool, str, NoneType, ...) and get_origin(hint) is not Literal:
+        raise OptimizerError(
+            f"the option {name} has the type {hint}; use float, int, bool, str, a Literal, or "
+            "tuples and unions of those"
+        )
+
+
+def _checked(name: str, hint: Any, value: object) -> Any:
+    hint, marks = unwrapped(hint)
+    bounds, parts = range_of(marks), get_args(hint)
+    if hint is float:
+        return number(name, value, least=bounds.least, below=bounds.below, positive=bounds.positive)
+    if hint is int:
+        return whole_number(name, value, max(int(bounds.least), bounds.positive))
+    if hint is bool:
+        return bool(value)
+    if get_origin(hint) is Literal:
+        return choice(name, str(value) if isinstance(value, torch.device) else value, parts)
+    if get_origin(hint) is tuple:
+        return _several(name, parts, value)
+    if is_union(hint):
+        return _one_of(name, parts, value)
+    if not isinstance(value, hint):
+        raise OptimizerError(
+            f"{name}={value!r} is a {type(value).__name__}; give a {hint.__name__}"
+        )
+    return value
+
+
+def _several(name: str, parts: Sequence[Any], values: object) -> tuple[Any, ...]:
+    is_sequence = isinstance(values, Sequence | Tensor) and not isinstance(values, str)
+    items: Any = values if is_sequence else ()
+    if parts[-1] is ...:
+        if not is_sequence:
+            raise OptimizerError(f"{name}={values!r} is no sequence; give a tuple or a list")
+        parts = [parts[0]] * len(items)
+    elif len(items) != (count := len(parts)):
+        raise OptimizerError(f"{name}={values!r} is not {count} numbers; give a tuple of {count}")
+    return tuple(_checked(f"{name}[{i}]", part, items[i]) for i, part in enumerate(parts))
+
+
+def _one_of(name: str, parts: Sequence[Any], value: object) -> Any:
+    """If no type fits, the error is the first type's."""
+    if value is None and NoneType in parts:
+        return None
+    errors = []
+    for part in parts:
+        try:
+            return _checked(name, part, value)
+        except OptimizerError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def number(
     name: str,
     value: object,
     *,
+    least: float = 0,
     below: float = math.inf,
     positive: bool = False,
     slack: float = 0.0,
 ) -> float:
-    """The option `name` as a float from 0 up, from a number or a tensor of one element."""
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.item()
-    if not isinstance(value, float | numbers.Real):
-        raise OptimizerError(f"{name}={value!r} is a {type(value).__name__}; give a number")
+    """The option `name` as a float, from a number or a tensor of one element."""
+    if type(value) is not float:
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.item()
+        if not isinstance(value, numbers.Real):
+            raise OptimizerError(f"{name}={value!r} is a {type(value).__name__}; give a number")
     result = float(value)
-    if not -slack <= result < below or (positive and result == 0):
-        lower = "above 0" if positive else "0 or more"
+    if not (least - slack <= result < below and result > (0 if positive else -math.inf)):
+        lower = "above 0, and " if positive else f"{least:g} or more, and " * (least > -math.inf)
         upper = f"below {below:g}" if below < math.inf else "finite"
-        raise OptimizerError(f"{name}={value!r} is out of range; make it {lower}, and {upper}")
+        raise OptimizerError(f"{name}={value!r} is out of range; make it {lower}{upper}")
     return result
 
 
@@ -121,20 +184,10 @@ def whole_number(name: str, value: object, least: int = 0) -> int:
     return int(value)
 
 
-def several(name: str, values: object, count: int, **bounds: Any) -> list[float]:
-    if not isinstance(values, Sequence | Tensor) or isinstance(values, str) or len(values) != count:
-        raise OptimizerError(f"{name}={values!r} is not {count} numbers; give a tuple of {count}")
-    return [number(f"{name}[{index}]", values[index], **bounds) for index in range(count)]
-
-
 def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in choices:
         hint = suggestion(str(value), map(str, choices))
         if not isinstance(value, str) or str(value).isdecimal():
             hint = f"choose from {', '.join(map(repr, choices))}"
         raise OptimizerError(f"{name}={value!r} is not available; {hint}")
-    return value
-
-
-def _limit(name: str, group: Group) -> float:
-    return limit(name, group[name])
+    return next(each for each in choices if each == value)

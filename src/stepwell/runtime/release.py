@@ -1,53 +1,154 @@
-"""Gradient release: hooks that update each parameter as soon as backward has its gradient."""
+"""Gradient release: backward updates parameters a bucket at a time, and frees their gradients."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
+import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from stepwell.runtime.gradients import Reading
+from stepwell.compat import autograd
+from stepwell.distributed.shards import local
 from stepwell.runtime.options import Group
+
+BUCKET_BYTES = 32 * 2**20
+"""The gradients that wait for their update take this much at most, and one more tensor."""
+
+
+@dataclass(eq=False)
+class Bucket:
+    """Neighbouring parameters on one device. They share a plan, whichever of them get gradients."""
+
+    device: torch.device
+    params: list[list[Tensor]]
+    """A list for each of the optimizer's groups."""
+    size: int = 0
+    count: int = 0
+    ready: dict[int, Tensor] = field(default_factory=dict)
+    """Those whose gradients wait, by id."""
+    ready_bytes: int = 0
+    streams: set[int] = field(default_factory=set)
+    """The CUDA streams on which those gradients were made."""
 
 
 class Release:
-    """The hooks last no longer than their optimizer."""
+    """The hooks last no longer than their optimizer.
 
-    def __init__(self, update: Callable[[Tensor, int], None]) -> None:
-        """`update` is the optimizer's method, and gets a parameter and its group's index."""
-        self._update = weakref.WeakMethod(update)
-        self._handles: dict[Tensor, RemovableHandle] = {}
-        self.readings: dict[Tensor, Reading] = {}
-        """Of the parameters that were updated since the last `step`."""
-        self.repeated: Tensor | None = None
-        """One that was updated twice since then."""
+    Args:
+        update: The optimizer's method that updates a bucket's ready parameters.
+        finish: Its method for the end of a backward pass.
+    """
+
+    def __init__(self, update: Callable[[Bucket], None], finish: Callable[[], None]) -> None:
+        self._update, self._finish = weakref.WeakMethod(update), weakref.WeakMethod(finish)
+        self._handles: list[RemovableHandle] = []
+        self._hooked: list[int] = []
+        self._buckets: dict[int, tuple[Bucket, int]] = {}
+        self._waiting: dict[Bucket, None] = {}
+        self._waiting_bytes = self._limit = 0
+        self._backward: int | None = None
+        self._lock = threading.RLock()  # each device's backward runs on a thread of its own
+        self._updated: set[int] = set()
+        self._repeated: Tensor | None = None
         weakref.finalize(self, _remove, self._handles)
 
-    def hook(self, groups: Sequence[Group]) -> None:
-        """Hook every parameter that can be and is not yet."""
-        for index, group in enumerate(groups):
+    def hook(self, groups: Sequence[Group], *, one_by_one: Callable[[], bool]) -> bool:
+        """Hook every parameter that can get a gradient, and say whether those have changed."""
+        trained = [
+            (index, param)
+            for index, group in enumerate(groups)
+            for param in group["params"]
+            if param.requires_grad and not is_lazy(param)
+        ]
+        if (hooked := [len(groups), *(id(param) for _, param in trained)]) == self._hooked:
+            return False
+        self.flush()
+        _remove(self._handles)
+        self._hooked, self._buckets = hooked, {}
+        self._limit = 0 if one_by_one() else BUCKET_BYTES
+        bucket, hook = None, partial(_arrived, weakref.ref(self))
+        for index, param in trained:
+            if id(param) in self._buckets:
+                continue
+            size, device = max(1, local(param).nbytes), local(param).device
+            if bucket is None or bucket.device != device or bucket.size + size > self._limit:
+                bucket = Bucket(device, [[] for _ in groups])
+            bucket.params[index].append(param)
+            bucket.size, bucket.count = bucket.size + size, bucket.count + 1
+            self._buckets[id(param)] = bucket, size
+            self._handles.append(param.register_post_accumulate_grad_hook(hook))
+        return True
+
+    def add(self, param: Tensor) -> None:
+        """Take a parameter whose gradient is whole."""
+        with self._lock:
+            bucket, size = self._buckets[key := id(param)]
+            if key in self._updated:
+                self._repeated = param
+            if key not in bucket.ready:
+                bucket.ready[key] = param
+                bucket.ready_bytes += size
+                self._waiting[bucket] = None
+                self._waiting_bytes += size
+            if bucket.device.type == "cuda":
+                bucket.streams.add(autograd.raw_stream(param.device))
+            if (backward := autograd.backward_id()) != self._backward:
+                self._backward = backward
+                if backward is not None:
+                    autograd.after_backward(self._after_backward)
+            if len(bucket.ready) == bucket.count:
+                self._release(bucket)
+            while self._waiting_bytes > self._limit:
+                self._release(max(self._waiting, key=lambda each: each.ready_bytes))
+
+    def flush(self) -> None:
+        with self._lock:
+            for bucket in list(self._waiting):
+                self._release(bucket)
+
+    def end_step(self, groups: Sequence[Group]) -> Tensor | None:
+        """Update whatever has a gradient still. Gives any parameter that was updated twice."""
+        for group in groups:
             for param in group["params"]:
-                if param.requires_grad and param not in self._handles:
-                    hook = _Hook(self._update, index)
-                    self._handles[param] = param.register_post_accumulate_grad_hook(hook)
+                if param.grad is not None and id(param) in self._buckets:  # as if set by hand
+                    self.add(param)
+        self.flush()
+        repeated, self._repeated, self._updated = self._repeated, None, set()
+        return repeated
 
-    def take(self) -> Reading:
-        """One reading for all those parameters."""
-        readings, self.readings = self.readings, {}
-        return Reading.merged(list(readings.values()))
+    def _after_backward(self) -> None:
+        self.flush()
+        if (finish := self._finish()) is not None:
+            finish()
+
+    def _release(self, bucket: Bucket) -> None:
+        # torch orders a gradient only with the work on its own stream.
+        crosses = bool(bucket.streams) and bucket.streams != {autograd.raw_stream(bucket.device)}
+        try:
+            if crosses:
+                torch.cuda.synchronize(bucket.device)
+            if (update := self._update()) is not None:
+                update(bucket)
+            if crosses:
+                torch.cuda.synchronize(bucket.device)
+            self._updated.update(bucket.ready)
+            for param in bucket.ready.values():
+                param.grad = None
+        finally:
+            del self._waiting[bucket]
+            self._waiting_bytes -= bucket.ready_bytes
+            bucket.ready, bucket.ready_bytes, bucket.streams = {}, 0, set()
 
 
-class _Hook:
-    def __init__(
-        self, update: Callable[[], Callable[[Tensor, int], None] | None], group: int
-    ) -> None:
-        self._update, self._group = update, group
-
-    def __call__(self, param: Tensor) -> None:
-        if (update := self._update()) is not None:
-            update(param, self._group)
+def _arrived(release: "weakref.ref[Release]", param: Tensor) -> None:
+    if (alive := release()) is not None:
+        alive.add(param)
 
 
-def _remove(handles: dict[Tensor, RemovableHandle]) -> None:
-    for handle in handles.values():
-        handle.remove()
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()

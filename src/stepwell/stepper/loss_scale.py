@@ -1,4 +1,4 @@
-"""Dynamic loss scaling (Micikevicius et al. 2018), decided on the device."""
+"""Dynamic loss scaling (Micikevicius et al. 2018), kept in place on the device."""
 
 import math
 from collections.abc import Mapping
@@ -23,8 +23,8 @@ class LossScale:
         good_steps = (self._good_steps + 1).where(~overflow, 0)
         grow = good_steps >= (self._config.growth_interval or math.inf)
         scale = (self.value / 2).where(overflow, (self.value * 2).where(grow, self.value))
-        self.value = scale.clamp(self._config.minimum, _MAXIMUM)
-        self._good_steps = good_steps.where(~grow, 0)
+        self.value.copy_(scale.clamp(self._config.minimum, _MAXIMUM))
+        self._good_steps.copy_(good_steps.where(~grow, 0))
 
     def can_back_off_from(self, scale: float) -> bool:
         return scale > torch.tensor(self._config.minimum, dtype=torch.float32).item()
@@ -33,5 +33,5 @@ class LossScale:
         return {"scale": self.value.item(), "good_steps": self._good_steps.item()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.value = torch.full_like(self.value, state["scale"])
-        self._good_steps = torch.full_like(self._good_steps, state["good_steps"])
+        self.value.fill_(state["scale"])
+        self._good_steps.fill_(state["good_steps"])

@@ -1,15 +1,20 @@
 """Each group's rate is the base rate times its `lr_scale`, and nothing else may set it."""
 
 import torch
+from torch import Tensor
 
+from stepwell.distributed.shards import local
 from stepwell.errors import TrainingError
+from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.options import number
 
 
 class Rates:
     def __init__(self, optimizer: torch.optim.Optimizer, peak: float) -> None:
-        self._optimizer = optimizer
+        self._optimizer, self._native = optimizer, isinstance(optimizer, Optimizer)
         self._written: list[float] = []
+        self._tensors: dict[int, tuple[Tensor, int, float]] = {}
+        """For each group whose rate is a tensor: that tensor, its version and its value."""
         plain = [group for group in optimizer.param_groups if "lr_scale" not in group]
         rates = {float(group["lr"]) for group in plain}
         if len(rates) > 1 and not (peak > 0 and peak in rates):
@@ -19,8 +24,8 @@ class Rates:
             )
         for group in plain:
             group["lr_scale"] = float(group["lr"]) / peak if len(rates) > 1 else 1.0
-            if "peak_lr" in group:  # the rate at which Muon's second rate is at its own peak
-                group["peak_lr"] = peak * group["lr_scale"]
+            if isinstance(optimizer, Optimizer):
+                optimizer._adopt_peak(group, peak * group["lr_scale"])
 
     def check(self) -> None:
         """Raise if anything else has set a rate since `write`."""
@@ -29,7 +34,7 @@ class Rates:
             if is_new and "lr_scale" in group:
                 continue
             expected = self._optimizer.defaults["lr"] if is_new else self._written[index]
-            if group["lr"] != expected:
+            if not self._holds(index, group["lr"], expected):
                 raise TrainingError(
                     f"the lr of group {index} was set to {float(group['lr'])}, but the Stepper "
                     "sets every rate; edit the group's lr_scale, or call step(lr=...), and attach "
@@ -39,8 +44,22 @@ class Rates:
     def write(self, base: float) -> None:
         groups = self._optimizer.param_groups
         self._written = [base * number("lr_scale", g.setdefault("lr_scale", 1.0)) for g in groups]
-        for group, rate in zip(groups, self._written, strict=True):
-            if isinstance(group["lr"], torch.Tensor):  # an optimizer that keeps one needs one
-                group["lr"] = torch.full_like(group["lr"], rate)
-            else:
+        for index, (group, rate) in enumerate(zip(groups, self._written, strict=True)):
+            if self._native and group["capturable"] and not isinstance(group["lr"], Tensor):
+                device = next((local(param).device for param in group["params"]), None)
+                group["lr"] = torch.empty((), dtype=torch.float64, device=device)
+            if not isinstance(lr := group["lr"], Tensor):
                 group["lr"] = rate
+            elif not self._is_as_written(index, lr, rate):
+                # A CUDA graph reads the tensor where it is. Groups may share the first one given.
+                if index not in self._tensors or lr is not self._tensors[index][0]:
+                    group["lr"] = lr = torch.empty_like(lr)
+                self._tensors[index] = lr.fill_(rate), lr._version, rate
+
+    def _holds(self, index: int, lr: float | Tensor, rate: float) -> bool:
+        return (isinstance(lr, Tensor) and self._is_as_written(index, lr, rate)) or bool(lr == rate)
+
+    def _is_as_written(self, index: int, lr: Tensor, rate: float) -> bool:
+        """Known without a wait for the device."""
+        tensor, *written = self._tensors.get(index, (None,))
+        return lr is tensor and written == [lr._version, rate]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from stepwell.runtime.named import Names, group_names
+from stepwell.runtime.optimizer import Optimizer
 
 Options = dict[str, Any]
 
@@ -61,9 +62,13 @@ def _changed(saved: Options, then: Options, now: Options) -> Options:
     return changed
 
 
-def with_schedules(built_now: Sequence[Options], built_then: Sequence[Options]) -> list[Options]:
+def with_schedules(
+    optimizer: torch.optim.Optimizer, built_now: Sequence[Options], built_then: Sequence[Options]
+) -> list[Options]:
     """`built_now`, but for the options that follow from the schedule and its peaks."""
-    keys = "weight_decay", "scheduled_decay", "peak_lr", "max_lr"
+    # Of other libraries' optimizers, optimi's have a peak rate.
+    peaks = optimizer._PEAK_OPTIONS if isinstance(optimizer, Optimizer) else ("max_lr",)
+    keys = "weight_decay", "scheduled_decay", *peaks
     return [now | _only(_at(built_then, index), *keys) for index, now in enumerate(built_now)]
 
 

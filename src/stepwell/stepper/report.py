@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepwell.runtime.deferred import Deferred
-from stepwell.runtime.gradients import Outcome
+from stepwell.kernels.decision import Slot
+from stepwell.runtime.outcome import Outcome
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,7 +18,6 @@ class StepReport:
     tokens_seen: int
     epoch: float | None
     _outcome: Outcome = field(compare=False)
-    _loss_and_scale: Deferred = field(compare=False)
 
     @property
     def grad_norm(self) -> float:
@@ -43,12 +42,12 @@ class StepReport:
     @property
     def loss(self) -> float:
         """The loss of the joined batch. NaN if nothing counted."""
-        return self._loss_and_scale.values[0]
+        return self._outcome[Slot.LOSS]
 
     @property
     def loss_scale(self) -> float:
         """The scale that was used; 1 without loss scaling."""
-        return self._loss_and_scale.values[1]
+        return self._outcome[Slot.LOSS_SCALE]
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ _LEAST_SPREAD = 0.1  # a very steady history must not make every wobble a spike
 
 
 class SpikeGuard:
-    """Works on the logarithm of the norm, on the device.
+    """Works on the logarithm of the norm, in place on the device.
 
     Spikes enter the history too, so a norm that stays high is accepted after a few steps.
     """
@@ -31,14 +31,13 @@ class SpikeGuard:
     def update(self, norm: Tensor) -> None:
         """A norm that is zero or not finite is left out."""
         latest = norm.log().to(self._history).reshape(1)
-        self._history = torch.cat([self._history[1:], latest]).where(
-            latest.isfinite(), self._history
-        )
+        shifted = torch.cat([self._history[1:], latest])
+        self._history.copy_(shifted.where(latest.isfinite(), self._history))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"log_norms": self._history}
+        return {"log_norms": self._history.clone()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The window may have another length now."""
         empty = torch.full_like(self._history, math.nan)
-        self._history = torch.cat([empty, state["log_norms"].to(empty)])[-len(empty) :].clone()
+        self._history.copy_(torch.cat([empty, state["log_norms"].to(empty)])[-len(empty) :])

@@ -1,7 +1,7 @@
 """`Stepper`: everything between the loss and the next forward pass."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
@@ -18,9 +18,11 @@ from stepwell.names import names_of
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.named import check_same_names, load_named_state_dict, named_state_dict
 from stepwell.runtime.options import number
+from stepwell.runtime.outcome import Outcome
 from stepwell.stepper.accumulation import Accumulation
 from stepwell.stepper.agreement import agree_on_backend, check_replicas
 from stepwell.stepper.base_rate import BaseRate
+from stepwell.stepper.capture import capture
 from stepwell.stepper.features import (
     CANNOT_ACCUMULATE,
     accumulate_in_fp32,
@@ -252,13 +254,38 @@ class Stepper:
             if self.recipe.accumulation.fp32:
                 accumulate_in_fp32(self._engine)
         self._rates.write(rate)
-        report = self._updater.update(
-            accumulation.loss if losses is None else self._mean_of(losses),
-            step=self._step_count + 1,
-            lr=rate,
-            tokens_seen=accumulation.tokens_seen,
-            epoch=self._epoch_after_step(),
+        outcome = self._updater.update(
+            accumulation.loss if losses is None else self._mean_of(losses)
         )
+        return self._conclude(outcome.snapshot(), rate, advance=advance)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], StepReport]:
+        """Capture `work` and a `step` in a CUDA graph. Each call of the result is one more step.
+
+        The optimizer must be `capturable`, and must have made a step. Capturing itself makes none.
+
+        Args:
+            work: The forward passes and the calls to `backward`, on tensors that stay in place.
+        """
+        self._rates.check()
+        parts = self._accumulation, self._updater
+        captured = capture(work, self._engine, self.recipe, *parts)
+
+        def replay() -> StepReport:
+            self._rates.check()
+            self._rates.write(self._lr)
+            return self._conclude(captured.replay(self._engine, *parts), self._lr, advance=True)
+
+        return replay
+
+    def accept_interrupted_step(self) -> None:
+        """Go on after a step was interrupted, though some parameters may have missed its update."""
+        self._updater.accept_interrupted_step()
+        self.zero_grad()
+
+    def _conclude(self, outcome: Outcome, rate: float, *, advance: bool) -> StepReport:
+        accumulation, epoch = self._accumulation, self._epoch_after_step()
+        report = StepReport(self._step_count + 1, rate, accumulation.tokens_seen, epoch, outcome)
         accumulation.clear()
         self._step_count += 1
         self._schedule_step += bool(advance)
@@ -349,7 +376,9 @@ class Stepper:
         if self.recipe.schedule.keep_saved:
             self.recipe = self.recipe.with_schedule_of(state["recipe"])
             self._base_rate = BaseRate(self.recipe)
-            parameters.built = with_schedules(parameters.built, state["built_groups"])
+            parameters.built = with_schedules(
+                self.optimizer, parameters.built, state["built_groups"]
+            )
         if changes := self.recipe.differences(state["recipe"]):
             warn(f"the recipe has changed, and the new one applies: {'; '.join(changes)}")
         names, built = names_of(self.model), (state["built_groups"], parameters.built)

@@ -1,19 +1,21 @@
 """One update of a Stepper: the loss scale, the spike guard, the skip and the report."""
 
-import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stepwell.engines.base import Engine
+from stepwell.errors import StepwellError, TrainingError
+from stepwell.kernels.decision import Slot
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.deferred import Deferred
-from stepwell.runtime.gradients import Controls
+from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.outcome import Outcome, SkipCounter
 from stepwell.stepper.features import loss_scale_for, spike_guard_for
 from stepwell.stepper.report import StepReport
-from stepwell.stepper.skips import Skips
+from stepwell.stepper.skips import SkipsInARow
 
 
 class Updater:
@@ -31,43 +33,76 @@ class Updater:
         self.loss_scale = scale = loss_scale_for(engine, recipe, fp16_products=fp16_products)
         self._spikes = spike_guard_for(engine.optimizer, recipe)
         backs_off_from = engine.backs_off_from if scale is None else scale.can_back_off_from
-        self._skips = Skips(recipe.skip.max_consecutive, backs_off_from, names)
+        self._in_a_row = SkipsInARow(recipe.skip.max_consecutive, backs_off_from, names)
+        optimizer = None if engine.owns_optimizer else engine.optimizer
+        self._native = optimizer if isinstance(optimizer, Optimizer) else None
+        self._own_skips = SkipCounter()
+        self._unfinished = False
 
     @property
     def skipped_steps(self) -> int:
         return self._skips.total
 
-    def update(
-        self, loss: Tensor | None, *, step: int, lr: float, tokens_seen: int, epoch: float | None
-    ) -> StepReport:
-        """Update from the gradients of `loss`, which is this rank's. The rest is for the report."""
+    def begin(self) -> None:
+        """From here until `count`, an interrupt leaves a state that must not be saved."""
+        self.check_whole("step")
+        self._unfinished = True
+
+    def update(self, loss: Tensor | None) -> Outcome:
+        """Update from the gradients of `loss`, which is this rank's. The host reads nothing."""
         scale = None if self.loss_scale is None else self.loss_scale.value
         limit = None if self._spikes is None else self._spikes.limit
-        loss = torch.tensor(math.nan) if loss is None else loss
-        reading = self._engine.update(Controls(scale, limit, rider=loss))
+        writes = None if self._native is None else self._native._progress.writes
+        self.begin()
+        try:
+            outcome = self._engine.update(Controls(scale, limit, loss))
+        except BaseException as cause:
+            if self._native is None:  # a refusal comes before any write
+                self._unfinished = not isinstance(cause, StepwellError)
+            else:
+                self._unfinished = self._native._progress.writes != writes
+            raise
         if self.loss_scale is not None:
-            self.loss_scale.update(overflow=~reading.norm.isfinite())
+            self.loss_scale.update(overflow=~outcome.decision[Slot.NORM].isfinite())
         if self._spikes is not None:
-            self._spikes.update(reading.norm)
-        loss = (loss if reading.rider is None else reading.rider).to(reading.norm)
-        used_scale = torch.ones_like(loss) if reading.scale is None else reading.scale.to(loss)
-        numbers = Deferred(torch.stack([loss, used_scale]))
-        return StepReport(step, lr, tokens_seen, epoch, reading.outcome, numbers)
+            self._spikes.update(outcome.decision[Slot.NORM])
+        return outcome
 
     def count(self, report: StepReport) -> None:
-        """Count a skip once the step is over, and raise if there have been too many in a row."""
-        self._skips.add(report._outcome, report)
+        """End the step, and raise if too many in a row were skipped."""
+        self._unfinished = False
+        self._skips.add(report._outcome, partial(self._in_a_row.note, report.step))
+
+    def accept_interrupted_step(self) -> None:
+        self._unfinished = False
+        if self._native is not None:
+            self._native.accept_interrupted_step()
 
     def state_dict(self) -> dict[str, Any]:
+        self.check_whole("save the Stepper")
         return {
-            **self._skips.state_dict(),
+            "skipped_steps": self.skipped_steps,
+            "skipped_in_a_row": self._in_a_row.count,
             "loss_scale": None if self.loss_scale is None else self.loss_scale.state_dict(),
             "spikes": None if self._spikes is None else self._spikes.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._skips.load_state_dict(state)
+        self._skips.restart(state["skipped_steps"])
+        self._in_a_row.count, self._unfinished = state["skipped_in_a_row"], False
         if self.loss_scale is not None and state["loss_scale"] is not None:
             self.loss_scale.load_state_dict(state["loss_scale"])
         if self._spikes is not None and state["spikes"] is not None:
             self._spikes.load_state_dict(state["spikes"])
+
+    @property
+    def _skips(self) -> SkipCounter:
+        """There is one count, which is the optimizer's if it keeps one."""
+        return self._own_skips if self._native is None else self._native._skips
+
+    def check_whole(self, doing: str) -> None:
+        if self._unfinished:
+            raise TrainingError(
+                f"cannot {doing}: a step was interrupted after its update had begun; resume from a "
+                "checkpoint, or call stepper.accept_interrupted_step() to go on from these weights"
+            )

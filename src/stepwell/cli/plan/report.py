@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from stepwell import Recipe, RunPlan, load_recipe, plan_run
+from stepwell import Recipe, RunPlan, list_optimizers, load_recipe, plan_run
 from stepwell.cli.console import size, table
 from stepwell.cli.figures import chart
 
@@ -28,7 +28,7 @@ class Report:
             return
         self._plans["this recipe"] = plan_run(model, recipe, world_size=world_size)
         options = recipe.to_dict()["optimizer"]
-        if is_foreign := "." in options["name"]:
+        if is_foreign := options["name"] not in list_optimizers():
             recipe = load_recipe({"no_decay": recipe.no_decay})
         for state, master in _PRECISIONS:
             bits = [f"optimizer.state_bits={state}", f"optimizer.master_bits={master}"]
@@ -78,17 +78,26 @@ class Report:
                 if value is not None and (key, value) != ("lr_scale", 1)
             )
             lines.append(f"{index}: {group.elements:,} parameters; {shown}")
-            lines += [f"     {name}" for name in _folded(group.names)]
+            for rule in group.rules:
+                if len(group.rules) > 1 or rule.lr != options["lr"]:
+                    lines.append(
+                        f"   {rule.rule} at lr={rule.lr:.4g}: {rule.elements:,} parameters"
+                    )
+                lines += [f"     {name}" for name in _folded(rule.names)]
+            lines += [f"     {name}" for name in _folded(() if group.rules else group.names)]
         if plan.frozen_elements:
             lines.append(f"frozen: {plan.frozen_elements:,} parameters")
         return "\n".join(lines)
 
     def _memory(self) -> str:
         rows: list[list[str]] = [["", "weights", "gradients", "state", "total", "checkpoint"]]
+        offloads = any(plan.memory.offloaded for plan in self._plans.values())
+        rows[0] += ["on the device", "on the host"] * offloads
         for label, plan in self._plans.items():
             memory = plan.memory
             counts = memory.weights, memory.gradients, memory.state, memory.total, memory.checkpoint
-            rows.append([label, *map(size, counts)])
+            places = (memory.on_device, memory.offloaded) * offloads
+            rows.append([label, *map(size, (*counts, *places))])
         where = f" on each of {self._world_size} ranks" if self._world_size > 1 else ""
         return f"Memory{where}, without activations\n{table(rows)}"
 

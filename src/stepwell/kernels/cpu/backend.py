@@ -1,17 +1,19 @@
 """Cuts tensors into chunks and runs the kernels on them."""
 
+from array import array
 from collections.abc import Sequence
-from functools import partial
+from ctypes import memmove
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from stepwell.kernels.compiled import CompiledBackend, Shape
 from stepwell.kernels.cpu.compile import Tables
 from stepwell.kernels.cpu.kernels import measure_kernel, pass_kernel
 from stepwell.kernels.cpu.threads import Kernel, run_together
+from stepwell.kernels.decision import Limits, decide_on_host
 from stepwell.kernels.program import Pass, Program, Result
 from stepwell.kernels.protocol import Arguments, Columns, Launch, Measure
 
@@ -25,18 +27,22 @@ _PER_THREAD = 2**15
 class NumbaBackend(CompiledBackend):
     staged_elements = 2**20
 
-    def _measure(self, grads: Sequence[Tensor]) -> Measure:
-        work = _Work([grads], [(1, grad.numel()) for grad in grads], whole_rows=False)
-        return partial(_measure, work, measure_kernel(grads[0].dtype))
+    def decide(self, sizes: Tensor, limits: Limits) -> Tensor:
+        return decide_on_host(sizes, limits)
+
+    def _measure(
+        self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device
+    ) -> Measure:
+        return _Measure(_Chunks(shapes, whole_rows=False), measure_kernel(dtype))
 
     def _launch(self, program: Program, columns: Columns, shapes: Sequence[Shape]) -> Launch:
-        return partial(_launch, _Work(columns, shapes, whole_rows=program.rule.shaped))
+        return _Launch(_Chunks(shapes, whole_rows=program.shaped), columns)
 
 
-class _Work:
-    """Tensors, seen as matrices and cut into chunks. The gradients may be elsewhere each time."""
+class _Chunks:
+    """Tensors, seen as matrices and cut into chunks."""
 
-    def __init__(self, columns: Columns, shapes: Sequence[Shape], *, whole_rows: bool) -> None:
+    def __init__(self, shapes: Sequence[Shape], *, whole_rows: bool) -> None:
         height, width = np.array(shapes, np.int64).T
         down = np.maximum(1, _CHUNK // np.maximum(1, width))
         across = np.maximum(1, width) if whole_rows else np.full_like(width, _CHUNK)
@@ -48,53 +54,96 @@ class _Work:
         top, start = band * down[of], part * across[of]
         bottom = np.minimum(top + down[of], height[of])
         stop = np.minimum(start + across[of], width[of])
-        self.chunks = np.stack([of, width[of], top, bottom, start, stop], axis=1)
-        self.backwards = self.chunks[::-1].copy()
+        forwards = np.stack([of, width[of], top, bottom, start, stop], axis=1)
+        self._orders = array("q", forwards.tobytes()), array("q", forwards[::-1].tobytes())
+        self.count = len(of)
         self._threads = max(1, int((height * width).sum()) // _PER_THREAD)
-        self._addresses = np.array([list(map(Tensor.data_ptr, c)) for c in columns]).T.copy()
 
-    def run(
-        self, kernel: Kernel, grads: Sequence[Tensor], chunks: NDArray[np.int64], **tables: int
-    ) -> None:
-        self._addresses[:, 0] = list(map(Tensor.data_ptr, grads))
-        addresses = Tables(self._addresses.ctypes.data, **tables)
-        job = np.array([0, len(chunks), chunks.ctypes.data, *addresses], np.int64)
-        run_together(kernel, job.ctypes.data, self._threads)
+    def run(self, kernel: Kernel, tables: Tables, *, backwards: bool = False) -> None:
+        job = array("q", [0, self.count, _address(self._orders[backwards]), *tables])
+        run_together(kernel, _address(job), self._threads)
 
 
-def _measure(work: _Work, kernel: Kernel, grads: Sequence[Tensor]) -> Tensor:
-    by_chunk, results = np.empty((len(work.chunks), 2)), np.empty((len(grads), 2))
-    work.run(kernel, grads, work.chunks, results=by_chunk.ctypes.data)
-    with np.errstate(all="ignore"):  # infinity and NaN are results here
-        results[:, 0] = np.add.reduceat(by_chunk[:, 0], work.firsts)
-        results[:, 1] = np.maximum.reduceat(by_chunk[:, 1], work.firsts)
-    return torch.from_numpy(results)
+class _Measure:
+    def __init__(self, chunks: _Chunks, kernel: Kernel) -> None:
+        self._chunks, self._kernel = chunks, kernel
+
+    def __call__(self, grads: Sequence[Tensor | None], addresses: Tensor) -> Tensor:
+        chunks = self._chunks
+        by_chunk = torch.from_numpy(rows := np.empty((chunks.count, 2)))
+        chunks.run(self._kernel, Tables(addresses.data_ptr(), by_chunk.data_ptr()))
+        if chunks.count == len(grads):
+            return by_chunk
+        sizes = np.empty((len(grads), 2))
+        with np.errstate(all="ignore"):  # infinity and NaN are results here
+            sizes[:, 0] = np.add.reduceat(rows[:, 0], chunks.firsts)
+            sizes[:, 1] = np.maximum.reduceat(rows[:, 1], chunks.firsts)
+        return torch.from_numpy(sizes)
 
 
-def _launch(work: _Work, job: Pass, columns: Columns, arguments: Arguments) -> Sequence[Tensor]:
-    kind, (grads, weights, *_) = job.result, columns
-    if kind is Result.STORED and arguments.skip:
-        return []
-    dtype = torch.float64 if kind is Result.TOTAL else job.program.weights.dtype
-    shapes = kind.shapes(weights[0].shape)
-    outputs = [weights[0].new_empty((len(weights), *shape), dtype=dtype) for shape in shapes]
-    tables = {"scalars": arguments.scalars.data_ptr()}
-    if arguments.keys is not None:
-        tables["keys"] = arguments.keys.data_ptr()
-    if others := [*arguments.spreads, *(outputs[:1] if kind is not Result.TOTAL else [])]:
-        starts, steps = np.array([(t.data_ptr(), t.nbytes // len(t)) for t in others]).T
-        addresses = starts + steps * np.arange(len(weights))[:, None]
-        tables["others"] = addresses.ctypes.data
-    if kind in (Result.STORED, Result.VALUES):
-        # Backwards, because the gradients that were read last are still in the cache.
-        work.run(pass_kernel(job), grads, work.backwards, **tables)
-    else:
+class _Launch:
+    def __init__(self, chunks: _Chunks, columns: Columns) -> None:
+        self._chunks = chunks
+        rows = zip(*columns[1:], strict=True)
+        self._fields = array("q", [tensor.data_ptr() for row in rows for tensor in row])
+        self._next_steps = array("f", [0]) * len(columns[1])
+
+    def __call__(self, job: Pass, columns: Columns, arguments: Arguments) -> Sequence[Tensor]:
+        kind, weights, chunks = job.result, columns[1], self._chunks
+        if kind is Result.STORED:
+            # Backwards, because the gradients that were read last are still in the cache.
+            self._run(job, arguments, arguments.broadcasts, backwards=True)
+            if arguments.advance:
+                counts = self._next_steps
+                memmove(arguments.steps.data_ptr(), _address(counts), counts.itemsize * len(counts))
+            return []
+        dtype = torch.float64 if kind is Result.TOTAL else job.program.weights.dtype
+        shapes = kind.shapes(weights[0].shape)
+        outputs = [weights[0].new_empty((len(weights), *shape), dtype=dtype) for shape in shapes]
+        others = [*arguments.broadcasts, *(outputs[:1] if kind is not Result.TOTAL else [])]
+        if kind is Result.VALUES:
+            self._run(job, arguments, others, backwards=True)
+            return outputs
         sums = outputs[-1].numpy()
-        by_chunk = np.zeros((len(work.chunks), *sums.shape[1:]), sums.dtype)
-        work.run(pass_kernel(job), grads, work.chunks, results=by_chunk.ctypes.data, **tables)
+        by_chunk = np.zeros((chunks.count, *sums.shape[1:]), sums.dtype)
+        self._run(job, arguments, others, results=by_chunk.ctypes.data)
         with np.errstate(all="ignore"):
             if kind is Result.TOTAL:
-                np.add.reduceat(by_chunk, work.firsts, out=sums)
+                np.add.reduceat(by_chunk, chunks.firsts, out=sums)
             else:  # the tensors have one shape, and reduceat is slow down columns
                 by_chunk.reshape(len(sums), -1, sums.shape[1]).sum(axis=1, out=sums)
-    return outputs
+        return outputs
+
+    def _run(
+        self,
+        job: Pass,
+        arguments: Arguments,
+        others: Sequence[Tensor],
+        *,
+        results: int = 0,
+        backwards: bool = False,
+    ) -> None:
+        """`others` have a first dimension with an entry for each parameter."""
+        spans = [(each.data_ptr(), each.nbytes // len(each)) for each in others]
+        rows = range(len(self._next_steps) if spans else 0)
+        places = array("q", [start + row * size for row in rows for start, size in spans])
+        numbers = array("d", arguments.numbers)
+        inputs = array("q", map(Tensor.data_ptr, arguments.inputs))
+        tables = Tables(
+            arguments.addresses.data_ptr() + 8 * arguments.first,
+            results,
+            _address(self._fields),
+            _address(places),
+            _address(self._next_steps),
+            _address(inputs),
+            arguments.sizes.data_ptr() + 16 * arguments.first,
+            arguments.decision.data_ptr(),
+            arguments.steps.data_ptr(),
+            arguments.keys.data_ptr(),
+            _address(numbers),
+        )
+        self._chunks.run(pass_kernel(job), tables, backwards=backwards)
+
+
+def _address(values: "array[Any]") -> int:
+    return values.buffer_info()[0]

@@ -19,16 +19,24 @@ _compiled: list[object] = []  # a function pointer does not keep its code alive
 
 
 class Tables(NamedTuple):
-    addresses: Any
-    """A row for each tensor: the data pointers of its fields."""
+    grads: Any
+    """Each tensor's gradient's address, which is 0 if it has none."""
     results: Any = 0
     """A row for each chunk."""
-    scalars: Any = 0
-    """A row for each tensor."""
-    keys: Any = 0
-    """An int32 for each tensor."""
+    fields: Any = 0
+    """A row for each tensor: the addresses of its weight and its state."""
     others: Any = 0
-    """A row for each tensor: the data pointers of its spread inputs, and then of any output."""
+    """A row for each tensor: the addresses of its broadcast inputs, and then of any output."""
+    next_steps: Any = 0
+    """Written for each tensor: its count of updates after this pass."""
+    inputs: Any = 0
+    """The address of each of `Arguments.inputs`."""
+    sizes: Any = 0
+    """This one and the rest are the addresses of those of `Arguments`."""
+    decision: Any = 0
+    steps: Any = 0
+    keys: Any = 0
+    numbers: Any = 0
 
 
 def compile_kernel(emit_chunk: Callable[[Chunk, Any, Tables], None]) -> Kernel:

@@ -1,6 +1,8 @@
 """The two kinds of kernel: one measures gradients, and the other runs any pass."""
 
+import math
 import operator
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, cast
@@ -12,10 +14,12 @@ from stepwell.kernels.cpu.compile import Tables, compile_kernel
 from stepwell.kernels.cpu.lanes import Lanes
 from stepwell.kernels.cpu.loops import I64, Accumulator, Chunk, Table, Window
 from stepwell.kernels.cpu.threads import Kernel
+from stepwell.kernels.decision import Slot
+from stepwell.kernels.graph import Leaf
 from stepwell.kernels.program import Extent, Pass, Result
 from stepwell.kernels.traced import BITS
 from stepwell.precision.fields import BLOCK, Field
-from stepwell.precision.rounding import Dither, Noise, nearest
+from stepwell.precision.rounding import Dither, Noise, nearest, step_keys
 
 
 @cache
@@ -24,7 +28,7 @@ def measure_kernel(dtype: torch.dtype) -> Kernel:
 
     def emit(chunk: Chunk, number: Any, tables: Tables) -> None:
         builder = chunk.builder
-        (address,) = Table(builder, tables.addresses, torch.int64).read(chunk.tensor)
+        (address,) = Table(builder, tables.grads, torch.int64).read(chunk.tensor)
         squares, peak = (
             Accumulator(builder, torch.float64),
             Accumulator(builder, BITS[dtype.itemsize]),
@@ -35,7 +39,8 @@ def measure_kernel(dtype: torch.dtype) -> Kernel:
             peak.lanes = peak.lanes.maximum(grad.magnitude_bits())
             squares.lanes = squares.lanes.plus_square(grad)
 
-        chunk.sweep(I64(0), body, streams=4)
+        with builder.if_then(builder.icmp_signed("!=", address, I64(0))):
+            chunk.sweep(I64(0), body, streams=4)
         results = squares.lanes.reduce(operator.add), peak.lanes.amax().view(dtype)
         Table(builder, tables.results, torch.float64, 2).write(number, *results)
 
@@ -51,21 +56,55 @@ def pass_kernel(job: Pass) -> Kernel:
 
 
 class _PassCode:
+    """Each chunk works out its tensor's coefficients for itself, which takes some 50 ns."""
+
     def __init__(self, job: Pass, chunk: Chunk, number: Any, tables: Tables) -> None:
         self._job, self._chunk, self._number, self._tables = job, chunk, number, tables
-        self._dtype = job.program.weights.dtype
+        self._dtype, tensor = job.program.weights.dtype, chunk.tensor
         self._table = table = partial(Table, chunk.builder)
-        scalars = job.extents.count(Extent.PARAMETER)
-        others = len(job.extents) - scalars + (job.result in (Result.MARGINS, Result.VALUES))
-        self._fields = table(tables.addresses, torch.int64, len(job.program.fields)).read(
-            chunk.tensor
-        )
-        self._scalars = table(tables.scalars, self._dtype, scalars).read_lanes(chunk.tensor)
-        self._others = table(tables.others, torch.int64, others).read(chunk.tensor)
-        noisy = job.program.noisy and job.result is Result.STORED
-        self._keys = table(tables.keys, torch.int32).read_lanes(chunk.tensor) if noisy else []
+        others = len(job.elements.extents) + (job.result in (Result.MARGINS, Result.VALUES))
+        self._others = table(tables.others, torch.int64, others).read(tensor)
+        self._fields = [
+            *table(tables.grads, torch.int64).read(tensor),
+            *table(tables.fields, torch.int64, len(job.program.fields) - 1).read(tensor),
+        ]
+        self._squares, self._peak = table(tables.sizes, torch.float64, 2).read_lanes(tensor)
+        self._decision = table(tables.decision, torch.float64, len(Slot)).read_lanes(I64(0))
+        (self._count,) = table(tables.steps, torch.float32).read_lanes(tensor)
+        self._step = self._count.to(torch.float64) + 1
+        coefficients = job.coefficients.evaluate(self._coefficient_leaf)
+        self._coefficients = [each.to(self._dtype).repeated(BLOCK) for each in coefficients]
+        self._key = None
+        if job.noisy:
+            key, start = table(tables.keys, torch.int32, 2).read_lanes(tensor)
+            numbers: list[Any] = [key, start, self._step.to(torch.int32)]
+            self._key = cast(Lanes, step_keys(*numbers)).repeated(BLOCK)
 
     def emit(self) -> None:
+        builder = self._chunk.builder
+        runs = Lanes.splat(builder, self._fields[0], torch.int64, 1) > 0
+        if self._job.result is Result.STORED:
+            runs = runs & (self._squares < math.inf) & (self._decision[Slot.SKIP] == 0)
+            counts = self._table(self._tables.next_steps, torch.float32)
+            counts.write(self._chunk.tensor, (self._count + 1).where(runs, self._count))
+        with builder.if_then(runs.first):
+            self._loops()
+
+    def _coefficient_leaf(self, kind: Leaf, key: Any) -> Lanes:
+        match kind:
+            case Leaf.CONSTANT:
+                return Lanes.of(self._chunk.builder, key, torch.float64, 1)
+            case Leaf.NUMBER:
+                return self._table(self._tables.numbers, torch.float64).read_lanes(I64(key))[0]
+            case Leaf.INPUT:
+                (address,) = self._table(self._tables.inputs, torch.int64).read(I64(key))
+                dtype, per_parameter = self._job.inputs[key]
+                row = self._chunk.tensor if per_parameter else I64(0)
+                return self._table(address, dtype).read_lanes(row)[0].to(torch.float64)
+        step, factor = self._step, self._decision[Slot.FACTOR]
+        return {Leaf.STEP: step, Leaf.FACTOR: factor, Leaf.PEAK: self._peak}[kind]
+
+    def _loops(self) -> None:
         chunk, result = self._chunk, self._job.result
         if result is Result.MARGINS:
             chunk.each_row(self._margins)
@@ -81,40 +120,42 @@ class _PassCode:
         else:
             # Two blocks share the waits for their maxima. A shaped rule's rows may be too short.
             program = self._job.program
-            size = BLOCK * (2 if program.state_bits <= 8 and not program.rule.shaped else 1)
+            size = BLOCK * (2 if program.blocked and not program.shaped else 1)
             chunk.each_row(lambda row: chunk.sweep(row, self._store, size=size))
 
     def _store(self, window: Window) -> None:
-        targets = self._fields[1:] if self._job.result is Result.STORED else self._others[-1:]
-        for address, lanes in zip(targets, self._evaluate(window), strict=True):
-            window.store(address, lanes)
+        targets = self._fields if self._job.result is Result.STORED else self._others[-1:]
+        for index, lanes in self._evaluate(window).items():
+            window.store(targets[index], lanes)
 
     def _margins(self, row: Any) -> None:
         along, column_sums = Accumulator(self._chunk.builder, self._dtype), self._tables.results
 
         def add(window: Window) -> None:
-            (value,), down = self._evaluate(window), replace(window, row=self._number)
+            value, down = self._evaluate(window)[0], replace(window, row=self._number)
             along.lanes += value
             down.store(column_sums, down.load(column_sums, Field(self._dtype)) + value)
 
         self._chunk.sweep(row, add)
         self._table(self._others[-1], self._dtype).write(row, along.lanes.reduce(operator.add))
 
-    def _evaluate(self, window: Window) -> list[Lanes]:
+    def _evaluate(self, window: Window) -> Mapping[int, Lanes]:
         """Whatever the function leaves unused, LLVM never loads."""
         fields = zip(self._fields, self._job.program.fields, strict=True)
         tensors = [window.load(address, field) for address, field in fields]
-        scalars, addresses, inputs = iter(self._scalars), iter(self._others), []
-        for extent in self._job.extents:
-            if extent is Extent.PARAMETER:
-                inputs.append(next(scalars))
-            elif extent is Extent.ROW:
-                inputs += self._table(next(addresses), self._dtype).read_lanes(window.row)
-            else:
-                place = replace(window, row=I64(0)) if extent is Extent.COLUMN else window
-                inputs.append(place.load(next(addresses), Field(self._dtype)))
+
+        def leaf(kind: Leaf, key: Any) -> Lanes:
+            if kind is Leaf.CONSTANT:
+                return Lanes.of(window.builder, key, self._dtype, BLOCK)
+            if kind is Leaf.COEFFICIENT:
+                return cast(Lanes, self._coefficients[key])
+            address, extent = self._others[key], self._job.elements.extents[key]
+            if extent is Extent.ROW:
+                return self._table(address, self._dtype).read_lanes(window.row, BLOCK)[0]
+            place = replace(window, row=I64(0)) if extent is Extent.COLUMN else window
+            return place.load(address, Field(self._dtype))
+
         noise: Noise = nearest
-        if self._keys:
-            noise = Dither(cast(Tensor, self._keys[0]), cast(Tensor, window.index))
-        traced: Any = self._job  # it takes Lanes for tensors
-        return list(traced(tensors, inputs, noise, window.padded))
+        if self._key is not None:
+            noise = Dither(cast(Tensor, self._key), cast(Tensor, window.index))
+        return self._job.elements.evaluate(tensors, leaf, noise, window.padded)

@@ -66,15 +66,22 @@ class Lanes(Traced):
         lane_zero = ir.VectorType(ir.IntType(32), width)(None)
         return cls(builder, builder.shuffle_vector(first, vector, lane_zero), dtype)
 
+    @classmethod
+    def of(cls, builder: Any, number: float, dtype: torch.dtype, width: int) -> Lanes:
+        return cls(builder, ir.VectorType(ELEMENTS[dtype], width)([number] * width), dtype)
+
+    @property
+    def first(self) -> Any:
+        """The first lane, as a scalar."""
+        return self.builder.extract_element(self.value, ir.IntType(32)(0))
+
+    def repeated(self, width: int) -> Lanes:
+        """The first lane, `width` times."""
+        return self.picked([0] * width)
+
     @property
     def width(self) -> int:
         return int(self.value.type.count)
-
-    def sqrt(self) -> Lanes:
-        return self._unary("sqrt")
-
-    def abs(self) -> Lanes:
-        return self._unary("fabs")
 
     def amax(self, dim: int = -1, keepdim: bool = True) -> Lanes:
         """A single lane for each block, which broadcasts."""
@@ -107,9 +114,11 @@ class Lanes(Traced):
         return self._new(self.builder.shuffle_vector(self.value, self.value, indices))
 
     def _constant(self, value: float) -> Lanes:
-        return self._new(self.value.type([value] * self.width))
+        return Lanes.of(self.builder, value, self.dtype, self.width)
 
     def _arithmetic(self, operator: str, other: Lanes) -> Lanes:
+        if operator == "**":
+            return self._intrinsic("pow", *_broadcast(self, other))
         instruction = (_ON_FLOATS if self.dtype.is_floating_point else _ON_INTEGERS)[operator]
         return self._new(instruction(self.builder, *_broadcast(self, other)))
 
@@ -132,6 +141,8 @@ class Lanes(Traced):
             return self._new(builder.bitcast(builder.fptrunc(self.value, halves), vector), dtype)
         if dtype.is_floating_point:
             convert = builder.fpext if wider else builder.fptrunc
+        elif self.dtype.is_floating_point:
+            convert = builder.fptosi
         else:
             extend = builder.sext if self.dtype.is_signed else builder.zext
             convert = extend if wider else builder.trunc
@@ -140,9 +151,13 @@ class Lanes(Traced):
     def _new(self, value: Any, dtype: torch.dtype | None = None) -> Lanes:
         return Lanes(self.builder, value, dtype or self.dtype)
 
-    def _unary(self, name: str) -> Lanes:
-        vector = self.value.type
-        return self._new(call(self.builder, f"llvm.{name}.{mangled(vector)}", vector, self.value))
+    def _function(self, name: str) -> Lanes:
+        """`exp` and `log`, like `pow`, are the C library's, called for one lane at a time."""
+        return self._intrinsic("fabs" if name == "abs" else name, self.value)
+
+    def _intrinsic(self, name: str, *values: Any) -> Lanes:
+        vector = values[0].type
+        return self._new(call(self.builder, f"llvm.{name}.{mangled(vector)}", vector, *values))
 
 
 def _broadcast(*operands: Lanes) -> list[Any]:

@@ -30,15 +30,13 @@ class Table:
     def read(self, row: Any) -> list[Any]:
         return [self.builder.load(cell) for cell in self.cells(row)]
 
-    def read_lanes(self, row: Any) -> list[Lanes]:
-        return [Lanes.splat(self.builder, value, self.dtype, BLOCK) for value in self.read(row)]
+    def read_lanes(self, row: Any, width: int = 1) -> list[Lanes]:
+        return [Lanes.splat(self.builder, value, self.dtype, width) for value in self.read(row)]
 
     def write(self, row: Any, *values: Lanes) -> None:
         """Store the first lane of each."""
         for value, cell in zip(values, self.cells(row), strict=True):
-            self.builder.store(
-                self.builder.extract_element(value.to(self.dtype).value, I64(0)), cell
-            )
+            self.builder.store(value.to(self.dtype).first, cell)
 
 
 @dataclass(frozen=True)

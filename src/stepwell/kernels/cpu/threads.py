@@ -22,8 +22,10 @@ _IMPORTED_BY = os.getpid()
 
 def run_together(kernel: Kernel, job: int, useful: int) -> None:
     """Call `kernel(job)` on torch's number of threads, or only the `useful` ones, and wait."""
-    threads = min(useful, torch.get_num_threads())
-    if threads > 1 and os.getpid() == _IMPORTED_BY and (parallel := _openmp_parallel()):
+    if useful == 1 or (threads := min(useful, torch.get_num_threads())) == 1:
+        kernel(job)
+        return
+    if os.getpid() == _IMPORTED_BY and (parallel := _openmp_parallel()):
         parallel(kernel, job, torch.get_num_threads(), 0)  # a smaller team would end the others
         return
     helpers = [threading.Thread(target=kernel, args=[job]) for _ in range(threads - 1)]

@@ -2,31 +2,33 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import triton
-from numpy.typing import ArrayLike
 from torch import Tensor
 
+from stepwell.errors import OptimizerError
 from stepwell.kernels.compiled import CompiledBackend, Shape
-from stepwell.kernels.gpu.kernels import (
-    MEASURE_BLOCKS,
-    PASS_BLOCKS,
-    WARPS,
-    measure_kernel,
-    pass_kernel,
+from stepwell.kernels.decision import Limits, Slot
+from stepwell.kernels.gpu.frames import Tiling
+from stepwell.kernels.gpu.kernels import MEASURE_TILING, measure_kernel, pass_kernel, tiling_for
+from stepwell.kernels.gpu.statistics import (
+    ROWS,
+    coefficients_kernel,
+    decision_kernel,
     totals_kernel,
 )
 from stepwell.kernels.program import Pass, Program, Result
 from stepwell.kernels.protocol import Arguments, Columns, Launch, Measure
+from stepwell.kernels.uploads import uploaded
 from stepwell.precision.fields import BLOCK
 
+_MOST_BLOCKS = 2**31 - 2**13
 
-def is_interpreted() -> bool:
+
+def runs_on_the_host() -> bool:
     """Whether TRITON_INTERPRET is set, under which kernels run on CPU tensors, slowly."""
     return bool(triton.knobs.runtime.interpret)
 
@@ -34,78 +36,128 @@ def is_interpreted() -> bool:
 class TritonBackend(CompiledBackend):
     staged_elements = 2**25
 
-    def _measure(self, grads: Sequence[Tensor]) -> Measure:
-        return partial(
-            _measure, _Grid([grads], [(1, grad.numel()) for grad in grads], MEASURE_BLOCKS)
-        )
+    def decide(self, sizes: Tensor, limits: Limits) -> Tensor:
+        numbers = [n.to(sizes.device) if isinstance(n, Tensor) else n for n in limits.numbers()]
+        kernel = decision_kernel(tuple(isinstance(number, Tensor) for number in numbers))
+        decision = sizes.new_empty(len(Slot))
+        with _on(sizes.device):
+            launch(kernel, 1, 4, sizes, len(sizes), decision, *numbers)
+        return decision
+
+    def _measure(
+        self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device
+    ) -> Measure:
+        grid = _Grid(shapes, [MEASURE_TILING] * len(shapes), device)
+
+        def measure(grads: Sequence[Tensor | None], addresses: Tensor) -> Tensor:
+            with _on(device):
+                grid.run(lambda _: measure_kernel(dtype), addresses, grid.partial_sums())
+                return grid.totals()
+
+        return measure
 
     def _launch(self, program: Program, columns: Columns, shapes: Sequence[Shape]) -> Launch:
-        return partial(_launch, _Grid(columns, shapes, PASS_BLOCKS))
+        return _Launch(program, columns, shapes)
+
+
+def launch(kernel: Any, programs: int, warps: int, *arguments: object) -> None:
+    """Tiles fuse multiply-adds themselves, so every branch and version of Triton rounds alike."""
+    kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
 
 
 class _Grid:
-    """A program for each tile of each tensor. The gradients may be elsewhere each time."""
+    """A program for each tile of each tensor. Tensors of one tiling share a launch."""
 
-    def __init__(self, columns: Columns, shapes: Sequence[Shape], tile: int) -> None:
-        self._device = columns[0][0].device
+    def __init__(
+        self, shapes: Sequence[Shape], tilings: Sequence[Tiling], device: torch.device
+    ) -> None:
         height, width = np.array(shapes, np.int64).T
-        blocks = height * -(-width // BLOCK)
-        counts = np.maximum(1, -(-blocks // tile))  # an empty tensor has a program too
-        self._geometry = self._uploaded(
-            np.stack([counts.cumsum() - counts, counts, height, width], 1)
-        )
-        self._owners = self._uploaded(np.repeat(np.arange(len(counts), dtype=np.int32), counts))
-        self.addresses = self._uploaded(
-            [[t.data_ptr() for t in row[1:]] for row in zip(*columns, strict=True)]
-        )
-        self._grad_addresses: list[int] = []
+        if (blocks := height * -(-width // BLOCK)).max() > _MOST_BLOCKS:
+            raise OptimizerError(
+                f"a tensor has more than {_MOST_BLOCKS:,} rows or blocks of {BLOCK}, which is more "
+                "than a kernel walks; split it"
+            )
+        sizes = np.array([tiling.blocks for tiling in tilings])
+        counts = np.maximum(1, -(-blocks // sizes))  # an empty tensor has a program too
+        kinds = sorted(set(tilings))
+        kind_of = np.array(list(map(kinds.index, tilings)))
+        order, firsts = kind_of.argsort(kind="stable"), np.empty_like(counts)
+        firsts[order] = counts[order].cumsum() - counts[order]
+        self._launches = [
+            (tiling, int(firsts[kind_of == kind].min()), int(counts[kind_of == kind].sum()))
+            for kind, tiling in enumerate(kinds)
+        ]
+        self._geometry = uploaded(np.stack([firsts, counts, height, width], 1), device)
+        self._owners = uploaded(np.repeat(order.astype(np.int32), counts[order]), device)
+        self._partial_sums: Tensor | None = None
 
-    def run(self, kernel: Any, grads: Sequence[Tensor], *arguments: Tensor) -> None:
-        if (addresses := list(map(Tensor.data_ptr, grads))) != self._grad_addresses:
-            self._grad_addresses, self._grads = addresses, self._uploaded(addresses)
-        with self._on_device():
-            tables = self._owners, self._geometry, self._grads
-            kernel[(len(self._owners),)](*tables, *arguments, num_warps=WARPS)
+    def run(self, kernel_for: Any, *arguments: Tensor) -> None:
+        for tiling, base, programs in self._launches:
+            tables = self._owners, base, self._geometry
+            launch(kernel_for(tiling), programs, tiling.warps, *tables, *arguments)
 
-    def totals(self, kernel: Any, grads: Sequence[Tensor], *arguments: Tensor) -> Tensor:
-        """Run a kernel that has results, and give a row of them for each tensor."""
-        results, totals = (
-            torch.empty(len(rows), 2, dtype=torch.float64, device=self._device)
-            for rows in (self._owners, grads)
-        )
-        self.run(kernel, grads, results, *arguments)
-        with self._on_device():
-            totals_kernel()[(len(grads),)](self._geometry, results, totals, num_warps=WARPS)
+    def partial_sums(self) -> Tensor:
+        """The `results` of a kernel that sums."""
+        if self._partial_sums is None:
+            size = len(self._owners), 2
+            self._partial_sums = self._owners.new_empty(size, dtype=torch.float64)
+        return self._partial_sums
+
+    def totals(self) -> Tensor:
+        """Each tensor's sum and largest magnitude, from `partial_sums`."""
+        parts = self.partial_sums()
+        totals = parts.new_empty((len(self._geometry), 2))
+        launch(totals_kernel(), len(totals), 4, self._geometry, parts, totals)
         return totals
 
-    def _uploaded(self, values: ArrayLike) -> Tensor:
-        """From pinned memory the copy is queued, and torch keeps that memory until it is done."""
-        table = torch.from_numpy(np.array(values))
-        if self._device.type == "cpu":
-            return table
-        return table.pin_memory().to(self._device, non_blocking=True)
 
-    def _on_device(self) -> AbstractContextManager[object]:
-        if self._device.type == "cpu":
-            return np.errstate(all="ignore")  # the interpreter computes on masked lanes too
-        return torch.cuda.device(self._device)
+class _Launch:
+    """A pass is a small launch for the coefficients, and then one that walks the tensors."""
+
+    def __init__(self, program: Program, columns: Columns, shapes: Sequence[Shape]) -> None:
+        self._device, self._count = columns[1][0].device, len(shapes)
+        self._grid = _Grid(
+            shapes, [tiling_for(program, width) for _, width in shapes], self._device
+        )
+        rows = [[tensor.data_ptr() for tensor in row] for row in zip(*columns[1:], strict=True)]
+        self._fields = uploaded(np.array(rows, np.int64), self._device)
+        self._targets = self._fields.new_empty(self._count)
+        self._noise_keys = self._fields.new_empty(self._count, dtype=torch.int32)
+        self._coefficients: dict[Pass, Tensor] = {}
+
+    def __call__(self, job: Pass, columns: Columns, arguments: Arguments) -> Sequence[Tensor]:
+        dtype = job.program.weights.dtype
+        if job not in self._coefficients:
+            size = self._count, max(1, len(job.coefficients.outputs))
+            self._coefficients[job] = self._fields.new_empty(size, dtype=dtype)
+        tables = self._coefficients[job], self._noise_keys
+        elements, results = job.elements, self._targets
+        if job.result is Result.TOTAL:
+            results = self._grid.partial_sums()
+        elif job.result is not Result.STORED:
+            (shape,) = Result.VALUES.shapes(columns[1][0].shape)
+            elements = elements._replace(result=Result.VALUES)
+            results = self._fields.new_empty((self._count, *shape), dtype=dtype)
+        with _on(self._device):
+            launch(
+                coefficients_kernel(job),
+                -(-self._count // ROWS),
+                ROWS // 32,
+                *(self._targets, *tables, *arguments[:6], self._count, int(arguments.advance)),
+                *(*arguments.inputs, *arguments.numbers),
+            )
+            self._grid.run(
+                lambda tiling: pass_kernel(elements, tiling),
+                *(self._targets, results, self._fields, *tables, *arguments.broadcasts),
+            )
+            if job.result is Result.TOTAL:
+                return [self._grid.totals()[:, 0]]
+        if job.result is Result.MARGINS:
+            return [results.sum(dim=2), results.sum(dim=1)]
+        return [results] if job.result is Result.VALUES else []
 
 
-def _measure(grid: _Grid, grads: Sequence[Tensor]) -> Tensor:
-    return grid.totals(measure_kernel(grads[0].dtype), grads)
-
-
-def _launch(grid: _Grid, job: Pass, columns: Columns, arguments: Arguments) -> Sequence[Tensor]:
-    grads, weights, *_ = columns
-    unused = grid.addresses
-    keys = unused if arguments.keys is None else arguments.keys
-    tables = grid.addresses, arguments.scalars, keys, arguments.skip, *arguments.spreads
-    if job.result is Result.STORED:
-        grid.run(pass_kernel(job), grads, unused, *tables)
-        return []
-    if job.result is Result.TOTAL:
-        return [grid.totals(pass_kernel(job), grads, *tables)[:, 0]]
-    (shape,) = Result.VALUES.shapes(weights[0].shape)
-    values = weights[0].new_empty((len(weights), *shape), dtype=job.program.weights.dtype)
-    grid.run(pass_kernel(replace(job, result=Result.VALUES)), grads, values, *tables)
-    return [values] if job.result is Result.VALUES else [values.sum(dim=2), values.sum(dim=1)]
+def _on(device: torch.device) -> AbstractContextManager[object]:
+    if device.type == "cpu":
+        return np.errstate(all="ignore")  # the interpreter computes on masked lanes too
+    return torch.cuda.device(device.index)

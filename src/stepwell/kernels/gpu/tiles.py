@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import linecache
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 
 from stepwell.kernels.traced import Traced
 
@@ -24,6 +29,8 @@ TYPES = {
     torch.uint8: "tl.uint8",
 }
 
+_serial_numbers = count()
+
 
 class Source:
     """A function's body. Each value gets a new name, so branches cannot disagree on a type."""
@@ -33,7 +40,7 @@ class Source:
         self._depth = 1
 
     def line(self, text: str) -> None:
-        self.lines.append("    " * self._depth + text)
+        self.lines += ["    " * self._depth + each for each in text.splitlines()]
 
     def name(self, expression: str) -> str:
         self.line(f"{(name := f'v{len(self.lines)}')} = {expression}")
@@ -49,6 +56,23 @@ class Source:
         yield
         self._depth -= 1
 
+    def compiled(self, name: str, parameters: Sequence[str], floats: Collection[str] = ()) -> Any:
+        """A kernel. Triton reads a function's text, so the text is registered as a file's."""
+        typed = (f"{each}: tl.float64" if each in floats else each for each in parameters)
+        lines = [f"def stepwell_{name}({', '.join(typed)}):", *self.lines]
+        text, path = "\n".join(lines) + "\n", f"<stepwell kernel {next(_serial_numbers)}>"
+        linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
+        scope = {"tl": tl, "__name__": __name__}
+        exec(compile(text, path, "exec", dont_inherit=True), scope)
+        # Otherwise a table at another alignment would compile the kernel again.
+        return triton.jit(scope[f"stepwell_{name}"], do_not_specialize=list(parameters))
+
+
+def constant(source: Source, value: float, dtype: torch.dtype) -> Tile:
+    number = repr(float(value) if dtype.is_floating_point else value)
+    literal = number if math.isfinite(value) else f'float("{number}")'
+    return source.tile(f"tl.full((1, 1), {literal}, {TYPES[dtype]})", dtype)
+
 
 @dataclass(frozen=True, eq=False)
 class Tile(Traced):
@@ -57,21 +81,17 @@ class Tile(Traced):
     source: Source
     name: str
     dtype: torch.dtype
+    factors: tuple[Tile, Tile] | None = None
+    """If it is a product of floats, which a sum then fuses with."""
 
     def __str__(self) -> str:
         return self.name
-
-    def sqrt(self) -> Tile:
-        return self._new(f"tl.sqrt({self})")
 
     def reciprocal(self) -> Tile:
         """Triton's `/` is approximate, but a scale that is a power of two must invert exactly."""
         if self.dtype != torch.float32:
             return 1 / self
         return self._new(f"tl.div_rn({self._constant(1)}, {self})")
-
-    def abs(self) -> Tile:
-        return self._new(f"tl.abs({self})")
 
     def amax(self, dim: int = -1, keepdim: bool = True) -> Tile:
         return self._new(f"tl.max({self}, 1, keep_dims=True).to({TYPES[self.dtype]})")
@@ -94,12 +114,37 @@ class Tile(Traced):
         return self.source.tile(expression, dtype or self.dtype)
 
     def _constant(self, value: float) -> Tile:
-        number = repr(float(value) if self.dtype.is_floating_point else value)
-        literal = number if math.isfinite(value) else f'float("{number}")'
-        return self._new(f"tl.full((1, 1), {literal}, {TYPES[self.dtype]})")
+        return constant(self.source, value, self.dtype)
 
     def _arithmetic(self, operator: str, other: Tile) -> Tile:
-        return self._new(f"{self} {operator} {other}")
+        if operator == "**":
+            return self._power(other)
+        if operator in "+-" and (factors := other.factors or self.factors):
+            (first, second), rest = factors, self if other.factors else other
+            if operator == "-":
+                first, rest = (-first, rest) if other.factors else (first, -rest)
+            return self._new(f"tl.fma({first}, {second}, {rest})")
+        result = self._new(f"{self} {operator} {other}")
+        is_product = operator == "*" and self.dtype.is_floating_point
+        return replace(result, factors=(self, other)) if is_product else result
+
+    def _power(self, exponent: Tile) -> Tile:
+        """Triton's interpreter has no `pow`."""
+        size = (exponent * self.abs().log()).exp()
+        whole, half = (
+            self._new(f"tl.floor({each})") == each for each in (exponent, exponent * 0.5)
+        )
+        signed = size.where(half, -size).where(whole, math.nan)
+        return self._constant(1).where(exponent == 0, signed.where(self < 0, size))
+
+    def _function(self, name: str) -> Tile:
+        return self._new(f"tl.{name}({self})")
+
+    def _bounded(self, side: str, bound: Tile) -> Tile:
+        """One instruction, where a comparison and a selection would be two."""
+        function = "tl.maximum" if side == "min" else "tl.minimum"
+        nan = ", propagate_nan=tl.PropagateNan.ALL" if self.dtype.is_floating_point else ""
+        return self._new(f"{function}({self}, {bound}{nan})")
 
     def _comparison(self, operator: str, other: Tile) -> Tile:
         return self._new(f"{self} {operator} {other}", torch.bool)

@@ -1,0 +1,34 @@
+"""What gradient release and the pointer checks need of autograd's private interface."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def backward_id() -> int | None:
+    """A number for the backward pass that this thread is running, if it is running one."""
+    number: int = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass ends, unless it ends in an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory is not its value: autograd's shorthand for zeros, or a negated view."""
+    return tensor._is_zerotensor() or tensor.is_neg()
+
+
+def materialized(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with the value of a lazy one."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg()
+
+
+def raw_stream(device: torch.device) -> int:
+    """The current CUDA stream's handle. `torch.cuda.current_stream` takes 20 times as long."""
+    return torch._C._cuda_getCurrentRawStream(device.index)

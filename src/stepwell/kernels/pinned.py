@@ -1,0 +1,81 @@
+"""Pinned host memory of the size that is asked for.
+
+torch rounds each pinned allocation up to a power of two, which can nearly double a model's state.
+A slab is one anonymous mapping. Tensors are carved from it, and the pages that they took are pinned
+in one call at the end. The slab is unpinned and unmapped when the last of its tensors is gone.
+"""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Sequence
+from math import prod
+from types import TracebackType
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from stepwell.errors import OptimizerError
+
+ALIGNMENT = 128
+"""Each tensor starts at a multiple of this, as a device reads host memory in lines of that size."""
+
+_PORTABLE = 1  # cudaHostRegisterPortable: every device may use it
+
+
+class _Mapping(mmap.mmap):
+    pinned_by: int | None = None
+    """The process that pinned it."""
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(ctypes.c_char.from_buffer(self))
+
+    def __del__(self) -> None:
+        if self.pinned_by is not None and self.pinned_by == os.getpid():
+            torch.cuda.cudart().cudaHostUnregister(self.address)  # it waits for running kernels
+
+
+class Slab:
+    """Use it in a `with` block, at whose end its tensors become pinned.
+
+    Args:
+        capacity: The most bytes that will be asked for, with `ALIGNMENT` more for each tensor.
+            Pages that no tensor takes cost nothing.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._mapping: _Mapping | None = None
+        self._pin, self.used = False, 0
+
+    def zeros(
+        self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, *, pinned: bool
+    ) -> Tensor:
+        """A dense tensor with a storage of its own, as `torch.save` needs for mixed dtypes."""
+        if not (count := prod(size)):
+            return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+        if self._mapping is None:
+            self._mapping = _Mapping(-1, self._capacity)
+        flat = torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=self.used)
+        self.used += -(-flat.nbytes // ALIGNMENT) * ALIGNMENT
+        self._pin |= pinned
+        return flat.as_strided(size, stride)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        mapping, self._mapping = self._mapping, None
+        if mapping is None or not self._pin or kind is not None:
+            return
+        runtime = torch.cuda.cudart()
+        if int(code := runtime.cudaHostRegister(mapping.address, self.used, _PORTABLE)):
+            raise OptimizerError(
+                f"{self.used / 1e9:.1f} GB of host memory could not be pinned "
+                f"({runtime.cudaGetErrorString(code)}); free some, or use fewer state_bits"
+            )
+        mapping.pinned_by = os.getpid()

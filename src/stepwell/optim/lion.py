@@ -1,0 +1,42 @@
+"""Lion (Chen et al. 2023, algorithm 2), with the arguments and defaults that it has in optimi."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stepwell.optim.decoupled import DecoupledOptimizer, DecoupledRule
+from stepwell.rule import Beta, Element, Ignored, State, Update
+from stepwell.runtime.registry import register_optimizer
+
+
+@dataclass(frozen=True)
+class LionRule(DecoupledRule):
+    lr: float
+    betas: tuple[Beta, Beta] = (0.9, 0.99)
+    weight_decay: float = 0.0
+    decouple_lr: bool = False
+    max_lr: float | None = None
+    kahan_sum: Ignored = None
+    foreach: Ignored = None
+    triton: Ignored = None
+
+    def state(self) -> Mapping[str, State]:
+        return {"exp_avg": State(beta=self.betas[1])}
+
+    def update(self, e: Element) -> Update:
+        beta1, beta2 = self.betas
+        direction = (beta1 * e["exp_avg"] + (1 - beta1) * e.grad).sign()
+        return {
+            "weight": (1 - self.decay_rate()) * e.weight - self.lr * direction,
+            "exp_avg": beta2 * e["exp_avg"] + (1 - beta2) * e.grad,
+        }
+
+
+@register_optimizer("lion", aliases=["lion_32bit"])
+class Lion(DecoupledOptimizer):
+    """Steps by the sign of a blend of momentum and gradient.
+
+    With `decouple_lr`, decay is `weight_decay * lr / max_lr` a step; `max_lr` defaults to `lr`.
+    """
+
+    rule = LionRule
+    _NEEDS_STEP = False

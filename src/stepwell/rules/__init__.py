@@ -1,1 +1,0 @@
-"""Each optimizer's maths, written once, and the state that it declares."""

@@ -1,0 +1,126 @@
+"""Checking parameters and sorting them into batches, and then making their state ready."""
+
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from stepwell.distributed.shards import local, shard_of
+from stepwell.kernels.backends import backend_for
+from stepwell.runtime.checks import check_idle, check_pair, readable_gradient
+from stepwell.runtime.launches.batch import Batch, States
+from stepwell.runtime.settings import Settings
+from stepwell.runtime.state.fitting import StateDict, fitted, misfit
+from stepwell.runtime.state.layout import Layout, layout_for
+from stepwell.runtime.state.placement import slab_for, wait_for_kernels
+
+_SHAPED_ELEMENTS = 2**23
+"""A shaped rule may need temporaries the size of its batch, so that is bounded."""
+
+Require = Callable[[Tensor, str | None], None]
+"""Is given a parameter and what is wrong with it, and raises if anything is."""
+
+
+class Member(NamedTuple):
+    param: Tensor
+    group: int
+    layout: Layout
+    like: Tensor
+    """This rank's part of its gradient, or of itself if it has no gradient now."""
+
+
+def members_of(
+    settings: Sequence[Settings],
+    groups: Sequence[Sequence[Tensor]],
+    states: States,
+    require: Require,
+    ready: Container[int] | None,
+) -> Iterator[Member]:
+    """The parameters that have a gradient, and those that have state and may get one later.
+
+    With `ready`, only the parameters with those ids count as having a gradient.
+    """
+    seen: set[int] = set()
+    for index, (each, params) in enumerate(zip(settings, groups, strict=True)):
+        layouts = cache(partial(layout_for, each))
+        for param in params:
+            if id(param) in seen:  # a tied weight may be listed twice
+                continue
+            seen.add(id(param))
+            grad = readable_gradient(param) if ready is None or id(param) in ready else None
+            if grad is not None:
+                require(param, check_pair(param, grad))
+            else:
+                require(param, check_idle(param))
+                if not states.get(param) or check_pair(param, param):
+                    continue
+            dtype = (param.grad_dtype or param.dtype) if grad is None else grad.dtype
+            layout = layouts(param.shape, param.dtype, dtype, shard_of(param))
+            if (problem := misfit(layout, states.get(param, {}))) is None:
+                yield Member(param, index, layout, local(param if grad is None else grad))
+            elif grad is not None:
+                require(param, f"{problem}; delete its entry in optimizer.state")
+
+
+def batches_of(
+    members: Sequence[Member],
+    settings: Sequence[Settings],
+    states: States,
+    labels: Mapping[Tensor, str],
+) -> list[Batch]:
+    """Allocates whatever state is missing. `labels` seed each parameter's noise."""
+    kinds: dict[Hashable, list[Member]] = {}
+    any_shape = cache(_of_any_shape)
+    for member in members:
+        param, group, layout, like = member
+        rule, extras = settings[group].rule.for_shape(layout.shape), settings[group].extras
+        backend_for(extras.backend, like.device)  # it may refuse
+        # A tensor that needs copies would slow its batch. But all ranks must have the same batches.
+        direct = layout.shard is not None or layout.program.can_walk([like, param])
+        kind = group, rule, any_shape(layout), like.device, direct
+        kinds.setdefault(kind, []).append(member)
+
+    _fit_states(members, states)
+    batches = []
+    for alike in kinds.values():
+        _, group, layout, like = alike[0]
+        each, size = settings[group], layout.shape.numel() if layout.program.shaped else 0
+        most = max(1, _SHAPED_ELEMENTS // max(1, size))
+        for start in range(0, len(alike), most):
+            likes = {member.param: member.like for member in alike[start : start + most]}
+            keys = [_key(labels[param], each.extras.seed) for param in likes]
+            backend = backend_for(each.extras.backend, like.device)
+            batches.append(Batch(group, each, layout, backend, likes, keys, states))
+    return batches
+
+
+def _fit_states(members: Sequence[Member], states: States) -> None:
+    wait_for_kernels(m.param for m in members if _has_host_tensors(states.get(m.param, {})))
+    taken: set[int] = set()
+    with slab_for(member.layout for member in members) as slab:
+        for param, _, layout, _ in members:
+            state = states[param]
+            places = [local(v).data_ptr() for v in state.values() if isinstance(v, Tensor)]
+            places = [place for place in places if place]
+            shared = len(set(places)) < len(places) or not taken.isdisjoint(places)
+            states[param] = fitted(layout, state, param, slab, copy=shared)
+            taken.update(local(tensor).data_ptr() for tensor in states[param].values())
+
+
+def _has_host_tensors(state: StateDict) -> bool:
+    return any(isinstance(value, Tensor) and local(value).is_cpu for value in state.values())
+
+
+def _of_any_shape(layout: Layout) -> Layout:
+    if layout.program.shaped:
+        return layout
+    shard = layout.shard and replace(layout.shard, whole=torch.Size())
+    return replace(layout, shape=torch.Size(), shard=shard)
+
+
+def _key(label: str, seed: int) -> int:
+    return xxhash.xxh32_intdigest(f"{seed}:{label}".encode()) - 2**31
