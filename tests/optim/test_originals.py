@@ -183,7 +183,8 @@ def test_arguments_and_defaults_are_the_originals(name):
     ours = inspect.signature(vars(stepwell)[name]).parameters
     theirs = dict(inspect.signature(ORIGINALS[name]).parameters)
     theirs.pop("gradient_release", None)  # one of our keywords for all
-    assert list(ours)[: len(theirs)] == list(theirs)
+    positional = [name for name, each in theirs.items() if each.kind is not each.KEYWORD_ONLY]
+    assert list(ours)[: len(positional)] == positional
     for key in theirs.keys() - ({"lr"} if name == "CAME" else set()):  # its None is refused
         assert ours[key].default == theirs[key].default, key
 

@@ -82,9 +82,7 @@ class NativeConfig(OptimizerConfig):
         return optimizer_config, (self.model_dump(),)
 
 
-@cache
-def config_for(kind: Any) -> type[NativeConfig]:
-    """For a subclass of `Optimizer`."""
+def _config_for(kind: type[Optimizer]) -> type[NativeConfig]:
     fields: dict[str, Any] = {}
     for name, option in all_options(kind.rule).items():
         if option.scope is None:
@@ -95,6 +93,9 @@ def config_for(kind: Any) -> type[NativeConfig]:
     )
     config.builds = kind
     return config
+
+
+config_for: Callable[[type[Optimizer]], type[NativeConfig]] = cache(_config_for)
 
 
 def _field_type(hint: Any) -> Any:

@@ -107,7 +107,8 @@ def coefficients_kernel(job: Pass) -> Any:
         )
     if job.noisy:
         keys: list[Any] = [loaded(f"keys + 2 * rows + {column}", torch.int32) for column in (0, 1)]
-        key = step_keys(*[*keys, step.to(torch.int32)])
+        keys.append(step.to(torch.int32))
+        key = step_keys(*keys)
         source.line(f"tl.store(noise_keys + rows, {key}, mask=live)")
     target = loaded("addresses + first + rows", torch.int64)
     if job.result is Result.STORED:
