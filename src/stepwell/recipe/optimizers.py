@@ -4,7 +4,17 @@ import math
 import operator
 from collections.abc import Callable
 from functools import cache, reduce
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    Self,
+    cast,
+    get_args,
+    get_origin,
+)
 
 from pydantic import ConfigDict, Field, create_model, model_validator
 
@@ -95,7 +105,7 @@ def _config_for(kind: type[Optimizer]) -> type[NativeConfig]:
     return config
 
 
-config_for: Callable[[type[Optimizer]], type[NativeConfig]] = cache(_config_for)
+config_for = cast(Callable[[type], type[NativeConfig]], cache(_config_for))
 
 
 def _field_type(hint: Any) -> Any:
