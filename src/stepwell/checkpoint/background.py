@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.format.tensors import Files, TensorFile, metadata_of
 from stepwell.checkpoint.stores.jobs import Job
 
 
@@ -50,7 +50,10 @@ class Background:
         return {
             name: content
             if isinstance(content, bytes)
-            else {key: buffers[name, key, t.shape, t.dtype] for key, t in content.items()}
+            else TensorFile(
+                {key: buffers[name, key, t.shape, t.dtype] for key, t in content.items()},
+                metadata_of(content),
+            )
             for name, content in files.items()
         }
 

@@ -6,10 +6,9 @@ from functools import partial
 
 from stepwell.checkpoint.format import history
 from stepwell.checkpoint.format.manifest import FileRecord, Manifest
-from stepwell.checkpoint.format.shards import is_sharded
 from stepwell.checkpoint.format.tensors import Files, serialised
 from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
-from stepwell.checkpoint.layouts.transformers import ADAPTER_WEIGHTS, WEIGHTS
+from stepwell.checkpoint.layouts.stored import LazyFiles, StoredModule
 from stepwell.checkpoint.ranks import Ranks
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.readers.snapshot import Snapshot
@@ -87,14 +86,19 @@ def _from_all(ranks: Ranks, name: str, write: Callable[[], Records]) -> Records:
     return {file: record for _, records in parts for file, record in records.items()}
 
 
-def _write(staging: Staging, draft: Draft) -> Records:
+def _write_files(staging: Staging, files: Files | LazyFiles) -> Records:
     records = {}
-    for name, content in draft.files.items():
+    for name, content in files.items():
         if isinstance(content, bytes):
             records[name] = staging.write(name, [content], len(content))
         else:
             size = sum(tensor.nbytes for tensor in content.values())
             records[name] = staging.write(name, serialised(content), size)
+    return records
+
+
+def _write(staging: Staging, draft: Draft) -> Records:
+    records = _write_files(staging, draft.files)
     if draft.history:
         records[history.NAME] = staging.write(history.NAME, draft.history)
     return records
@@ -102,7 +106,7 @@ def _write(staging: Staging, draft: Draft) -> Records:
 
 def _completed(draft: Draft, staging: Staging, records: Records) -> Manifest:
     manifest = replace(draft.manifest, files=records)
-    if draft.consolidate and manifest.entries.get("model") == "module":
+    if draft.consolidate:
         saved = NativeReader(Snapshot(staging.folder, manifest))
         return replace(manifest, files=records | _consolidated(saved, staging))
     return manifest
@@ -110,15 +114,8 @@ def _completed(draft: Draft, staging: Staging, records: Records) -> Manifest:
 
 def _consolidated(saved: NativeReader, staging: Staging) -> Records:
     """Whole weights, streamed from the shards in the store, so that no rank has to gather them."""
-    files = saved.manifest.files
-    name = ADAPTER_WEIGHTS if "adapter_config.json" in files else WEIGHTS
-    if is_sharded(name, files):
-        tensors = saved.tensors(name)
-    elif "in_engine" in saved.state("state/model"):
-        weights = saved.weights()
-        own = set(weights.aliases.values()) if name == ADAPTER_WEIGHTS else weights.tensors.keys()
-        tensors = {key: tensor for key, tensor in weights.tensors.items() if key in own}
-    else:
-        return {}
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    return {name: staging.write(name, serialised(tensors), size)}
+    records: Records = {}
+    for entry, kind in saved.manifest.entries.items():
+        if kind == "module":
+            records |= _write_files(staging, StoredModule(saved, entry).consolidated())
+    return records

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
-from stepwell.checkpoint.layouts.transformers import is_model_file
+from stepwell.checkpoint.layouts.base import is_model_file
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.readers.snapshot import Snapshot
 from stepwell.checkpoint.stores.paths import Location, name_within

@@ -1,6 +1,10 @@
-"""Fitting saved weights to a live module, and streaming them into place."""
+"""Fitting saved weights to a live module, and streaming them into place.
 
-import re
+Whatever the module's own `load_state_dict` takes is taken. Tensors that fit are streamed into the
+module's memory. Those that do not are read whole, and left to a module that has loading code.
+"""
+
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,42 +12,31 @@ import torch
 from torch import Tensor, nn
 
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor
-from stepwell.checkpoint.layouts.peft import adapter_keys, as_peft, fingerprint
-from stepwell.checkpoint.layouts.transformers import as_pretrained
+from stepwell.checkpoint.layouts.frozen import differing
+from stepwell.checkpoint.layouts.module_state import ModuleState, owner_of, unpacked
 from stepwell.checkpoint.readers.base import Weights
-from stepwell.distributed.shards import rank, shape_of
+from stepwell.compat.modules import loads_in_its_own_way
+from stepwell.distributed.blocks import is_sharded
+from stepwell.distributed.shards import is_plain, local, rank, shape_of
+from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, listing, warn
-from stepwell.names import canonical, reshard, unwrap
+from stepwell.names import canonical
 from stepwell.runtime.checks import check_memory
 
-_OBSOLETE = re.compile(r"(inv_freq|position_ids|attn\.bias|attention\.bias|masked_bias)$")
-"""Buffers that older versions of transformers saved."""
 
-
-def live_state(module: nn.Module) -> dict[str, Any]:
-    """Its state dict, with the parameters themselves."""
-    reshard(module)
-    return module.state_dict(keep_vars=True)
-
-
-def is_extra(name: str, value: object) -> bool:
-    """`get_extra_state` may give anything, even a tensor whose shape changes."""
-    return name.rpartition(".")[2] == "_extra_state" or not isinstance(value, Tensor)
-
-
-def prepare_weights(target: nn.Module, weights: Weights, *, exact: bool) -> Callable[[], None]:
+def prepare_weights(
+    target: nn.Module, weights: Weights, *, exact: bool, topology: Topology | None = None
+) -> Callable[[], None]:
     """Check everything; the result then loads. Unless `exact`, dtypes may differ."""
-    module = unwrap(target)
-    state = live_state(module)
-    live = {canonical(key): value for key, value in state.items()}
-    renamed = set(weights.aliases.values()) - live.keys()
+    state = ModuleState(target)
+    live = state.tensors
+    renamed = set(weights.aliases.values()) - live.keys() - state.lazy
     saved = {name: tensor for name, tensor in weights.tensors.items() if name not in renamed}
     saved |= {name: weights.tensors[key] for name, key in weights.aliases.items()}
-    _check_fit(live, saved, {**weights.extra, **weights.frozen}, exact=exact)
-    checked = {
-        n: mark for n, mark in weights.frozen.items() if mark and "ds_id" not in vars(live[n])
-    }
-    if other := [name for name, mark in checked.items() if fingerprint(live[name]) != mark]:
+    misfits = _misfits(state, saved, weights)
+    fitting = {name: tensor for name, tensor in saved.items() if name not in misfits}
+    recast = _check_tensors(state, fitting, exact=exact)
+    if other := differing(live, weights.frozen, topology):
         problem = f"it was trained on another base, as the frozen {listing(other)} differ"
         if exact:
             raise CheckpointError(f"{problem}; load the same base, in the same dtype")
@@ -51,44 +44,99 @@ def prepare_weights(target: nn.Module, weights: Weights, *, exact: bool) -> Call
 
     @torch.no_grad()
     def restore() -> None:
-        for key, value in state.items():
-            if (name := canonical(key)) in saved:
-                _place(saved[name], value)
-            elif name in weights.extra:
-                state[key] = weights.extra[name]
-        # This has nothing left to copy, but runs the module's hooks and takes its extra state.
-        if not weights.frozen and not any("ds_id" in vars(p) for p in module.parameters()):
-            module.load_state_dict(state)
-        elif weights.extra:
-            module.load_state_dict(weights.extra, strict=False)
+        for name, tensor in fitting.items():
+            if name in recast:
+                live[name].data = torch.empty_like(live[name], dtype=tensor.dtype)
+            if state.aliases.get(name) not in fitting or tensor is not fitting[state.aliases[name]]:
+                _place(tensor, live[name])
+        handed = {name: saved[name].read() for name in misfits if name in saved}
+        _load_state_dict(state, handed | unpacked(dict(weights.extra)), misfits)
 
     return restore
 
 
-def adapted(weights: Weights, target: nn.Module) -> Weights:
-    """Another tool's weights, under this module's names."""
-    module = unwrap(target)
-    state = live_state(module)
-    live = {canonical(key): value for key, value in state.items()}
-    tensors = {**weights.tensors, **{n: weights.tensors[k] for n, k in weights.aliases.items()}}
-    tensors = {canonical(name): tensor for name, tensor in tensors.items()}
-    keys = adapter_keys(peft, state) if (peft := as_peft(module)) else {}
-    if aliases := {name: key for name, key in keys.items() if key in tensors}:
-        base = [name for name in live if name not in keys and name not in tensors]
-        return Weights(tensors, aliases, frozen=dict.fromkeys(base, ""))  # with no fingerprints
+def _misfits(state: ModuleState, saved: Mapping[str, LazyTensor], weights: Weights) -> set[str]:
+    """The names on which the two sides differ. Each must be under a module with loading code."""
+    live, others = state.tensors, {*weights.extra, *weights.frozen}
+    missing = [name for name in (*live, *state.extra) if name not in saved and name not in others]
+    surplus = [name for name in (*saved, *others) if name not in live and name not in state.extra]
+    shapes = [name for name in saved if name in live and saved[name].shape != shape_of(live[name])]
+    misfits = {*missing, *surplus, *shapes, *(name for name in saved if name in state.extra)}
+    if not misfits or _overrides_loading(state.module):
+        return misfits
+    loaders = {canonical(n): m for n, m in state.module.named_modules() if loads_in_its_own_way(m)}
 
-    pretrained = as_pretrained(module)
-    prefixes = ["", *([f"{pretrained.base_model_prefix}."] if pretrained else [])]
-    if all(name.startswith("module.") for name in tensors) and tensors.keys().isdisjoint(live):
-        tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
-    prefix = max(prefixes, key=lambda prefix: sum(prefix + name in live for name in tensors))
-    tensors = {prefix + name: tensor for name, tensor in tensors.items()}
-    tensors = {n: tensor for n, tensor in tensors.items() if n in live or not _OBSOLETE.search(n)}
-    found = {id(live[name]): name for name in tensors if name in live}
-    tied = {
-        n: found[id(value)] for n, value in live.items() if n not in tensors and id(value) in found
-    }
-    return Weights(tensors, tied, {n: value for n, value in live.items() if is_extra(n, value)})
+    def refused(names: list[str]) -> list[str]:
+        return [n for n in names if n in weights.frozen or owner_of(n, loaders) not in loaders]
+
+    problems = []
+    if names := refused(missing):
+        problems.append(f"it lacks {listing(names)}")
+    if names := refused(surplus):
+        problems.append(f"it also has {listing(names)}")
+    if names := refused(shapes):
+        sizes = (f"{n} is {list(saved[n].shape)}, not {list(shape_of(live[n]))}" for n in names)
+        problems.append(listing(sizes, most=2))
+    if problems:
+        raise CheckpointError(f"{'; '.join(problems)}; was it saved from another model?")
+    return misfits
+
+
+def _check_tensors(state: ModuleState, saved: Mapping[str, LazyTensor], *, exact: bool) -> set[str]:
+    """Gives the buffers whose dtype had changed by the save, as one set under autocast does."""
+    buffers, recast = {id(buffer) for buffer in state.module.buffers()}, set()
+    for name in saved:
+        if (tensor := state.tensors[name]).is_meta:
+            raise CheckpointError(f"{name} is on the meta device; call to_empty() first")
+        if problem := check_memory(tensor):
+            raise CheckpointError(f"{name} {problem}")
+        if saved[name].dtype == tensor.dtype:
+            continue
+        if exact and id(tensor) in buffers and not is_sharded(tensor):
+            recast.add(name)
+        elif exact:
+            raise CheckpointError(
+                f"{name} was saved as {saved[name].dtype}, and is now {tensor.dtype}; use the "
+                "same dtype, or start a new run from these weights with weights_only=True"
+            )
+    return recast
+
+
+def _load_state_dict(state: ModuleState, handed: Mapping[str, Any], misfits: set[str]) -> None:
+    """Give the module what was not streamed, and run its hooks. The rest is its own memory."""
+    module, given = state.module, copy.copy(state.raw)
+    is_zero = any("ds_id" in vars(param) for param in module.parameters())
+    overrides, keys = _overrides_loading(module), {canonical(key): key for key in given}
+    for name, key in keys.items():
+        is_wrapper = name not in state.extra and not is_plain(local(given[key]))
+        if is_zero or name in misfits or name in state.lazy or (is_wrapper and not overrides):
+            del given[key]
+    paths = {canonical(path): path for path, _ in module.named_modules()}
+    for name, value in handed.items():
+        owner = owner_of(name, paths)
+        path = paths[owner].replace("._checkpoint_wrapped_module", "")
+        given[keys.get(name, f"{path}.{name[len(owner) :].lstrip('.')}".lstrip("."))] = value
+    if is_zero and not given:
+        return
+    try:
+        if overrides and not is_zero:
+            module.load_state_dict(given)
+            return
+        missing, surplus = module.load_state_dict(given, strict=False)
+    except RuntimeError as cause:
+        reason = " ".join(str(cause).split())
+        raise CheckpointError(f"{reason} Was it saved from another model?") from cause
+    # torch lists a key that it does not know even if the module's own code has just taken it.
+    now = {canonical(key) for key in ModuleState(module).raw} if surplus else set()
+    lacking = [key for key in missing if canonical(key) in misfits]
+    spare = [key for key in surplus if canonical(key) in misfits - now]
+    if lacking or spare:
+        problem = f"it lacks {listing(lacking)}" if lacking else f"it also has {listing(spare)}"
+        raise CheckpointError(f"{problem}; was it saved from another model?")
+
+
+def _overrides_loading(module: nn.Module) -> bool:
+    return type(module).load_state_dict is not nn.Module.load_state_dict
 
 
 def _place(saved: LazyTensor, target: Tensor) -> None:
@@ -110,36 +158,3 @@ def _place(saved: LazyTensor, target: Tensor) -> None:
         from deepspeed import utils
 
         utils.safe_set_full_fp32_param(target, saved.read().to(target.device, torch.float32))
-
-
-def _check_fit(
-    live: Mapping[str, Any],
-    saved: Mapping[str, LazyTensor],
-    others: Mapping[str, Any],
-    *,
-    exact: bool,
-) -> None:
-    problems = []
-    if missing := [name for name in live if name not in saved and name not in others]:
-        problems.append(f"it lacks {listing(missing)}")
-    if surplus := [name for name in (*saved, *others) if name not in live]:
-        problems.append(f"it also has {listing(surplus)}")
-    shared = {name: live[name] for name in saved if name in live}
-    if shapes := [
-        f"{name} is {list(saved[name].shape)}, not {list(shape_of(tensor))}"
-        for name, tensor in shared.items()
-        if saved[name].shape != shape_of(tensor)
-    ]:
-        problems.append(listing(shapes, most=2))
-    if problems:
-        raise CheckpointError(f"{'; '.join(problems)}; was it saved from another model?")
-    for name, tensor in shared.items():
-        if tensor.is_meta:
-            raise CheckpointError(f"{name} is on the meta device; call to_empty() first")
-        if problem := check_memory(tensor):
-            raise CheckpointError(f"{name} {problem}")
-        if exact and saved[name].dtype != tensor.dtype:
-            raise CheckpointError(
-                f"{name} was saved as {saved[name].dtype}, and is now {tensor.dtype}; use the "
-                "same dtype, or start a new run from these weights with weights_only=True"
-            )

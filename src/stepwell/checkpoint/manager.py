@@ -18,7 +18,7 @@ from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.handlers import half_loaded
 from stepwell.checkpoint.handlers.base import Stateful
 from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
-from stepwell.checkpoint.handlers.state import ENGINE, entries_of, files_of, restore
+from stepwell.checkpoint.handlers.state import ENGINE, entries_of, files_of, restore, watch_frozen
 from stepwell.checkpoint.hub import Hub, Uploads
 from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
 from stepwell.checkpoint.policy import Cadence
@@ -65,7 +65,7 @@ class Checkpoints:
         overwrite: Delete the checkpoints that are in `root`, and start afresh.
         background: Copy the state, and write the copy while training goes on.
         tokenizer: A transformers tokenizer, to be saved beside the model.
-        trainable_only: Leave frozen weights out, but for a fingerprint. The default for PEFT.
+        trainable_only: Leave out frozen weights that have not changed. The default for adapters.
         consolidate: Write a sharded model's weights whole as well.
         hub: Where to upload.
         storage_options: obstore's options for a URL, such as `endpoint` and `access_key_id`.
@@ -117,6 +117,7 @@ class Checkpoints:
         self._overwrite, self._consolidate = overwrite, consolidate or hub is not None
         topology = topology_of(state, topology)
         self._ranks = Ranks(topology, alone=self._ALONE, shared=True)
+        watch_frozen(state, trainable_only, self._ranks)
         self._background = Background() if background else None
         self._writing_ranks = Ranks(topology, alone=self._ALONE) if background else self._ranks
         self._uploads = Uploads(hub) if hub is not None and not self._ranks.rank else None
@@ -271,6 +272,7 @@ class Checkpoints:
                 read_on_each(ranks, read_progress)
                 if is_in_run(saved.path, self.root):
                     present.update(ranks.first(lambda: self._writer.store.survey().committed))
+            watch_frozen(self._state, self._trainable_only, ranks)
             restore(saved, self._state, ranks, weights_only=weights_only)
 
         if source is not None:

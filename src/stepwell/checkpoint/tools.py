@@ -115,6 +115,8 @@ def _verdicts(
         with unchanged(path):
             if not (foreign or is_native(path)):
                 verdicts[path] = "not written by stepwell"
+            elif path.is_file():
+                verdicts[path] = "one of Lightning's files, which its own save_top_k prunes"
             elif problems := _problems(path, finite=False, by_sizes=whole >= keep):
                 verdicts[path] = f"damaged: {problems[0]}"
             else:

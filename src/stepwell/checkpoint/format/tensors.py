@@ -10,7 +10,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ from stepwell.runtime.checks import check_memory
 
 Files = dict[str, bytes | dict[str, Tensor]]
 """Contents by relative path: bytes, or the tensors of a safetensors file."""
+
+AnyTensor = TypeVar("AnyTensor", Tensor, LazyTensor)
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -52,6 +54,19 @@ _PIECE = 2**21
 _DIGITS = re.compile("[0-9]+")
 
 
+class TensorFile(dict[str, AnyTensor]):
+    """The tensors of a file whose header has metadata, as torchao's and diffusers' LoRA do."""
+
+    def __init__(self, tensors: Mapping[str, AnyTensor], metadata: Mapping[str, str]) -> None:
+        super().__init__()
+        self.update(tensors)
+        self.metadata = metadata
+
+
+def metadata_of(tensors: Mapping[str, object]) -> Mapping[str, str]:
+    return tensors.metadata if isinstance(tensors, TensorFile) else {}
+
+
 def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
     for key, tensor in tensors.items():
         if tensor.dtype not in DTYPE_CODES:
@@ -68,7 +83,7 @@ def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
 def serialised(tensors: Mapping[str, Tensor | LazyTensor]) -> Iterator[bytes | memoryview]:
     """The bytes of a safetensors file. The same tensors always give the same bytes."""
     order = sorted(tensors, key=lambda key: _place(key, tensors[key]))
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata_of(tensors)}}
     offset = 0
     for key in order:
         tensor = tensors[key]
@@ -102,7 +117,7 @@ def raw_blocks(tensor: Tensor) -> Iterator[memoryview]:
         yield memory_of(piece.resolve_conj().resolve_neg().contiguous().cpu())
 
 
-def read_tensors(path: Location) -> dict[str, LazyTensor]:
+def read_tensors(path: Location) -> TensorFile[LazyTensor]:
     try:
         with path.open("rb", buffering=0) as file:
             size, _ = file.seek(0, os.SEEK_END), file.seek(0)
@@ -110,12 +125,12 @@ def read_tensors(path: Location) -> dict[str, LazyTensor]:
             if length > min(size - 8, limits.HEADER_BYTES):
                 raise ValueError(f"its header would be {length:,} bytes long")
             header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
+        metadata = dict(header.pop("__metadata__", None) or {})
         if unknown := {entry["dtype"] for entry in header.values()} - DTYPES.keys():
             raise CheckpointError(
                 f"{path} holds {min(unknown)} tensors, which stepwell cannot read"
             )
-        return _laid_out(header, path, 8 + length, size)
+        return TensorFile(_laid_out(header, path, 8 + length, size), metadata)
     except OSError as cause:
         raise DamagedError(unreadable(path, cause)) from cause
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as cause:

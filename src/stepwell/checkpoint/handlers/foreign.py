@@ -14,7 +14,7 @@ from stepwell.checkpoint.handlers.base import Restore, Stateful
 from stepwell.checkpoint.handlers.generators import Generators
 from stepwell.checkpoint.handlers.optimizer import placed
 from stepwell.checkpoint.handlers.positions import state_by_name
-from stepwell.checkpoint.readers.trainer import CONTROLLER, TrainerFolder
+from stepwell.checkpoint.readers.trainer import CONTROLLER, TrainingState
 from stepwell.distributed.shards import rank
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import names_of
@@ -31,7 +31,7 @@ _GENERATOR_KEYS = {
 
 
 def prepare_training_state(
-    saved: TrainerFolder, state: Mapping[str, Stateful], model: nn.Module
+    saved: TrainingState, state: Mapping[str, Stateful], model: nn.Module
 ) -> list[Restore]:
     """All but the weights. It warns of whatever such a folder cannot hold."""
     steps, lacking = [], []
@@ -57,7 +57,7 @@ def prepare_training_state(
     return steps
 
 
-def _prepare(saved: TrainerFolder, name: str, target: Stateful, model: nn.Module) -> Restore | None:
+def _prepare(saved: TrainingState, name: str, target: Stateful, model: nn.Module) -> Restore | None:
     if isinstance(target, Stepper):
         return _for_stepper(saved, target, model)
     if isinstance(target, torch.optim.Optimizer):
@@ -71,9 +71,9 @@ def _prepare(saved: TrainerFolder, name: str, target: Stateful, model: nn.Module
         )
     state = None
     if isinstance(target, LRScheduler):
-        state = read_all(saved.part("scheduler.pt", "scheduler.bin"))
+        state = read_all(saved.schedule())
     elif isinstance(target, torch.amp.GradScaler):
-        state = read_all(saved.part("scaler.pt"))
+        state = read_all(saved.scaler())
     elif "controller" in name and (state := saved.controller()) and "tau" in state:
         tau = state["tau"]
         state = {
@@ -84,7 +84,7 @@ def _prepare(saved: TrainerFolder, name: str, target: Stateful, model: nn.Module
     return partial(target.load_state_dict, state) if state else None
 
 
-def _for_stepper(saved: TrainerFolder, stepper: Stepper, model: nn.Module) -> Restore:
+def _for_stepper(saved: TrainingState, stepper: Stepper, model: nn.Module) -> Restore:
     state, progress = stepper.state_dict(), saved.progress
     if state["optimizer"] is None:
         raise CheckpointError("DeepSpeed cannot take its moments; use weights_only=True")
@@ -94,7 +94,7 @@ def _for_stepper(saved: TrainerFolder, stepper: Stepper, model: nn.Module) -> Re
         "tokens_seen": int(progress.get("num_input_tokens_seen") or 0),
         "epoch": float(progress.get("epoch") or 0).as_integer_ratio(),
     }
-    if scaler := read_all(saved.part("scaler.pt")):
+    if scaler := read_all(saved.scaler()):
         state["loss_scale"] = {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]}
     names = names_of(model)
     return lambda: stepper.load_state_dict(
@@ -103,7 +103,7 @@ def _for_stepper(saved: TrainerFolder, stepper: Stepper, model: nn.Module) -> Re
 
 
 def _with_moments(
-    saved: TrainerFolder, optimizer: torch.optim.Optimizer, own: dict[str, Any], model: nn.Module
+    saved: TrainingState, optimizer: torch.optim.Optimizer, own: dict[str, Any], model: nn.Module
 ) -> dict[str, Any]:
     """`own`, the optimizer's named state dict, with the saved state in it."""
     theirs = saved.optimizer

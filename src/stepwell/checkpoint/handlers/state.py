@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,19 +17,19 @@ from stepwell.checkpoint.handlers import half_loaded
 from stepwell.checkpoint.handlers.base import Entry, Restore, Stateful
 from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
 from stepwell.checkpoint.handlers.foreign import prepare_training_state
+from stepwell.checkpoint.handlers.foreign_weights import prepare_foreign_weights
 from stepwell.checkpoint.handlers.generators import Generators
 from stepwell.checkpoint.handlers.module import ModuleEntry
 from stepwell.checkpoint.handlers.object import ObjectEntry
 from stepwell.checkpoint.handlers.optimizer import OptimizerEntry
 from stepwell.checkpoint.handlers.stepper import StepperEntry
-from stepwell.checkpoint.load_weights import adapted, prepare_weights
 from stepwell.checkpoint.ranks import ALONE, Ranks
 from stepwell.checkpoint.readers.base import Reader, read_on_each
 from stepwell.checkpoint.readers.native import NativeReader
-from stepwell.checkpoint.readers.trainer import TrainerFolder
+from stepwell.checkpoint.readers.trainer import TrainingState
 from stepwell.checkpoint.stores.paths import ChangedError, Location
 from stepwell.errors import CheckpointError, OptimizerError, listing, warn
-from stepwell.names import is_deepspeed, named_parameters, unwrap
+from stepwell.names import is_deepspeed, named_parameters, names_of, unwrap
 from stepwell.stepper.stepper import Stepper
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -58,7 +58,15 @@ def entries_of(
     if len(engines) > 1:
         raise CheckpointError("the state has several DeepSpeed engines; give each its own folder")
     entries: dict[str, Entry] = {
-        name: ModuleEntry(name, module, trainable_only, unwrap(module) in map(unwrap, engines))
+        name: ModuleEntry(
+            name,
+            module,
+            trainable_only,
+            in_engine=unwrap(module) in map(unwrap, engines),
+            main=modules.get("model"),
+            optimizers=partial(_names_by_optimizer, state, modules),
+            topology=ranks.topology,
+        )
         for name, module in modules.items()
     }
     if engines:
@@ -73,6 +81,13 @@ def entries_of(
         elif name not in modules:
             entries[name] = ObjectEntry(f"state/{name}", target, ranks.rank)
     return entries
+
+
+def watch_frozen(state: Mapping[str, Stateful], trainable_only: bool | None, ranks: Ranks) -> None:
+    """Note what is frozen in each module that is new, before training or a resume can change it."""
+    for entry in entries_of(state, trainable_only, ranks).values():
+        if isinstance(entry, ModuleEntry):
+            entry.watch()
 
 
 def files_of(entries: Mapping[str, Entry], rank: int) -> tuple[Files, Files]:
@@ -179,12 +194,8 @@ def _from_foreign(saved: Reader, state: Mapping[str, Stateful], *, weights_only:
         raise CheckpointError(f"{saved.folder} has one model's weights; call that entry 'model'")
     name = "model" if "model" in modules else next(iter(modules))
     with _context(saved.folder, name):
-        weights = saved.weights()
-        weights = replace(weights, tensors={**weights.tensors, **saved.masters()})
-        steps = [
-            (name, prepare_weights(modules[name], adapted(weights, modules[name]), exact=False))
-        ]
-    if weights_only or not isinstance(saved, TrainerFolder):
+        steps = [(name, prepare_foreign_weights(saved, modules[name]))]
+    if weights_only or not isinstance(saved, TrainingState):
         return list(steps)
     with _context(saved.folder, "the training state"):
         rest = prepare_training_state(saved, {k: _bare(v) for k, v in state.items()}, modules[name])
@@ -207,6 +218,16 @@ def _bare(target: Any) -> Any:
     while accelerate and isinstance(target, accelerate.AcceleratedOptimizer):
         target = target.optimizer
     return target
+
+
+def _names_by_optimizer(
+    state: Mapping[str, Stateful], modules: Mapping[str, nn.Module]
+) -> dict[str, Mapping[Tensor, str]]:
+    return {
+        name: names_of(each.model) if isinstance(each, Stepper) else _parameter_names(modules)
+        for name, each in state.items()
+        if isinstance(each, Stepper | torch.optim.Optimizer)
+    }
 
 
 def _parameter_names(modules: Mapping[str, nn.Module]) -> dict[Tensor, str]:

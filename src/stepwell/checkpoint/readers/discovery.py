@@ -14,11 +14,12 @@ from stepwell.checkpoint.readers.base import Reader, read_on_each
 from stepwell.checkpoint.readers.deepspeed import DeepSpeed
 from stepwell.checkpoint.readers.distributed import Distributed
 from stepwell.checkpoint.readers.huggingface import HuggingFace
+from stepwell.checkpoint.readers.lightning import Lightning
 from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.readers.snapshot import stamp, unchanged
 from stepwell.checkpoint.readers.trainer import TrainerFolder
 from stepwell.checkpoint.stores.base import COMMITTED
-from stepwell.checkpoint.stores.paths import ChangedError, Location, matching
+from stepwell.checkpoint.stores.paths import ChangedError, Location, matching, name_within
 from stepwell.checkpoint.stores.urls import run_store
 from stepwell.errors import CheckpointError, listing, warn
 
@@ -33,7 +34,7 @@ _ATTEMPTS = 8
 def opened(path: Location) -> Reader | None:
     """The checkpoint at `path`, if it is one. Nothing is verified but stepwell's manifest."""
     if path.is_file():
-        return HuggingFace(path)
+        return Lightning.at(path) or HuggingFace(path)
     if is_native(path):
         return NativeReader.at(path)
     source = DeepSpeed.found_in(path) or HuggingFace.found_in(path) or Distributed.found_in(path)
@@ -48,7 +49,7 @@ def expected(path: Location) -> Reader:
 
 def listed(root: Location) -> list[Location]:
     """A run's checkpoints, oldest first: ours and Trainer's, or else Accelerate's and the like."""
-    return [root / name for name in _survey(root)[0]]
+    return [root / name for name in _survey(root, archives=True)[0]]
 
 
 def best_of(root: Location) -> Location | None:
@@ -59,7 +60,9 @@ def best_of(root: Location) -> Location | None:
         for path in reversed(paths):
             try:
                 with unchanged(path):
-                    step = best_step(expected(path))
+                    if isinstance(saved := expected(path), Lightning):
+                        return saved.best if saved.best in paths else None
+                    step = best_step(saved)
             except DamagedError:
                 continue
             return next((each for each in paths if each.name == f"checkpoint-{step}"), None)
@@ -108,7 +111,8 @@ def check_exists(path: Location) -> None:
         raise CheckpointError(f"{path} is not a folder; name a checkpoint or a run's folder")
 
 
-def _survey(root: Location) -> tuple[list[str], list[str]]:
+def _survey(root: Location, *, archives: bool) -> tuple[list[str], list[str]]:
+    """With `archives`, Lightning's files count where there are no folders."""
     committed, unfinished = run_store(root).survey()
     if committed:
         return list(committed.values()), unfinished
@@ -118,13 +122,15 @@ def _survey(root: Location) -> tuple[list[str], list[str]]:
             is_surveyed = not within and COMMITTED.fullmatch(path.name)
             if not is_surveyed and (match := _NUMBERED.fullmatch(path.name)) and path.is_dir():
                 names[int(match[1])] = within + path.name
+    if archives and not names:
+        return [name_within(path, root) for path in Lightning.listed(root)], unfinished
     return [names[number] for number in sorted(names)], unfinished
 
 
 def _newest_whole(
-    root: Location, ranks: Ranks, weights_only: bool, load: Load | None
+    root: Location, ranks: Ranks, weights_only: bool, load: Load | None, *, archives: bool = False
 ) -> Reader | None:
-    candidates, unfinished = ranks.first(lambda: _survey(root))
+    candidates, unfinished = ranks.first(lambda: _survey(root, archives=archives))
     problems: list[str] = []
     notes = [
         f"passing over {root / name}, a save that was never committed, or is under way"
@@ -163,7 +169,7 @@ def _named(path: Location, ranks: Ranks, weights_only: bool, load: Load | None) 
         return here is None or (not weights_only and here.why_weights_only() is not None)
 
     is_run = any(read_on_each(ranks, may_be_a_run))
-    if is_run and (found := _newest_whole(path, ranks, weights_only, load)):
+    if is_run and (found := _newest_whole(path, ranks, weights_only, load, archives=True)):
         return found
     try:
         if is_run:  # a run's folder without a checkpoint, perhaps

@@ -1,5 +1,6 @@
 """Weights as transformers, diffusers, PEFT and Accelerate write them: whole, or with an index."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Self
@@ -10,14 +11,15 @@ from stepwell.checkpoint.format.manifest import DamagedError, inside
 from stepwell.checkpoint.format.pickles import check_archive, load_archive
 from stepwell.checkpoint.format.tensors import read_tensors
 from stepwell.checkpoint.readers.base import Check, Reader, Weights, check_placeholders
-from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.stores.paths import Location, matching
 from stepwell.errors import CheckpointError, listing
 
 _NAMES = (
     *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
     *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
-    "pytorch_model_fsdp.bin",
+    *("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin", "pytorch_model_fsdp.bin"),
 )
+_NUMBERED = re.compile(r"(checkpoint|step)[-_]\d+")
 
 
 class HuggingFace(Reader):
@@ -26,7 +28,7 @@ class HuggingFace(Reader):
     def __init__(self, main: Location) -> None:
         """`main` is the one file of weights, or the index of several."""
         super().__init__(main.parent)
-        self._main = main
+        self.path_of_weights = main
 
     @classmethod
     def found_in(cls, folder: Location) -> Self | None:
@@ -36,7 +38,15 @@ class HuggingFace(Reader):
                 return cls(whole if whole.is_file() else index)
             if any(folder.glob(f"{whole.stem}-*-of-*{whole.suffix}")):
                 return cls(index)  # which is missing
-        return None
+        # PEFT keeps an adapter that is not called "default" in a folder of that name.
+        adapters = matching(folder, f"*/{_NAMES[2]}") if (folder / "README.md").is_file() else []
+        is_named = len(adapters) == 1 and not _NUMBERED.search(adapters[0].parent.name)
+        return cls(adapters[0]) if is_named else None
+
+    def metadata(self) -> dict[str, str]:
+        """That of the first file's header, where torchao and diffusers keep settings."""
+        first = next(iter(self._shards()))
+        return dict(read_tensors(first).metadata) if first.suffix == ".safetensors" else {}
 
     def weights(self) -> Weights:
         tensors: dict[str, LazyTensor] = {}
@@ -51,14 +61,14 @@ class HuggingFace(Reader):
         return sorted(path for path in self.folder.iterdir() if path.is_file())
 
     def _shards(self) -> dict[Location, list[str]]:
-        if self._main.suffix != ".json":
-            return {self._main: []}
-        if not isinstance(places := read_json(self._main).get("weight_map"), dict):
-            problem = "has no weight_map" if self._main.exists() else "is missing"
-            raise DamagedError(f"{self._main} {problem}")
+        if self.path_of_weights.suffix != ".json":
+            return {self.path_of_weights: []}
+        if not isinstance(places := read_json(self.path_of_weights).get("weight_map"), dict):
+            problem = "has no weight_map" if self.path_of_weights.exists() else "is missing"
+            raise DamagedError(f"{self.path_of_weights} {problem}")
         shards: dict[Location, list[str]] = {}
         for name, file in places.items():
-            shards.setdefault(inside(self.folder, file, self._main), []).append(name)
+            shards.setdefault(inside(self.folder, file, self.path_of_weights), []).append(name)
         return shards
 
     def _check(self, path: Location, names: list[str]) -> None:
@@ -68,7 +78,7 @@ class HuggingFace(Reader):
 
     def _tensors(self, path: Location, names: list[str]) -> dict[str, LazyTensor]:
         data = read_tensors(path) if path.suffix == ".safetensors" else load_archive(path)
-        for key in ("state_dict", "model", "module"):  # Lightning's, and common ones by hand
+        for key in ("state_dict", "model", "module"):  # as people write them by hand
             if isinstance(data, dict) and isinstance(data.get(key), dict):
                 data = data[key]
         items = data.items() if isinstance(data, dict) else ()
@@ -76,5 +86,7 @@ class HuggingFace(Reader):
         if not tensors:
             raise CheckpointError(f"{path} holds no weights; name a model's state dict")
         if missing := [name for name in names if name not in tensors]:
-            raise DamagedError(f"{path} lacks {listing(missing)}, which {self._main.name} lists")
+            raise DamagedError(
+                f"{path} lacks {listing(missing)}, which {self.path_of_weights.name} lists"
+            )
         return tensors

@@ -5,21 +5,18 @@ from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any, Self
 
-import torch
-
 from stepwell.checkpoint.format import limits
-from stepwell.checkpoint.format.lazy_tensor import Derived, LazyTensor
+from stepwell.checkpoint.format.lazy_tensor import LazyTensor
 from stepwell.checkpoint.format.manifest import NAME, Manifest, load_json
 from stepwell.checkpoint.format.shards import read_shared
 from stepwell.checkpoint.format.values import decode
-from stepwell.checkpoint.layouts.transformers import ADAPTER_WEIGHTS, WEIGHTS
+from stepwell.checkpoint.layouts.stored import StoredModule
 from stepwell.checkpoint.readers.base import Check, Reader, Weights
 from stepwell.checkpoint.readers.deepspeed import DeepSpeed
 from stepwell.checkpoint.readers.snapshot import Snapshot, unchanged
 from stepwell.checkpoint.stores.object import SAVE
 from stepwell.checkpoint.stores.paths import Location, StorePath, matching
 from stepwell.errors import CheckpointError
-from stepwell.precision.masters import unless_stale, weight_format
 
 
 def is_native(folder: Location) -> bool:
@@ -30,14 +27,6 @@ def is_native(folder: Location) -> bool:
         or any(SAVE.fullmatch(each.name) for each in matching(folder, "save-*"))
         or Manifest.read_if_whole(folder) is not None
     )
-
-
-def weight_files(entry: str) -> list[str]:
-    """The files that may hold a module's tensors."""
-    return [
-        *([WEIGHTS, ADAPTER_WEIGHTS] if entry == "model" else []),
-        f"weights/{entry}.safetensors",
-    ]
 
 
 class NativeReader(Reader):
@@ -94,29 +83,10 @@ class NativeReader(Reader):
             raise CheckpointError(f"{path} is nested too deeply to be read") from None
 
     def weights(self, entry: str | None = None) -> Weights:
-        if (entry := entry or self.main_module) is None:
-            raise CheckpointError(f"{self.folder} has no entry 'model'; save one under that name")
-        notes, tensors = self.state(f"state/{entry}"), dict[str, LazyTensor]()
-        if (keys := notes.get("in_engine")) is not None:  # under ZeRO-3
-            theirs = self.engine.weights().tensors
-            tensors = {key: theirs[name] for key, name in keys.items()}
-        else:
-            for name in weight_files(entry):
-                tensors |= self.tensors(name)
-        return Weights(tensors, notes["aliases"], notes["extra"], notes.get("frozen", {}))
+        return self._module(entry).weights()
 
     def masters(self, entry: str | None = None) -> Mapping[str, LazyTensor]:
-        weights, entry = self.weights(entry), entry or self.main_module
-        if "zero" in self.manifest.entries.values():
-            return {weights.aliases.get(n, n): t for n, t in self.engine.masters().items()}
-        masters = {}
-        for name, state in self.optimizer_states():
-            name = name.removeprefix(f"{entry}:")
-            key = weights.aliases.get(name, name)
-            hidden = [state[n] for n in ("remainder", "master", "master_copy") if n in state]
-            if key in weights.tensors and hidden and hidden[0].shape == weights.tensors[key].shape:
-                masters[key] = _master(weights.tensors[key], hidden[0])
-        return masters
+        return self._module(entry).masters()
 
     def moments(self) -> Iterator[tuple[str, LazyTensor]]:
         for name, state in self.optimizer_states():
@@ -141,13 +111,7 @@ class NativeReader(Reader):
         modules = [name for name, kind in self.manifest.entries.items() if kind == "module"]
         return "model" if "model" in modules else modules[0] if len(modules) == 1 else None
 
-
-def _master(weight: LazyTensor, hidden: LazyTensor) -> LazyTensor:
-    """As the optimizer would load it: a stale master yields to its weight."""
-
-    def load(weights: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
-        if rest.is_floating_point():
-            return unless_stale(rest, weights)
-        return weight_format(weights.dtype, 16 + 8 * rest.element_size()).load([weights, rest])
-
-    return Derived(weight.shape, torch.float32, [weight, hidden], load)
+    def _module(self, entry: str | None) -> StoredModule:
+        if (entry := entry or self.main_module) is None:
+            raise CheckpointError(f"{self.folder} has no entry 'model'; save one under that name")
+        return StoredModule(self, entry)

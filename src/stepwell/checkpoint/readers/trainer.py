@@ -1,6 +1,7 @@
 """The folders of transformers' Trainer and of Accelerate's `save_state`."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
@@ -26,7 +27,45 @@ _ARCHIVES = (
 )
 
 
-class TrainerFolder(Reader):
+class TrainingState(Reader):
+    """Another tool's checkpoint that a run can go on from."""
+
+    @property
+    @abstractmethod
+    def progress(self) -> Mapping[str, Any]:
+        """Under the keys of `trainer_state.json`."""
+
+    @property
+    @abstractmethod
+    def optimizer(self) -> Mapping[str, Any]:
+        """Its state dict, by position or by name."""
+
+    @abstractmethod
+    def schedule(self) -> Any:
+        """The scheduler's state dict, if there is one."""
+
+    @abstractmethod
+    def scaler(self) -> Any:
+        """The `GradScaler`'s state dict, if there is one."""
+
+    def generators(self, rank: int) -> Any:
+        return None
+
+    def controller(self) -> dict[str, Any]:
+        return {}
+
+    def moments(self) -> Iterator[tuple[str, LazyTensor]]:
+        for name, state in self._states().items():
+            yield from (
+                (f"{key} of {name}", v) for key, v in state.items() if isinstance(v, LazyTensor)
+            )
+
+    def _states(self) -> Mapping[Any, Mapping[str, Any]]:
+        states: Mapping[Any, Mapping[str, Any]] = self.optimizer.get("state", {})
+        return states
+
+
+class TrainerFolder(TrainingState):
     def __init__(self, folder: Location, source: Reader) -> None:
         """`source` has the weights."""
         super().__init__(folder)
@@ -61,11 +100,13 @@ class TrainerFolder(Reader):
     def masters(self) -> Mapping[str, LazyTensor]:
         return self._source.masters()
 
-    def moments(self) -> Iterator[tuple[str, LazyTensor]]:
-        for name, state in self._states().items():
-            yield from (
-                (f"{key} of {name}", v) for key, v in state.items() if isinstance(v, LazyTensor)
-            )
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """What the Trainer logged at this checkpoint's step."""
+        rows = [row for row in self.progress.get("log_history") or () if isinstance(row, dict)]
+        logged = {k: v for row in rows if row.get("step") == self.step for k, v in row.items()}
+        numbers = {k: v for k, v in logged.items() if k != "step" and type(v) in (int, float)}
+        return dict(history.as_numbers(numbers))
 
     def checks(self) -> Sequence[Check]:
         paths = sorted({path for mark in _ARCHIVES for path in self.folder.glob(mark)})
@@ -105,7 +146,6 @@ class TrainerFolder(Reader):
 
     @cached_property
     def optimizer(self) -> Mapping[str, Any]:
-        """Its state dict, by position or by name."""
         if path := self._first("optimizer.pt", "optimizer.bin"):
             state: Mapping[str, Any] = load_archive(path)
         elif sharded := Distributed.found_in(self.folder / "optimizer_0"):
@@ -115,9 +155,11 @@ class TrainerFolder(Reader):
             state = {"state": {}, "param_groups": []}
         return state
 
-    def part(self, *names: str) -> Any:
-        """The content of the first of these archives that is there."""
-        return (path := self._first(*names)) and load_archive(path)
+    def schedule(self) -> Any:
+        return (path := self._first("scheduler.pt", "scheduler.bin")) and load_archive(path)
+
+    def scaler(self) -> Any:
+        return (path := self._first("scaler.pt")) and load_archive(path)
 
     def generators(self, rank: int) -> Any:
         return (path := self._generators_file(rank)) and load_archive(path)
@@ -125,10 +167,6 @@ class TrainerFolder(Reader):
     def controller(self) -> dict[str, Any]:
         """maxent-grpo's, which may be in the run's folder instead."""
         return history.read_json(path) if (path := self._controller_file()) else {}
-
-    def _states(self) -> Mapping[Any, Mapping[str, Any]]:
-        states: Mapping[Any, Mapping[str, Any]] = self.optimizer.get("state", {})
-        return states
 
     def _generators_file(self, rank: int) -> Location | None:
         names = [f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"]

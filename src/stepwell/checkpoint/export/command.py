@@ -1,0 +1,131 @@
+"""`export_checkpoint`: its options, which checkpoints it reads, and writing the result."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import torch
+
+from stepwell.checkpoint.export.merge import merged
+from stepwell.checkpoint.export.model import Model, averaged, read_model, with_ema
+from stepwell.checkpoint.export.trainer import trainer_files
+from stepwell.checkpoint.layouts.base import MAX_SHARD_SIZE
+from stepwell.checkpoint.readers.base import Reader
+from stepwell.checkpoint.readers.discovery import best_of, listed, named
+from stepwell.checkpoint.stores.output import check_vacant, staged_folder
+from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate
+from stepwell.errors import CheckpointError, listing, suggestion, warn
+
+_TARGETS = ("pretrained", "trainer")
+
+
+def export_checkpoint(
+    path: Address,
+    out: Address,
+    *,
+    dtype: torch.dtype | None = None,
+    max_shard_size: int = MAX_SHARD_SIZE,
+    to: Literal["pretrained", "trainer"] = "pretrained",
+    entry: str | None = None,
+    best: bool = False,
+    ema: bool = False,
+    average: int | None = None,
+    merge_lora: bool = False,
+    base: Address | None = None,
+    trust_remote_code: bool = False,
+    storage_options: StorageOptions | None = None,
+) -> list[Location]:
+    """Write a model to a new folder as its own library would, and return the folder's files.
+
+    Args:
+        path: A checkpoint, or a run's folder for the newest whole checkpoint in it.
+        out: A new or empty folder.
+        dtype: By default the model's own. Any other comes from the master weights.
+        max_shard_size: The most bytes in a file of weights, but for a single larger tensor.
+        to: "trainer" adds the moments, the schedule and the generators, for transformers' Trainer.
+        entry: Which module of the state. By default "model", or the only one.
+        best: Take the run's best checkpoint.
+        ema: Take the optimizer's average of the weights, which `ema_decay` keeps.
+        average: Take the mean of this many checkpoints, ending with the one that `path` gives.
+        merge_lora: Write the base model with the adapter merged into it.
+        base: The base's folder, if that is not where the adapter's config says.
+        trust_remote_code: Let the merge run a base model's own code.
+        storage_options: For whichever of `path`, `out` and `base` are in a bucket.
+    """
+    if to not in _TARGETS:
+        raise CheckpointError(f"cannot export to {to!r}; {suggestion(str(to), _TARGETS)}")
+    if dtype is not None and not dtype.is_floating_point:
+        raise CheckpointError(f"cannot export as {dtype}; give a floating-point dtype")
+    if average is not None and (type(average) is not int or average < 1):
+        raise CheckpointError(f"average={average!r} is no number of checkpoints; give 1 or more")
+    if best and average:
+        raise CheckpointError("--best and --average each choose checkpoints; give one of them")
+    if to == "trainer" and (ema or average or merge_lora):
+        raise CheckpointError(
+            "the optimizer's state does not go with averaged or merged weights; export those "
+            "without --to trainer"
+        )
+    if base is not None and not merge_lora:
+        raise CheckpointError("a base is needed only to merge an adapter; add --merge-lora")
+    source, target = locate(path, storage_options), locate(out, storage_options)
+    check_vacant(target)
+    written: list[str] = []
+
+    def export(saved: Reader) -> None:
+        earlier = [named(each, weights_only=True) for each in _before(saved, (average or 1) - 1)]
+        models = [read_model(each, entry) for each in (*earlier, saved)]
+        models = list(map(with_ema, models)) if ema else models
+        model = averaged(models) if earlier else models[0]
+        if merge_lora:
+            place = None if base is None else locate(base, storage_options)
+            model = merged(model, place, trust_remote_code=trust_remote_code)
+        if to == "trainer":
+            files = trainer_files(model, dtype, max_shard_size)
+        else:
+            _warn_if_partial(model)
+            files = model.files(dtype, max_shard_size)
+        _write(target, files)
+        written[:] = sorted(files)
+
+    named(_best(source) if best else source, weights_only=True, load=export)
+    return [target / name for name in written]
+
+
+def _best(run: Location) -> Location:
+    if (found := best_of(run)) is None:
+        raise CheckpointError(
+            f"{run} records no best checkpoint; give the folder of a run that had keep_best, or "
+            "pick a checkpoint by the metrics that inspect shows"
+        )
+    return found
+
+
+def _before(saved: Reader, count: int) -> list[Location]:
+    """The `count` checkpoints of the same run that precede `saved`, oldest first."""
+    if not count:
+        return []
+    paths = listed(saved.path.parent)
+    earlier = paths[: paths.index(saved.path)] if saved.path in paths else []
+    if len(earlier) < count:
+        raise CheckpointError(
+            f"cannot average {count + 1} checkpoints, as there are only {len(earlier) + 1} up to "
+            f"{saved.path}; average fewer, or keep more"
+        )
+    return earlier[-count:]
+
+
+def _warn_if_partial(model: Model) -> None:
+    if model.notes.get("frozen") and not model.layout.is_adapter:
+        warn(f"{model.saved.folder} holds only the trained weights, so the export does too")
+    if beyond := model.notes.get("beyond_adapter"):
+        warn(
+            f"the base's {listing(beyond)} changed in training, and an adapter's file has no place "
+            "for that; export with --merge-lora to keep the change"
+        )
+
+
+def _write(target: Location, files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
+    """In a bucket files appear one by one, so those that readers look for first come last."""
+    with staged_folder(target) as output:
+        for name in sorted(files, key=lambda name: (name.endswith(".json"), "config" in name)):
+            output.write(name, files[name])

@@ -1,0 +1,229 @@
+"""One model of a checkpoint, ready to be written: as saved, as an EMA, or as a mean of several."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.checkpoint.format.history import read_json
+from stepwell.checkpoint.format.lazy_tensor import Derived, LazyTensor
+from stepwell.checkpoint.format.tensors import serialised
+from stepwell.checkpoint.layouts.base import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    DIFFUSERS_LORA,
+    DIFFUSERS_WEIGHTS,
+    WEIGHTS,
+    Layout,
+    WeightFile,
+    is_model_file,
+    json_file,
+)
+from stepwell.checkpoint.layouts.module_state import COMPUTED
+from stepwell.checkpoint.layouts.stored import StoredModule, library_files
+from stepwell.checkpoint.readers.base import Reader, check_placeholders
+from stepwell.checkpoint.readers.huggingface import HuggingFace
+from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.stores.paths import Location, files_in, matching, name_within
+from stepwell.errors import CheckpointError, listing, suggestion
+
+Files = dict[str, Iterable[bytes | memoryview]]
+
+
+@dataclass(frozen=True)
+class Model:
+    saved: Reader
+    entry: str
+    layout: Layout
+    """Its companions include any tokenizer's files."""
+    tensors: Mapping[str, LazyTensor]
+    """In the model's own dtypes."""
+    precise: Mapping[str, LazyTensor]
+    """The values before rounding, for the tensors that have more bits somewhere."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """What one of our own checkpoints says about the module."""
+
+    def files(self, dtype: torch.dtype | None, limit: int) -> Files:
+        tensors, companions = dict(self.tensors), dict(self.layout.companions)
+        config = json.loads(companions.get(CONFIG, "{}"))
+        if dtype is not None:
+            if config.get("quantization_config") and not self.layout.is_adapter:
+                raise CheckpointError(
+                    f"{self.saved.folder} is quantised, and a cast would ruin its scales; export "
+                    "it in its own dtype"
+                )
+            for name, tensor in tensors.items():
+                if tensor.dtype.is_floating_point and tensor.dtype != dtype:
+                    tensors[name] = self.precise.get(name, tensor).to(dtype)
+        if (mended := _mended(config, dtype)) != config:
+            companions[CONFIG] = json_file(mended)
+        files = {**library_files(self.layout, tensors, limit), **companions}
+        return {
+            n: [each] if isinstance(each, bytes) else serialised(each) for n, each in files.items()
+        }
+
+
+def read_model(saved: Reader, entry: str | None) -> Model:
+    model = _native(saved, entry) if isinstance(saved, NativeReader) else _foreign(saved, entry)
+    check_placeholders(model.tensors, saved.folder)
+    return model
+
+
+def with_ema(model: Model) -> Model:
+    """A parameter that the optimizer never updated is its own average."""
+    states = {}
+    if isinstance(model.saved, NativeReader):
+        states = StoredModule(model.saved, model.entry).parameter_states()
+    averages = {name: state["ema"] for name, state in states.items() if "ema" in state}
+    if not averages:
+        raise CheckpointError(
+            f"{model.saved.folder} holds no average of {model.entry!r}; train with the optimizer's "
+            "ema_decay, or export a separate EMA module with --entry"
+        )
+    if computed := [n for n, t in model.tensors.items() if _is_computed(n, t)]:
+        raise CheckpointError(
+            f"the model's library works out {computed[0].split(':', 2)[2]} from the weights; "
+            "resume the run, and save it within optimizer.averaged()"
+        )
+    return _with_values(model, averages)
+
+
+def averaged(models: Sequence[Model]) -> Model:
+    """The mean of the master weights. Counts and other integers are the last model's."""
+    last = models[-1]
+    for model in models:
+        shapes, wanted = ({n: t.shape for n, t in each.tensors.items()} for each in (model, last))
+        other = [name for name in shapes | wanted if shapes.get(name) != wanted.get(name)]
+        frozen, wanted = model.notes.get("frozen", {}), last.notes.get("frozen", {})
+        other += [name for name in frozen if frozen[name] != wanted.get(name)]
+        if other:
+            raise CheckpointError(
+                f"{model.saved.folder} and {last.saved.folder} differ in {listing(other)}; average "
+                "only checkpoints of one model"
+            )
+    means = {
+        name: Derived(
+            tensor.shape,
+            torch.promote_types(tensor.dtype, torch.float32)
+            if tensor.dtype.itemsize > 1
+            else torch.float32,
+            [model.precise.get(name, model.tensors[name]) for model in models],
+            _mean,
+        )
+        for name, tensor in last.tensors.items()
+        if tensor.dtype.is_floating_point
+    }
+    return _with_values(last, means)
+
+
+def companions_in(folder: Location) -> dict[str, bytes]:
+    """The configs and the tokenizer. Python files are taken only if a config says it has code."""
+    paths = [*files_in(folder), *matching(folder, "additional_chat_templates/*.jinja")]
+    names = {name_within(path, folder): path for path in paths}
+    chosen = {n: path for n, path in names.items() if is_model_file(n) and ".safetensors" not in n}
+    has_code = any("auto_map" in read_json(p) for n, p in chosen.items() if n.endswith(CONFIG))
+    return {n: path.read_bytes() for n, path in chosen.items() if has_code or path.suffix != ".py"}
+
+
+def as_it_is(
+    file: str, tensors: Iterable[str], aliases: Mapping[str, str]
+) -> dict[str, WeightFile]:
+    """One file that has each tensor under its own name."""
+    names = {name: name for name in tensors if not name.startswith(COMPUTED)}
+    return {file: WeightFile(names | dict(aliases))}
+
+
+def _native(saved: NativeReader, entry: str | None) -> Model:
+    modules = [name for name, kind in saved.manifest.entries.items() if kind == "module"]
+    if not modules:
+        raise CheckpointError(f"{saved.folder} holds no module; save the model in the state")
+    if (chosen := entry or saved.main_module) not in modules:
+        problem = f"no module {entry!r}" if entry else "several modules, so give --entry"
+        raise CheckpointError(f"{saved.folder} has {problem}; {suggestion(entry or '', modules)}")
+    assert chosen is not None
+    stored, top = StoredModule(saved, chosen), companions_in(saved.folder)
+    if chosen != "model":  # the configs and the code at the top are another model's
+        main = StoredModule(saved, "model").layout if "model" in modules else None
+        theirs = {
+            CONFIG,
+            ADAPTER_CONFIG,
+            "generation_config.json",
+            *(main.companions if main else ()),
+        }
+        top = {name: content for name, content in top.items() if name not in theirs}
+    if (layout := stored.layout) is not None:
+        is_text = layout.library != "diffusers"
+        layout = replace(layout, companions={**(top if is_text else {}), **layout.companions})
+    elif stored.is_released_adapter:
+        layout = Layout("peft", as_it_is(ADAPTER_WEIGHTS, stored.tensors, {}), top, is_adapter=True)
+    else:
+        aliases = _untied(top, stored.notes["aliases"])
+        layout = Layout("", as_it_is(WEIGHTS, stored.tensors, aliases), top)
+    return Model(saved, chosen, layout, stored.tensors, stored.masters(), stored.notes)
+
+
+def _foreign(saved: Reader, entry: str | None) -> Model:
+    if entry not in (None, "model"):
+        raise CheckpointError(
+            f"{saved.folder} is a {saved.kind} checkpoint, which has one model; leave --entry out"
+        )
+    folder, weights = saved.folder, saved.weights()
+    if saved.kind in ("deepspeed", "torch.distributed") and not (folder / CONFIG).exists():
+        folder = folder.parent
+    companions = companions_in(folder)
+    source = saved if isinstance(saved, HuggingFace) else HuggingFace.found_in(saved.folder)
+    stem = source.path_of_weights.name if source else ""
+    is_lora = any("lora_" in name or "base_model" in name for name in weights.tensors)
+    if ADAPTER_CONFIG in companions and (is_lora or stem.startswith("adapter_model")):
+        name = ADAPTER_WEIGHTS
+    elif stem.startswith("pytorch_lora_weights"):
+        name = DIFFUSERS_LORA
+    else:
+        name = DIFFUSERS_WEIGHTS if "_diffusers_version" in read_json(folder / CONFIG) else WEIGHTS
+    is_adapter = name in (ADAPTER_WEIGHTS, DIFFUSERS_LORA)
+    aliases = {} if is_adapter else _untied(companions, weights.aliases)
+    file = as_it_is(name, weights.tensors, aliases)[name]
+    files = {name: replace(file, metadata=source.metadata() if source else {})}
+    layout = Layout("", files, companions, is_adapter)
+    return Model(saved, "model", layout, weights.tensors, saved.masters())
+
+
+def _untied(companions: Mapping[str, bytes], aliases: Mapping[str, str]) -> Mapping[str, str]:
+    """The tied names to write out in full, as `from_pretrained` would not tie them again."""
+    config = json.loads(companions.get(CONFIG, b'{"tie_word_embeddings": false}'))
+    return {} if config.get("tie_word_embeddings", True) else aliases
+
+
+def _mended(config: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
+    """With the export's dtype, also for sub-models, and without format 1's FSDP class names."""
+    result = {
+        key: _mended(value, dtype) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in config.items()
+    }
+    if isinstance(names := result.get("architectures"), list):
+        result["architectures"] = [str(name).removeprefix("FSDP") for name in names]
+    if dtype is not None:
+        keys = result.keys() & {"dtype", "torch_dtype"}
+        result |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+    return result
+
+
+def _with_values(model: Model, values: Mapping[str, LazyTensor]) -> Model:
+    rounded = {name: tensor.to(model.tensors[name].dtype) for name, tensor in values.items()}
+    return replace(model, tensors={**model.tensors, **rounded}, precise={**model.precise, **values})
+
+
+def _is_computed(name: str, tensor: LazyTensor) -> bool:
+    return name.startswith(COMPUTED) and tensor.dtype.is_floating_point
+
+
+def _mean(*blocks: Tensor) -> Tensor:
+    """Summed in float64, so that a tensor that is the same everywhere keeps every bit."""
+    total = blocks[0].to(torch.float64, copy=True)
+    for block in blocks[1:]:
+        total += block.double()
+    return total.div_(len(blocks))

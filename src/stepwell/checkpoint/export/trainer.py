@@ -1,0 +1,253 @@
+"""A checkpoint from which transformers' own Trainer goes on, with its moments and its schedule."""
+
+import io
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepwell.checkpoint.export.merge import skeleton
+from stepwell.checkpoint.export.model import Files, Model, as_it_is
+from stepwell.checkpoint.format import history
+from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.format.tensors import raw_blocks
+from stepwell.checkpoint.format.values import read_all
+from stepwell.checkpoint.layouts.base import CONFIG, WEIGHTS, WeightFile
+from stepwell.checkpoint.layouts.stored import StoredModule
+from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.compat.archives import Streamed, streamed_archive
+from stepwell.errors import CheckpointError, listing, warn
+from stepwell.names import named_parameters
+from stepwell.optim.adam import AdamW
+from stepwell.recipe.roles import not_decayed
+
+_BLOCK = 2**20
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_OPTIONS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "amsgrad", "maximize")
+_HOW = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
+_CONTROL = ("training_stop", "epoch_stop", "save", "evaluate", "log")
+
+
+def trainer_files(model: Model, dtype: torch.dtype | None, limit: int) -> Files:
+    saved = model.saved
+    if not isinstance(saved, NativeReader):
+        raise CheckpointError(
+            f"{saved.folder} is a {saved.kind} checkpoint; --to trainer takes one of stepwell's"
+        )
+    stepper, optimizer = _optimizer_of(model, saved)
+    groups = _groups(model, optimizer, stepper)
+    files = _as_trainer_loads(model).files(dtype, limit)
+    files["optimizer.pt"] = streamed_archive(_by_position(model, optimizer["state"], groups))
+    files["scheduler.pt"] = [_archive(_schedule(saved, groups, stepper))]
+    files[history.NAME] = [_progress(saved)]
+    if scaler := _scaler(saved, stepper):
+        files["scaler.pt"] = [_archive(scaler)]
+    for rank in range(ranks := saved.manifest.ranks):
+        state = saved.state(f"ranks/{rank}/generators" if rank else "generators")
+        name = f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
+        files[name] = [_archive(_generators(state, is_distributed=ranks > 1))]
+    return files
+
+
+def _as_trainer_loads(model: Model) -> Model:
+    """The Trainer gives a file's tensors to `load_state_dict`, and ignores those that do not fit.
+
+    So it needs the module's own names: split experts would be dropped without a word. Only an
+    adapter in PEFT's wrapper is loaded from its library's files.
+    """
+    layout = model.layout
+    if layout.library == "peft":
+        if beyond := model.notes.get("beyond_adapter"):
+            warn(f"the base's {listing(beyond)} changed in training, which the Trainer will lose")
+        tops = [path for path in layout.files if "/" not in path]
+        is_copy = "default" not in model.notes.get("adapters", ["default"])
+        files = {
+            path: file for path, file in layout.files.items() if not (is_copy and path in tops)
+        }
+        return replace(model, layout=replace(layout, files=files))
+    tied = model.notes["aliases"] if not layout.is_adapter else {}
+    file: WeightFile = as_it_is(WEIGHTS, model.tensors, tied)[WEIGHTS]
+    companions = {n: c for n, c in layout.companions.items() if "adapter_config" not in n}
+    return replace(model, layout=replace(layout, files={WEIGHTS: file}, companions=companions))
+
+
+def _optimizer_of(model: Model, saved: NativeReader) -> tuple[Any, dict[str, Any]]:
+    """The state of any Stepper, and of the one optimizer that trains the model, by its names."""
+    found = list(StoredModule(saved, model.entry).optimizers())
+    if len(found) != 1:
+        problem = "several optimizers" if found else "no optimizer's state"
+        if "zero" in saved.manifest.entries.values():
+            problem = "only DeepSpeed's own shards of the optimizer's state"
+        raise CheckpointError(
+            f"{saved.folder} has {problem} for {model.entry!r}; export the weights alone, and "
+            "start a new run from them"
+        )
+    stepper, optimizer = found[0]
+    name = stepper["recipe"]["optimizer"]["name"] if stepper else "adamw"
+    has_moments = all({*_MOMENTS[:2]} <= each.keys() for each in optimizer["state"].values())
+    is_adam = all("amsgrad" in group for group in optimizer["param_groups"])
+    if not (has_moments and is_adam):
+        raise CheckpointError(
+            f"{saved.folder} was trained with {name if name != 'adamw' else 'another optimizer'}, "
+            "and only Adam's and AdamW's moments fit the Trainer's AdamW; export the weights alone"
+        )
+    return stepper, optimizer
+
+
+def _groups(model: Model, optimizer: Mapping[str, Any], stepper: Any) -> list[dict[str, Any]]:
+    """The Trainer's two groups, decayed and not, each with the options of its parameters."""
+    options: dict[str, tuple[tuple[str, Any], ...]] = {}
+    lost = set()
+    for group in read_all(optimizer["param_groups"]):
+        peak = stepper and stepper["recipe"]["optimizer"]["lr"] * group.get("lr_scale", 1.0)
+        fields = {"initial_lr": group["lr"], **group} | ({"initial_lr": peak} if stepper else {})
+        chosen = tuple((key, _number(fields[key])) for key in _OPTIONS)
+        options |= dict.fromkeys(group["params"], chosen)
+        if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
+            lost.add("Adam's coupled weight decay")
+        lost |= {key for key in ("cautious_decay", "adaptive_clip", "ema_decay") if group.get(key)}
+    roles = _decayed(model, options)
+    if untrained := [name for name in roles if name not in options]:
+        lost.add(f"leaving {listing(untrained)} untrained")
+    groups = []
+    for is_decayed in (True, False):
+        names = [name for name, decayed in roles.items() if decayed == is_decayed]
+        counts = Counter(options[name] for name in names if name in options)
+        usual = (counts or Counter(options.values())).most_common(1)[0][0]
+        for name in (name for name in names if options.get(name, usual) != usual):
+            keys = [key for key, _ in sorted(set(options[name]) - set(usual), key=str)]
+            lost.add(f"another {' and '.join(keys)} for some parameters")
+        groups.append({**dict(usual), **_HOW, "decoupled_weight_decay": True, "params": names})
+    if lost:
+        warn(f"the Trainer's AdamW has two groups, and will go on without {listing(sorted(lost))}")
+    return groups
+
+
+def _decayed(model: Model, trained: Mapping[str, Any]) -> dict[str, bool]:
+    """Each trainable parameter in the model's order, and whether the Trainer decays it."""
+    if "decayed" in model.notes:
+        return dict(model.notes["decayed"])
+    if CONFIG not in model.layout.companions:  # format 1 did not record the order
+        raise CheckpointError(
+            f"{model.saved.folder} does not record the order of its parameters; resume it, save "
+            "it again, and export that"
+        )
+    config = json.loads(model.layout.companions[CONFIG])
+    module = skeleton(config, model.saved.folder, trust_remote_code=False)
+    exempt = not_decayed(module, "biases_and_norms")
+    return {
+        name: param not in exempt for name, param in named_parameters(module) if name in trained
+    }
+
+
+def _by_position(
+    model: Model, states: Mapping[str, Mapping[str, Any]], groups: list[dict[str, Any]]
+) -> dict[str, Any]:
+    aliases = model.notes["aliases"]
+    weights = {name: model.tensors[aliases.get(name, name)] for name in states}
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    dtypes = {name: torch.promote_types(t.dtype, torch.float32) for name, t in weights.items()}
+    positions = {name: at for at, name in enumerate(n for each in groups for n in each["params"])}
+    state: dict[int, dict[str, Streamed]] = {}
+    for name in (name for name in positions if name in states):
+        step = torch.as_tensor(read_all(states[name]["step"]), dtype=torch.float32)
+        state[positions[name]] = {
+            "step": Streamed((), torch.float32, partial(raw_blocks, step))
+        } | {
+            key: Streamed(
+                tuple(shapes[name]),
+                dtypes[name],
+                partial(_moment, states[name], key, weights[name]),
+            )
+            for key in _MOMENTS
+            if key in states[name]
+        }
+    numbered = [{**each, "params": [positions[name] for name in each["params"]]} for each in groups]
+    return {"state": state, "param_groups": numbered}
+
+
+def _moment(state: Mapping[str, Any], key: str, weight: LazyTensor) -> Iterator[memoryview]:
+    """One moment at full precision. Low-bit codes never span rows, so some rows go at a time."""
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    if state[key].dtype == dtype:
+        yield from (raw for block in state[key].blocks() for raw in raw_blocks(block))
+        return
+    coded = {name: each for name, each in state.items() if name.removesuffix("_scale") in _MOMENTS}
+    height, *rest = weight.shape
+    step = max(1, _BLOCK // prod(rest)) if rest else height
+    for top in range(0, height, step):
+        stop = min(height, top + step)
+        part = {name: t.rows(top, stop) if rest else t.read() for name, t in coded.items()}
+        param = nn.Parameter(torch.empty(stop - top, *rest, dtype=dtype, device="cpu"))
+        # An optimizer with 32-bit state converts whatever precision it is given.
+        optimizer = AdamW([param], amsgrad=_MOMENTS[2] in coded, state_bits=32, backend="reference")
+        given = optimizer.state_dict() | {"state": {0: {"step": torch.ones(()), **part}}}
+        optimizer.load_state_dict(given, assign=True)
+        yield from raw_blocks(optimizer.state[param][key])
+
+
+def _schedule(saved: NativeReader, groups: list[dict[str, Any]], stepper: Any) -> dict[str, Any]:
+    """How far the schedule has got, as `LambdaLR` keeps that. The curve is the arguments'."""
+    own = {} if stepper else _object_with(saved, "last_epoch")
+    step = stepper["schedule_step"] if stepper else own.get("last_epoch", saved.step)
+    scalars = {key: value for key, value in own.items() if not isinstance(value, list | dict)}
+    return scalars | {
+        "last_epoch": step,
+        "_step_count": step + 1,
+        "base_lrs": [group["initial_lr"] for group in groups],
+        "_last_lr": [group["lr"] for group in groups],
+        "lr_lambdas": [None] * len(groups),
+    }
+
+
+def _scaler(saved: NativeReader, stepper: Any) -> dict[str, Any]:
+    if not (stepper and (scale := read_all(stepper["loss_scale"]))):
+        return _object_with(saved, "_growth_tracker")
+    state = {"scale": float(scale["scale"]), "_growth_tracker": int(scale["good_steps"])}
+    interval = stepper["recipe"]["loss_scale"]["growth_interval"]
+    return state | {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": interval}
+
+
+def _object_with(saved: NativeReader, key: str) -> dict[str, Any]:
+    """The state of the first entry that has `key`, whatever the entry is called."""
+    for entry, kind in saved.manifest.entries.items():
+        state = saved.state(f"state/{entry}", lazily=True) if kind == "object" else None
+        if isinstance(state, dict) and key in state:
+            return dict(read_all(state))
+    return {}
+
+
+def _progress(saved: NativeReader) -> bytes:
+    """The Trainer fails without a batch size to compare, or its own callback's state to replace."""
+    control = {"args": {f"should_{each}": False for each in _CONTROL}, "attributes": {}}
+    state = {"train_batch_size": 1, "stateful_callbacks": {"TrainerControl": control}}
+    state |= history.read_json(saved.folder / history.NAME)
+    if best := state.get("best_model_checkpoint"):
+        state["best_model_checkpoint"] = str(saved.path.parent / str(best).rpartition("/")[2])
+    return json.dumps(state, indent=2).encode()
+
+
+def _generators(state: Mapping[str, Any], *, is_distributed: bool) -> dict[str, Any]:
+    numpy, inner = state["numpy"], state["numpy"]["state"]
+    legacy = numpy["bit_generator"], inner["key"], inner["pos"], numpy["has_gauss"], numpy["gauss"]
+    result = {"python": state["python"], "numpy": legacy, "cpu": state["torch"]}
+    if "cuda" in state:
+        result["cuda"] = state["cuda"] if is_distributed else state["cuda"][0]
+    return result
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_number, value))
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _archive(data: object) -> bytes:
+    torch.save(data, file := io.BytesIO())
+    return file.getvalue()

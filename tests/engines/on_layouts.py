@@ -1,0 +1,80 @@
+"""Each kind of model under FSDP2, against its own library in one process. A rank runs this."""
+
+import os
+import sys
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+os.environ["HF_MODULES_CACHE"] = f"code{os.environ['RANK']}"
+
+import torch
+import torch.distributed as dist
+from models import CASES, assert_opens_alike, publisher
+from ranks import run_scenarios
+from support import assert_same_bits
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import stepwell
+from stepwell.names import reshard
+
+BLOCKS = ("DecoderLayer", "T5Block", "GPT2Block", "TransformerBlock")
+
+
+def whole(model):
+    reshard(model)
+    state = model.state_dict()
+    return {k: t.full_tensor() if isinstance(t, DTensor) else t for k, t in state.items()}
+
+
+def started(case, root, seed, **options):
+    model = case.build(published, seed)
+    stacks = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+    for block in [
+        each for stack in stacks for each in stack if type(each).__name__.endswith(BLOCKS)
+    ]:
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    optimizer = stepwell.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2)
+    state = {"model": model, "optimizer": optimizer}
+    return model, optimizer, stepwell.Checkpoints(root, state, **options)
+
+
+def opens_loads_and_resumes(case):
+    root = Path(str(case).replace(" ", "_")).absolute()
+    model, optimizer, checkpoints = started(case, root / "run", 0)
+    case.train(model, optimizer, range(2))
+    with checkpoints:
+        checkpoints.save(2)
+    case.train(model, optimizer, range(2, 4))
+    resumed, optimizer, checkpoints = started(case, root / "run", 1, consolidate=True)
+    with checkpoints:
+        assert checkpoints.resume() == 2
+        case.train(resumed, optimizer, range(2, 4))
+        folder = checkpoints.save(4)
+    weights = whole(model)
+    assert_same_bits(whole(resumed), weights)
+
+    plain = case.build(published)
+    plain.load_state_dict(weights)
+    case.save(plain, root / f"control{dist.get_rank()}")
+    dist.barrier()
+    if case.method != "p-tuning":
+        other, _, checkpoints = started(case, root / "new", 2)
+        checkpoints.resume(root / "control0", weights_only=True)
+        assert torch.equal(case.outputs(other), case.outputs(model))
+    if dist.get_rank():
+        stepwell.export_checkpoint(folder, folder := root / "out")
+    assert_opens_alike(case, published, folder, root / "control0")
+
+
+# These do not train under a plain `fully_shard`, whoever saves them.
+cases = [
+    c for c in CASES if c.base not in ("torchao", "nf4") and c.method not in ("adalora", "vblora")
+]
+published = publisher(sys.argv[1])
+dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+run_scenarios({str(case): partial(opens_loads_and_resumes, case) for case in cases})
