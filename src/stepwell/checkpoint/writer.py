@@ -27,6 +27,8 @@ class _Folder:
     def __init__(self) -> None:
         self.turns = Turns()
         self.changes = 0
+        self.last: object = None
+        """The token of the writer that had the last turn."""
         self.writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
 
@@ -42,13 +44,14 @@ class Writer:
         self._own: set[int] = set()
         """The steps that this run wrote, or found there when it resumed."""
         self._attempted: set[int] = set()
-        """Those that it has begun to save since then."""
+        """Those that it has begun to save since then, while no other writer has had a turn."""
         self._present: dict[int, None] = {}
         """The steps in the folder, in order."""
         self._ranked: dict[int, Metrics] = {}
         """Those that retention has yet to decide on."""
         self._metrics: dict[int, Metrics] = {}
         self._hold: object = None
+        self._token = object()
         self._seen: tuple[int, object] | None = None
         """The folder's count of changes and its stamp, when `_present` was last right."""
         self._stuck = False
@@ -132,7 +135,6 @@ class Writer:
 
     def begin(self, step: int) -> str:
         """Within `changing`, as are `publish`, `abandon` and `prune`."""
-        self._own.add(step)
         self._attempted.add(step)
         if self._stuck:
             self._stuck = False
@@ -145,6 +147,7 @@ class Writer:
         self.store.publish(staged, manifest, replace=replace)
         committed = Manifest.read(path := self.store.root / name)
         check_staged(path / committed.folder, manifest.files)
+        self._own.add(manifest.step)
         self._present[manifest.step] = None
         if not self._retention.keeps_all:
             self._ranked[manifest.step] = self._metrics[manifest.step] = manifest.metrics
@@ -178,8 +181,9 @@ class Writer:
                 f"another Checkpoints is saving to {self.store.root}; close it, or use another "
                 "folder"
             )
-        if hold is not self._hold:
-            self._seen, self._hold = None, hold
+        if hold is not self._hold or self._folder.last is not self._token:
+            self._seen, self._attempted = None, set()
+            self._hold, self._folder.last = hold, self._token
         self._folder.writers.add(self)
 
     def _survey(self) -> None:
@@ -187,6 +191,7 @@ class Writer:
             self._metrics = {}  # another writer may have saved a step again
         self._seen = None
         found = self.store.survey().committed
+        self._own |= found.keys() & self._attempted  # an interrupt may have followed the commit
         if foreign := [name for step, name in found.items() if step not in self._own]:
             raise CheckpointError(
                 f"{self.store.root} holds {listing(foreign)} from another run; call resume() "

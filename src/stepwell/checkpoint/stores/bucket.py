@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.util import find_spec
@@ -20,6 +20,7 @@ _RANGE = 2**23
 _PART, _MOST_PARTS, _PARTS_AT_ONCE = 2**24, 9_000, 8
 _ATTEMPTS = 3
 _SECRET = re.compile(r"key|secret|token|password|signature|sas|credential|header|proxy", re.I)
+_ENDPOINT = re.compile(r"(?<!metadata_)(?<!msi_)endpoint|base_url", re.I)
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
 
 _REQUESTING: set[int] = set()
@@ -47,7 +48,7 @@ class Bucket:
 
         self.top, self.options = url, dict(options)
         given = dict(options)
-        if str(given.get("endpoint", "")).startswith("http://"):
+        if any(_ENDPOINT.search(n) and v.startswith("http://") for n, v in _settings(options)):
             given["client_options"] = {"allow_http": True, **(given.get("client_options") or {})}
         self._client: Any = self._request("open", "", lambda: from_url(url, **given))
 
@@ -198,7 +199,8 @@ class Bucket:
 
     def _without_secrets(self, error: Exception) -> str:
         text = str(error).partition("\n\nDebug source")[0]
-        for secret in sorted(_secrets(self.options), key=len, reverse=True):
+        secrets = [v for name, v in _settings(self.options) if _SECRET.search(name) and len(v) > 3]
+        for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "***")
         # A server's XML quotes the key and what was signed; a URL's query may be a signature.
         details = re.findall(r"<(?:Code|Message)>([^<\n]*)", text)
@@ -207,16 +209,15 @@ class Bucket:
         return " ".join([text.strip(), ": ".join(details)]).strip(" :.")[:600]
 
 
-def _secrets(options: Mapping[str, Any]) -> set[str]:
+def _settings(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Every text that obstore is configured with, by the name of its option or variable."""
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
     pending = [*options.items(), *variables.items()]
-    found = set()
     for name, value in pending:
         if isinstance(value, Mapping):
             pending += [(f"{name}.{inner}", each) for inner, each in value.items()]
-        elif _SECRET.search(name) and isinstance(value, str) and len(value) > 3:
-            found.add(value)
-    return found
+        elif isinstance(value, str):
+            yield name, value
 
 
 def _version(meta: Mapping[str, Any]) -> Version:
