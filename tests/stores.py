@@ -3,6 +3,8 @@
 Every client here gets a loopback endpoint and explicit keys, so none looks for a cloud.
 """
 
+import base64
+import hmac
 import http.client
 import logging
 import os
@@ -16,31 +18,28 @@ import threading
 import time
 from contextlib import contextmanager
 from datetime import timedelta
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 KEY, SECRET = "loopback-key-id", "loopback-secret-5f2a9c"
 BUCKET = "runs"
+_ACCOUNT, _ACCOUNT_KEY = "loopback", base64.b64encode(SECRET.encode()).decode()
+_PAUSE = timedelta(milliseconds=1)
+_RETRIES = {
+    "max_retries": 3,
+    "retry_timeout": timedelta(minutes=1),
+    "backoff": {"init_backoff": _PAUSE, "max_backoff": 5 * _PAUSE, "base": 2},
+}
 
 
 def s3_options(port):
-    pause = timedelta(milliseconds=1)
-    backoff = {"init_backoff": pause, "max_backoff": 5 * pause, "base": 2}
-    return {
-        "endpoint": f"http://127.0.0.1:{port}",
-        "access_key_id": KEY,
-        "secret_access_key": SECRET,
-        "region": "us-east-1",
-        "retry_config": {
-            "max_retries": 3,
-            "retry_timeout": timedelta(minutes=1),
-            "backoff": backoff,
-        },
-    }
+    keys = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
+    return {"endpoint": f"http://127.0.0.1:{port}", **keys, "retry_config": _RETRIES}
 
 
-def new_url():
-    return f"s3://{BUCKET}/{secrets.token_hex(4)}"
+def new_url(scheme="s3"):
+    return f"{scheme}://{BUCKET}/{secrets.token_hex(4)}"
 
 
 def minio_program():
@@ -52,11 +51,11 @@ def minio_program():
 @contextmanager
 def moto():
     """Gives the port. S3 takes one conditional put at a time, and moto needs a lock for that."""
-    from moto.server import DomainDispatcherApplication, create_backend_app
+    from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    application, lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
+    application, lock = create_backend_app("s3"), threading.Lock()
 
     def one_at_a_time(environment, respond):
         with lock:
@@ -74,9 +73,7 @@ def moto():
 @contextmanager
 def minio(within=None):
     """Gives the port."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = _free_port()
     environment = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "PATH": os.environ["PATH"]}
     environment |= {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
     with tempfile.TemporaryDirectory(dir=within) as folder:
@@ -91,26 +88,32 @@ def minio(within=None):
                 server.kill()
 
 
-def _wait_for(port, server):
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _wait_for(port, server, path="/minio/health/cluster", status=200):
     for _ in range(1200):
-        assert server.poll() is None, "MinIO did not start"
+        assert server.poll() is None, "the server did not start"
         try:
             connection = http.client.HTTPConnection("127.0.0.1", port)
-            connection.request("GET", "/minio/health/cluster")
-            if connection.getresponse().status == 200:
+            connection.request("GET", path)
+            if connection.getresponse().status == status:
                 return
         except OSError:
             pass
         time.sleep(0.05)
-    raise TimeoutError("MinIO did not answer")
+    raise TimeoutError("the server did not answer")
 
 
 def boto(port):
     """A client that shares nothing with stepwell's."""
-    import boto3
+    from botocore.session import get_session
 
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
-    return boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", **keys)
+    return get_session().create_client("s3", endpoint_url=f"http://127.0.0.1:{port}", **keys)
 
 
 def _make_bucket(port):
@@ -188,3 +191,40 @@ class _Forward(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+@contextmanager
+def azurite():
+    """Microsoft's emulator of Azure's blob storage (`npm install azurite`). Gives the port."""
+    port = _free_port()
+    command = [azurite_program(), "--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
+    command += ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
+    environment = {"PATH": os.environ["PATH"], "AZURITE_ACCOUNTS": f"{_ACCOUNT}:{_ACCOUNT_KEY}"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
+        try:
+            _wait_for(port, server, "/", 400)
+            _make_container(port)
+            yield port
+        finally:
+            server.kill()
+
+
+def azurite_program():
+    return os.environ.get("AZURITE") or shutil.which("azurite-blob")
+
+
+def azure_options(port):
+    keys = {"account_name": _ACCOUNT, "account_key": _ACCOUNT_KEY, "retry_config": _RETRIES}
+    return {"endpoint": f"http://127.0.0.1:{port}/{_ACCOUNT}", **keys}
+
+
+def _make_container(port):
+    """With Azure's shared-key signature, since obstore makes no containers."""
+    headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
+    lines = ["PUT", *[""] * 11, *(f"{name}:{value}" for name, value in headers.items())]
+    lines += [f"/{_ACCOUNT}/{_ACCOUNT}/{BUCKET}", "restype:container"]
+    signature = hmac.digest(SECRET.encode(), "\n".join(lines).encode(), "sha256")
+    headers["Authorization"] = f"SharedKey {_ACCOUNT}:{base64.b64encode(signature).decode()}"
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.request("PUT", f"/{_ACCOUNT}/{BUCKET}?restype=container", headers=headers)
+    assert connection.getresponse().status == 201
