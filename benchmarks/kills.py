@@ -1,4 +1,4 @@
-"""Kills a run that saves at every step, at random moments. Each resume must be bit-exact."""
+"""Kills or interrupts a run that saves at every step, at random. Each resume must be bit-exact."""
 
 import argparse
 import os
@@ -7,23 +7,28 @@ import signal
 import tempfile
 import time
 import warnings
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
 import torch
 import xxhash
 from torch import nn
 
 import stepwell
+from tests import stores
 
 
 class Run:
-    def __init__(self, root: Path, background: bool) -> None:
+    def __init__(self, root: str, **options: Any) -> None:
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(256, 256), nn.Dropout(), nn.Linear(256, 1)).bfloat16()
         recipe = {"optimizer": {"state_bits": 8, "master_bits": 24}, "clip": {"norm": 1}}
         self.stepper = stepwell.Stepper(self.model, recipe)
         state = {"model": self.model, "stepper": self.stepper}
-        self.checkpoints = stepwell.Checkpoints(root, state, keep=1, background=background)
+        self.checkpoints = stepwell.Checkpoints(root, state, keep=1, **options)
 
     def step(self) -> int:
         self.stepper.backward(self.model(torch.randn(2, 256).bfloat16()).square().mean())
@@ -36,35 +41,108 @@ class Run:
         return str(sorted(map(xxhash.xxh3_64_hexdigest, raw)))
 
 
+def check_exact(found: dict[int, str], scratch: str) -> None:
+    unbroken = Run(scratch)
+    while unbroken.stepper.step_count < max(found):
+        if (step := unbroken.step()) in found and found[step] != unbroken.digest():
+            raise SystemExit(f"the state at step {step} is not the unbroken run's")
+
+
+def restart(run: Run, pipe: Connection) -> NoReturn:
+    """Reports what it resumed, and then each step that it knows to be committed."""
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", stepwell.StepwellWarning)
+        step = run.checkpoints.resume()
+    notes = [str(each.message) for each in seen if each.category is stepwell.StepwellWarning]
+    pipe.send((step, run.digest(), notes))
+    while True:
+        step = run.step()
+        run.checkpoints.wait()
+        pipe.send(step - 1)
+        run.checkpoints.save(step)
+
+
+def received(pipe: Connection) -> Iterator[int]:
+    with suppress(EOFError):
+        while True:
+            yield pipe.recv()
+
+
+def kill(count: int, root: str, scratch: str, **options: Any) -> str:
+    """Only the children use the store, since obstore does not survive a fork."""
+    generator, found, committed, torn, span = random.Random(0), {}, 0, 0, 0.0
+    for turn in range(count + 1):
+        ours, theirs = Pipe(duplex=False)
+        if not (child := os.fork()):
+            restart(Run(root, background=bool(turn % 2), **options), theirs)
+        theirs.close()
+        try:
+            step, digest, notes = ours.recv()
+            found[step] = digest
+            if step < committed or not all("never committed" in note for note in notes):
+                raise SystemExit(f"kill {turn} lost or damaged a committed checkpoint: {notes}")
+            if not span:  # the kills fall within the time of three saves
+                start, _ = time.monotonic(), [ours.recv() for _ in range(4)]
+                span = time.monotonic() - start
+            time.sleep(generator.uniform(0, span))
+        finally:
+            os.kill(child, signal.SIGKILL)
+        if os.waitpid(child, 0)[1] != signal.SIGKILL:
+            raise SystemExit("the run ended by itself")
+        committed, torn = max([step, *received(ours)]), torn + bool(notes)
+    check_exact(found, scratch)
+    return f"{count} kills, of which {torn} left a save unfinished, over {max(found)} steps"
+
+
+def interrupt(count: int, root: str, scratch: str) -> str:
+    """Ctrl-C within `save` or `wait`, an emergency save, and a resume by other objects."""
+    generator, found, span = random.Random(0), {}, 0.01
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for background, goal in ((False, count // 2), (True, count)):
+        run = Run(root, background=background)
+        with run.checkpoints as checkpoints:
+            checkpoints.resume()
+            while len(found) < goal:
+                step, start = run.step(), time.monotonic()
+                try:
+                    try:
+                        signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-5, span))
+                        checkpoints.save(step)
+                        checkpoints.wait()
+                    finally:
+                        signal.setitimer(signal.ITIMER_REAL, 0)
+                    span = time.monotonic() - start
+                except KeyboardInterrupt:
+                    span *= 1.02
+                    checkpoints.save(step)
+                    checkpoints.wait()
+                    other = Run(root)
+                    if other.checkpoints.resume() != step:
+                        raise SystemExit(f"the emergency save of step {step} is lost") from None
+                    found[step] = other.digest()
+    check_exact(found, scratch)
+    return f"{count} interrupts, each with an emergency save, over {max(found)} steps"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
-    kills, generator = parser.parse_args().kills, random.Random(0)
+    parser.add_argument("--kills", type=int, default=200, help="on disk")
+    parser.add_argument("--bucket-kills", type=int, default=200, help="against MinIO")
+    parser.add_argument("--interrupts", type=int, default=1000, help="on disk")
+    options = parser.parse_args()
     torch.set_num_threads(1)  # torch's threads do not survive a fork
-    warnings.simplefilter("ignore", stepwell.StepwellWarning)
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        root, found, torn = Path(scratch), {}, 0
-        Run(root, background=False).step()  # so that no child has to compile
-        for kill in range(kills):
-            if not (child := os.fork()):
-                run = Run(root, background=bool(kill % 2))
-                run.checkpoints.resume()
-                while True:
-                    run.checkpoints.save(run.step())
-            time.sleep(generator.uniform(0.03, 0.25))
-            os.kill(child, signal.SIGKILL)
-            if os.waitpid(child, 0)[1] != signal.SIGKILL:
-                raise SystemExit("the run ended by itself")
-            torn += any(root.glob(".checkpoint-*"))
-            run = Run(root, background=False)
-            if (step := run.checkpoints.resume()) < max(found, default=0):
-                raise SystemExit(f"kill {kill} lost a committed checkpoint")
-            found[step] = run.digest()
-        unbroken = Run(root, background=False)
-        while unbroken.stepper.step_count < max(found):
-            if (step := unbroken.step()) in found and found[step] != unbroken.digest():
-                raise SystemExit(f"the state at step {step} is not the unbroken run's")
-    print(f"{kills} kills, {torn} within a save or a prune, over {max(found)} steps: all exact")
+        Run(scratch).step()  # so that no child has to compile
+        if options.kills:
+            print(f"On disk, {kill(options.kills, f'{scratch}/kills', scratch)}: all exact")
+        if options.bucket_kills:
+            with stores.minio(scratch) as port:
+                url, storage = stores.new_url(), stores.s3_options(port)
+                result = kill(options.bucket_kills, url, scratch, storage_options=storage)
+            print(f"On MinIO, {result}: all exact")
+        if options.interrupts:
+            result = interrupt(options.interrupts, f"{scratch}/interrupts", scratch)
+            print(f"On disk, {result}: all exact")
 
 
 if __name__ == "__main__":
