@@ -2,10 +2,12 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors import safe_open
@@ -155,12 +157,16 @@ def publish_own_code(folder):
     save_file(tensors, folder / "model.safetensors")
 
 
+def is_quantised(folder):
+    return any("quantization_config" in path.read_text() for path in Path(folder).glob("config.*"))
+
+
 def quantised(kind):
     def load(folder):
         from torchao.quantization import Int8WeightOnlyConfig
 
         options = {"device_map": "cpu"}
-        if "quantization_config" not in (Path(folder) / "config.json").read_text():
+        if not is_quantised(folder):
             options["quantization_config"] = (
                 transformers.TorchAoConfig(Int8WeightOnlyConfig())
                 if kind == "torchao"
@@ -172,6 +178,19 @@ def quantised(kind):
 
     sizes = {"hidden_size": 64, "intermediate_size": 64}
     return Base(lambda folder: llama(**sizes).save_pretrained(folder), load)
+
+
+def load_quantised_flux(folder):
+    import diffusers
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    options = {"device_map": "cpu", "dtype": torch.float32}
+    if not is_quantised(folder):
+        config = Int8WeightOnlyConfig(version=2)
+        options["quantization_config"] = diffusers.TorchAoConfig(config, ["proj_out"])
+    model = diffusers.FluxTransformer2DModel.from_pretrained(folder, **options)
+    model.requires_grad_(False).proj_out.requires_grad_(True)
+    return model
 
 
 BASES = {
@@ -190,6 +209,10 @@ BASES = {
     ),
     "torchao": quantised("torchao"),
     "nf4": quantised("4bit"),
+    "int8": quantised("8bit"),
+    "torchao flux": Base(
+        lambda folder: flux().save_pretrained(folder), load_quantised_flux, run_flux
+    ),
     "unet": built_by(unet, run_unet),
     "flux": built_by(flux, run_flux),
 }
@@ -199,6 +222,7 @@ _LM = {"task_type": "CAUSAL_LM"}
 _PROMPT = {"num_virtual_tokens": 3, **_LM}
 METHODS = {
     "lora": ("LoraConfig", {"r": 2, **_QV}),
+    "default lora": ("LoraConfig", {"r": 2, "bias": "all"}),
     "dora": ("LoraConfig", {"r": 2, "use_dora": True, "modules_to_save": ["lm_head"], **_QV}),
     "embedding lora": ("LoraConfig", {"r": 2, "target_modules": ["embed_tokens", "q_proj"]}),
     "expert lora": (
@@ -256,6 +280,8 @@ class Case:
     def save(self, model, folder):
         """As the model's own library does."""
         is_lora = self.added and self.method == "diffusion lora"
+        if is_lora:
+            model.is_quantized = False  # or diffusers refuses its own cast to the same dtype
         (model.save_lora_adapter if is_lora else model.save_pretrained)(folder)
 
     def open(self, published, folder):
@@ -288,8 +314,18 @@ class Case:
 
 CASES = [
     *map(Case, BASES),
-    *(Case("dense", each) for each in METHODS if each not in ("diffusion lora", "expert lora")),
-    *(Case(base, "lora") for base in ("vision-language", "own code", "torchao", "nf4")),
+    *(
+        Case("dense", each)
+        for each in METHODS
+        if each.split()[0] not in ("diffusion", "expert", "default")
+    ),
+    *(Case(base, "lora") for base in ("vision-language", "own code", "torchao", "nf4", "int8")),
+    *(Case(base, "lora") for base in ("tied", "experts")),
+    Case("encoder-decoder", "default lora"),
+    Case("gpt2", "default lora"),
+    Case("experts", "expert lora", added=True),
+    Case("nf4", "lora", added=True),
+    Case("torchao flux", "diffusion lora", added=True),
     Case("tied", "new tokens"),
     Case("experts", "expert lora"),
     Case("dense", "lora", added=True),
@@ -297,6 +333,12 @@ CASES = [
     Case("unet", "diffusion lora", added=True),
     Case("flux", "diffusion lora", added=True),
 ]
+
+
+def marked(cases, quick):
+    """As pytest's parameters. Those whose names `quick` does not match are slow."""
+    marks = {case: () if re.fullmatch(quick, str(case)) else pytest.mark.slow for case in cases}
+    return [pytest.param(case, id=str(case), marks=marks[case]) for case in cases]
 
 
 def publisher(root):

@@ -1,6 +1,7 @@
-"""Each kind of model under FSDP2, against its own library in one process. A rank runs this."""
+"""Each kind of model under FSDP2, and two under ZeRO-3, against its own library."""
 
 import os
+import re
 import sys
 from datetime import timedelta
 from functools import partial
@@ -10,7 +11,7 @@ os.environ["HF_MODULES_CACHE"] = f"code{os.environ['RANK']}"
 
 import torch
 import torch.distributed as dist
-from models import CASES, assert_opens_alike, publisher
+from models import BASES, CASES, Case, assert_opens_alike, publisher
 from ranks import run_scenarios
 from support import assert_same_bits
 from torch.distributed.device_mesh import init_device_mesh
@@ -70,11 +71,39 @@ def opens_loads_and_resumes(case):
     assert_opens_alike(case, published, folder, root / "control0")
 
 
+def zero_3_consolidates_and_exports(case):
+    import deepspeed
+
+    root = Path(f"zero-{case}").absolute()
+    model = case.build(published)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2)
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine.backward(BASES[case.base].run(engine).square().mean())
+    engine.step()
+    with stepwell.Checkpoints(root / "run", {"model": engine}, consolidate=True) as checkpoints:
+        folder = checkpoints.save(1)
+    plain = case.build(published)
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        plain.load_state_dict(model.state_dict())
+    case.save(plain, root / f"control{dist.get_rank()}")
+    dist.barrier()
+    if dist.get_rank():
+        stepwell.export_checkpoint(folder, folder := root / "out")
+    assert_opens_alike(case, published, folder, root / "control0")
+
+
 # These do not train under a plain `fully_shard`, whoever saves them.
 cases = [
-    c for c in CASES if c.base not in ("torchao", "nf4") and c.method not in ("adalora", "vblora")
+    c
+    for c in CASES
+    if not re.search("torchao|nf4|int8", c.base) and c.method not in ("adalora", "vblora")
 ]
 published = publisher(sys.argv[1])
 dist.init_process_group("gloo", timeout=timedelta(seconds=60))
 mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-run_scenarios({str(case): partial(opens_loads_and_resumes, case) for case in cases})
+scenarios = {str(case): partial(opens_loads_and_resumes, case) for case in cases}
+for case in (Case("experts"), Case("dense", "lora")):
+    scenarios[f"ZeRO-3 {case}"] = partial(zero_3_consolidates_and_exports, case)
+run_scenarios({name: each for name, each in scenarios.items() if re.search(sys.argv[2], name)})

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from models import BASES, Case, contents, experts, llama
+from models import BASES, Case, contents, experts, llama, marked
 from safetensors.torch import load_file
 from support import TinyModel, assert_same_bits, python, train
 
@@ -48,6 +48,74 @@ def test_an_average_is_the_mean_of_the_masters_rounded_once(run, tmp_path, sourc
     for name in seen[1]:
         mean = torch.stack([seen[step][name].double() for step in steps]).mean(0)
         assert_same_bits(tensors[name], mean.float().to(dtype or torch.bfloat16))
+
+
+@pytest.mark.parametrize("case", [Case("experts"), Case("dense", "lora")], ids=str)
+def test_the_ema_is_exported_in_the_librarys_layout(published, tmp_path, case):
+    model = case.build(published)
+    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    expected = {name: param.detach().clone() for name, param in trained.items()}
+    optimizer = stepwell.AdamW(trained.values(), lr=0.1, ema_decay=0.75, backend="reference")
+    for step in range(3):
+        case.train(model, optimizer, [step])
+        for name, param in trained.items():
+            expected[name].lerp_(param.detach(), 0.25)
+    Checkpoints(tmp_path / "run", {"model": model, "optimizer": optimizer}).save(3)
+    export_checkpoint(tmp_path / "run", tmp_path / "out", ema=True)
+    opened = case.open(published, tmp_path / "out").state_dict()
+    torch.testing.assert_close({name: opened[name] for name in expected}, expected)
+
+
+def test_the_commands_show_metrics_and_take_the_options(run, tmp_path):
+    from typer.testing import CliRunner
+
+    from stepwell.cli.main import app
+
+    def cli(*arguments):
+        result = CliRunner().invoke(app, list(map(str, arguments)))
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    shown = cli("inspect", run[0])
+    assert "checkpoint-2 (best)\n  kind: stepwell\n  step: 2\n  metrics: loss 0.25\n" in shown
+    assert shown.count("(best)") == 1
+    for flags, count in [("--best", 2), ("--average 3 --entry model", 4), ("--to trainer", 4)]:
+        cli("export", run[0], out := tmp_path / flags, *flags.split())
+        assert load_file(out / "model.safetensors")["count"] == count
+        assert (out / "optimizer.pt").exists() == ("trainer" in flags)
+
+
+@pytest.mark.slow
+def test_every_export_reads_from_a_bucket_and_writes_to_one(published, tmp_path):
+    from stores import moto, new_url, s3_options
+
+    with moto() as port:
+        cloud = {"storage_options": s3_options(port)}
+        for case, choices in [
+            (Case("experts"), [{}, {"average": 2}, {"best": True}, {"to": "trainer"}]),
+            (Case("dense", "lora"), [{"merge_lora": True}]),
+        ]:
+            model, roots = case.build(published), [tmp_path / str(case), new_url()]
+            optimizer = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
+            state, best = {"model": model, "optimizer": optimizer}, stepwell.Best("loss", count=2)
+            with (
+                Checkpoints(roots[0], state, keep_best=best) as here,
+                Checkpoints(roots[1], state, keep_best=best, **cloud) as there,
+            ):
+                for step in (1, 2):
+                    case.train(model, optimizer, [step])
+                    here.save(step, {"loss": step}), there.save(step, {"loss": step})
+            for number, options in enumerate(choices):
+                local = export_checkpoint(roots[0], tmp_path / f"{case}{number}", **options)
+                remote = export_checkpoint(roots[1], out := new_url(), **options, **cloud)
+                for ours, theirs in zip(local, remote, strict=True):
+                    assert ours.read_bytes() == theirs.read_bytes() or "state.json" in ours.name
+                if case.method is None:
+                    Checkpoints(tmp_path / "new", {"model": model}, **cloud).resume(
+                        out, weights_only=True
+                    )
+                    opened = case.open(published, local[0].parent)
+                    assert torch.equal(case.outputs(model), case.outputs(opened))
 
 
 def test_best_takes_the_best_checkpoint(run, tmp_path):
@@ -124,6 +192,8 @@ MERGES = [
     *(Case("tied", each) for each in ("lora", "dora", "embedding lora", "new tokens")),
     *(Case(base, "lora") for base in ("vision-language", "own code", "experts")),
     Case("experts", "expert lora"),
+    Case("encoder-decoder", "default lora"),
+    Case("gpt2", "default lora"),
     Case("dense", "lora", added=True),
     Case("unet", "diffusion lora"),
     Case("flux", "diffusion lora", added=True),
@@ -137,7 +207,7 @@ def trained(case, published, root):
     return model
 
 
-@pytest.mark.parametrize("case", MERGES, ids=str)
+@pytest.mark.parametrize("case", marked(MERGES, r"tied\+dora|experts\+expert lora|flux.*"))
 def test_a_merged_model_opens_alone_with_the_adapters_outputs(published, tmp_path, case):
     model = trained(case, published, tmp_path / "run")
     export_checkpoint(tmp_path / "run", tmp_path / "out", merge_lora=True, trust_remote_code=True)
@@ -181,6 +251,21 @@ def test_a_merge_runs_a_models_own_code_only_if_told_to(published, tmp_path):
     trained(Case("own code", "lora"), published, tmp_path / "run")
     with pytest.raises(CheckpointError, match="--trust-remote-code"):
         export_checkpoint(tmp_path / "run", tmp_path / "out", merge_lora=True)
+
+
+def test_a_base_in_the_hubs_cache_is_found_without_asking_the_hub(published, tmp_path, monkeypatch):
+    repository = tmp_path / "cache/models--someone--tiny"
+    shutil.copytree(published("dense"), repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("peft.utils.save_and_load.check_file_exists_on_hf_hub", None)
+    model = Case("dense", "lora").build(published)
+    model.peft_config["default"].base_model_name_or_path = "someone/tiny"
+    folder = Checkpoints(tmp_path / "run", {"model": model}).save(1)
+    assert '"someone/tiny"' in (folder / "adapter_config.json").read_text()
+    tensors = exported(tmp_path, folder, merge_lora=True)
+    assert_same_bits(tensors, dict(model.merge_and_unload().state_dict()))
 
 
 def test_a_merge_checks_its_base(published, tmp_path):

@@ -2,11 +2,16 @@
 
 import pytest
 import torch
-from models import CASES, assert_opens_alike
+from models import CASES, assert_opens_alike, marked
 from support import assert_same_bits
 
 import stepwell
 from stepwell import CheckpointError, Checkpoints
+
+QUICK = (
+    r"tied|experts|encoder-decoder|vision-language|own code|unet|torchao\+lora|flux\+.*"
+    r"|dense\+(dora|adalora|ia3|vera|prompt|p-tuning|lora\+added)"
+)
 
 
 def started(case, published, root, seed):
@@ -19,7 +24,7 @@ def trained_state(model):
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", marked(CASES, QUICK))
 def test_the_library_opens_ours_we_load_the_librarys_and_a_resume_is_exact(
     case, published, tmp_path, subtests
 ):

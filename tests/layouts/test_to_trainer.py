@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from models import Case, llama
+from models import Case, llama, marked
 from support import TinyModel, train
 
 import stepwell
@@ -27,12 +27,11 @@ def trained(kind, model, root, resume=None, data=DATA, **settings):
     return {name: param for name, param in model.named_parameters() if param.requires_grad}
 
 
-@pytest.mark.parametrize(
-    "case",
-    [*map(Case, ["gpt2", "experts"]), Case("dense", "lora"), Case("dense", "lora", added=True)],
-    ids=str,
-)
-@pytest.mark.parametrize("limit", [10**9, 5000])
+CASES = [*map(Case, ["gpt2", "experts"]), Case("dense", "lora"), Case("dense", "lora", added=True)]
+
+
+@pytest.mark.parametrize("case", marked(CASES, "gpt2|experts"))
+@pytest.mark.parametrize("limit", [10**9, pytest.param(5000, marks=pytest.mark.slow)])
 def test_the_stock_trainer_ends_where_its_unbroken_run_does(published, tmp_path, case, limit):
     """GPT-2 has dropout, tied weights, and norms that only their class gives away."""
     expected = trained(transformers.Trainer, case.build(published), tmp_path / "whole")
@@ -95,6 +94,17 @@ def test_low_bit_moments_are_decoded(tmp_path, monkeypatch, bits):
         assert (moments[bits][key] - exact).norm() <= {16: 0.01, 8: 0.06, 4: 0.3}[
             bits
         ] * exact.norm()
+
+
+def test_torch_cannot_take_low_bit_state_as_it_is_but_takes_the_torch_state_dict():
+    """The manual warns of the first."""
+    param = torch.nn.Parameter(torch.randn(128, 128))
+    param.grad = torch.randn(128, 128)
+    (ours := stepwell.AdamW([param], state_bits=8, backend="reference")).step()
+    for state, is_finite in [(ours.torch_state_dict(), True), (ours.state_dict(), False)]:
+        (theirs := torch.optim.AdamW([param])).load_state_dict(state)
+        theirs.step()
+        assert param.isfinite().all() == is_finite
 
 
 def test_what_the_trainer_cannot_go_on_with_is_named(tmp_path):

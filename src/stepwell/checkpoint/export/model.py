@@ -125,7 +125,8 @@ def companions_in(folder: Location) -> dict[str, bytes]:
     paths = [*files_in(folder), *matching(folder, "additional_chat_templates/*.jinja")]
     names = {name_within(path, folder): path for path in paths}
     chosen = {n: path for n, path in names.items() if is_model_file(n) and ".safetensors" not in n}
-    has_code = any("auto_map" in read_json(p) for n, p in chosen.items() if n.endswith(CONFIG))
+    configs = [read_json(path) for name, path in chosen.items() if name.endswith(CONFIG)]
+    has_code = any("auto_map" in config for config in configs)
     return {n: path.read_bytes() for n, path in chosen.items() if has_code or path.suffix != ".py"}
 
 
@@ -174,8 +175,10 @@ def _foreign(saved: Reader, entry: str | None) -> Model:
     folder, weights = saved.folder, saved.weights()
     if saved.kind in ("deepspeed", "torch.distributed") and not (folder / CONFIG).exists():
         folder = folder.parent
-    companions = companions_in(folder)
     source = saved if isinstance(saved, HuggingFace) else HuggingFace.found_in(saved.folder)
+    companions = companions_in(folder)
+    if source and source.folder != folder:  # an adapter in a folder of its own
+        companions |= companions_in(source.folder)
     stem = source.path_of_weights.name if source else ""
     is_lora = any("lora_" in name or "base_model" in name for name in weights.tensors)
     if ADAPTER_CONFIG in companions and (is_lora or stem.startswith("adapter_model")):

@@ -30,6 +30,7 @@ from stepwell.recipe.roles import not_decayed
 _BLOCK = 2**20
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _OPTIONS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "amsgrad", "maximize")
+_ONLY_OURS = ("cautious_decay", "adaptive_clip", "ema_decay", "scheduled_decay")
 _HOW = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
 _CONTROL = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 
@@ -111,7 +112,7 @@ def _groups(model: Model, optimizer: Mapping[str, Any], stepper: Any) -> list[di
         options |= dict.fromkeys(group["params"], chosen)
         if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
             lost.add("Adam's coupled weight decay")
-        lost |= {key for key in ("cautious_decay", "adaptive_clip", "ema_decay") if group.get(key)}
+        lost |= {key for key in _ONLY_OURS if group.get(key)}
     roles = _decayed(model, options)
     if untrained := [name for name in roles if name not in options]:
         lost.add(f"leaving {listing(untrained)} untrained")
