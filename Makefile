@@ -8,7 +8,7 @@ S3FS := $(VENV)/s3fs
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test test-all minio lint format bench gpu
+.PHONY: setup demo test test-all ptx minio lint format bench gpu
 
 setup: $(READY)
 
@@ -39,8 +39,13 @@ $(MINIO): | $(TRAINS)
 $(S3FS): | $(TRAINS)
 	$(BIN)/python -m pip install --quiet --target $@ s3fs
 
-test-all: test minio
+test-all: test ptx minio
 	$(BIN)/pytest -m slow
+
+# The GPU kernels as they are compiled for an H100, executed on the CPU.
+ptx: $(READY)
+	OMP_NUM_THREADS=1 PYTHONPATH=tests:$$PYTHONPATH $(BIN)/pytest --numprocesses 2 -p ptx.plugin \
+		tests/gpu/test_triton.py -k "not benchmark"
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -56,8 +61,8 @@ bench: $(READY) minio $(S3FS)
 	$(BIN)/python -m benchmarks
 
 # Installs nothing: it runs this tree on the Python at hand, which needs a CUDA build of torch,
-# Triton, NumPy, Numba, xxhash, pytest and hypothesis.
+# Triton, the core dependencies, pytest and hypothesis.
 gpu:
 	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch sees no GPU; choose another Python with PYTHON=...')"
-	PYTHONPATH=src $(PYTHON) -m pytest -q tests/gpu -m "not cross_compile"; tests=$$?; \
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu && exit $$tests
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -q tests/gpu -m "not cross_compile"; tests=$$?; \
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m benchmarks.gpu && exit $$tests

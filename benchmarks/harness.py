@@ -87,7 +87,11 @@ class Timing:
 
     def __str__(self) -> str:
         low, _, high = statistics.quantiles(self.seconds, n=4)
-        return f"{self.median * 1e3:.1f} ({low * 1e3:.1f}-{high * 1e3:.1f})"
+        median, low, high = (
+            f"{each * 1e3:.{1 if self.median >= 0.01 else 2 if self.median >= 0.001 else 3}f}"
+            for each in (self.median, low, high)
+        )
+        return f"{median} ({low}-{high})"
 
 
 def side_by_side(ways: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:

@@ -4,14 +4,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from custom_rules import Transcendental
 from matrix import CASES, build, masters, small_weights
 from support import DTYPES, assert_same_bits, python, run, set_gradients, snapshot, wide_copies
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import stepwell
 from stepwell.kernels import backends
 from stepwell.kernels.gpu import backend as gpu
 from stepwell.kernels.reference import ReferenceBackend
+from stepwell.kernels.trial import Tried
 
 # Whole tiles and a part; an odd width; and some too small to pack.
 SHAPES = [(65, 64), (33, 125), (3, 5), (0, 4)]
@@ -93,17 +96,122 @@ def test_nan_is_not_hidden_and_names_its_tensor(device, dtype):
     assert math.isnan(optimizer.last_step.max_grad)
 
 
-def test_a_step_has_one_launch_a_pass_however_many_tensors_and_whatever_the_rate(
-    device, monkeypatch
+class Operations(TorchDispatchMode):
+    """Every torch operation and every launch, but not the interpreter's own operations."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.names, self.kernels, launch = [], set(), gpu.launch
+
+        def counted(kernel, *arguments):
+            self.names.append(kernel.__name__)
+            self.kernels.add(id(kernel))
+            with _disable_current_modes():
+                launch(kernel, *arguments)
+
+        monkeypatch.setattr(gpu, "launch", counted)
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function.namespace == "aten":
+            self.names.append(str(function))
+        return function(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("bits", [{}, {"state_bits": 8, "master_bits": 24}], ids=str)
+@pytest.mark.parametrize("count", [2, 12])
+def test_a_step_has_12_operations_at_most_whatever_the_rate_and_the_gradients(
+    device, monkeypatch, count, bits
 ):
-    kernels, run_kernel = [], gpu._Grid.run
-    monkeypatch.setattr(gpu._Grid, "run", lambda *a: (kernels.append(a[1]), run_kernel(*a)))
-    params = small_weights(torch.bfloat16, [(size, 3) for size in range(1, 12)], device)
-    optimizer = stepwell.AdamW(params, max_grad_norm=1.0, backend="triton")
-    for step in range(3):
+    shapes = [(64, 64), *((size, 3) for size in range(1, count))]
+    params = small_weights(torch.bfloat16, shapes, device)
+    optimizer = run(stepwell.AdamW(params, max_grad_norm=1.0, backend="triton", **bits), [0])
+    operations, kernels = Operations(monkeypatch), []
+    for step in range(1, 3):
         optimizer.param_groups[0]["lr"] = 1 / (1 + step)
-        run(optimizer, [step])
-    assert (len(kernels), len(set(map(id, kernels)))) == (6, 2)
+        set_gradients(step, params)
+        if count > 2:
+            params[step].grad = None
+        operations.names.clear()
+        with operations:
+            optimizer.step()
+        assert 5 <= len(operations.names) <= 12, operations.names
+        kernels.append(len(operations.kernels))
+    assert kernels[0] == kernels[1]
+    assert [int(optimizer.state[p]["step"]) for p in params[:3]] == ([3, 2, 2], [3, 3])[count == 2]
+
+
+def test_a_released_bucket_has_12_operations_at_most(device, monkeypatch):
+    params = small_weights(torch.bfloat16, [(size, 3) for size in range(1, 12)], device)
+    optimizer = run(stepwell.AdamW(params, gradient_release=True, backend="triton"), [0])
+    set_gradients(1, params)
+    with Operations(monkeypatch) as operations:
+        optimizer.step()
+    assert 5 <= len(operations.names) <= 12, operations.names
+    assert all(param.grad is None for param in params)
+
+
+@pytest.mark.parametrize("bits", [(8, 24), (4, 16)], ids=str)
+@pytest.mark.parametrize("rule", ["AdamW", "CAME"])
+def test_narrow_matrices_agree_with_the_reference(device, rule, bits):
+    """LoRA's, in whole tiles and a part of one, beside a width that has no kernel of its own."""
+    shapes, ends = [(300, 16), (16, 300), (530, 8), (1030, 4), (350, 12)], []
+    for backend in ("triton", "reference"):
+        params = small_weights(torch.bfloat16, shapes[: 5 if rule == "AdamW" else 1], device)
+        optimizer = build(rule, params, backend=backend, state_bits=bits[0], master_bits=bits[1])
+        start = [optimizer.master(param) for param in params]
+        run(optimizer, range(2))
+        ends.append([optimizer.master(p) - s for p, s in zip(params, start, strict=True)])
+    for ours, expected in zip(*ends, strict=True):
+        assert (ours - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_users_rule_and_every_wrapping_agree_with_the_reference(device, dtype):
+    extras = {"ema_decay": 0.9, "ema_warmup": True, "cautious_decay": True, "adaptive_clip": 1.05}
+    ends = []
+    for backend in ("triton", "reference"):
+        params = small_weights(dtype, SHAPES, device)
+        optimizer = run(Transcendental(params, backend=backend, max_grad_value=1, **extras), [0, 1])
+        ends.append([(optimizer.master(p), optimizer.average(p)) for p in params])
+    torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("state_bits", "master_bits"), [(32, 32), (8, 24)])
+def test_offloaded_and_capturable_steps_give_the_bits_of_ordinary_ones(
+    device, state_bits, master_bits
+):
+    results, bits = [], {"state_bits": state_bits, "master_bits": master_bits}
+    rate = torch.tensor(0.5, dtype=torch.float64, device=device)
+    for options in (
+        {"lr": 0.5},
+        {"lr": 0.5, "state_device": "cpu"},
+        {"lr": rate, "capturable": True},
+    ):
+        params = small_weights(torch.bfloat16, SHAPES, device)
+        optimizer = stepwell.AdamW(params, max_grad_norm=1.0, backend="triton", **bits, **options)
+        run(optimizer, [0])
+        optimizer.param_groups[0]["lr"] /= 4
+        run(optimizer, [1]).state_dict()  # which waits for the kernels
+        results.append(snapshot(optimizer))
+    assert_same_bits(results[1], results[0])
+    assert_same_bits(results[2], results[0])
+
+
+def test_a_capturable_step_makes_no_host_read_and_no_new_table(device, monkeypatch):
+    params = small_weights(torch.bfloat16, SHAPES, device)
+    rate = torch.tensor(0.1, device=device)
+    optimizer = stepwell.AdamW(params, rate, max_grad_norm=1.0, capturable=True, backend="triton")
+    run(optimizer, [0])
+    params[0].grad[0, 0] = math.nan
+    before = snapshot(optimizer)
+    with monkeypatch.context() as patch, Operations(patch) as operations:
+        for name in ("tolist", "item", "__float__", "__bool__"):
+            patch.setattr(torch.Tensor, name, out_of_order)
+        patch.setattr(gpu, "uploaded", out_of_order)
+        optimizer.step()
+    assert not [name for name in operations.names if "scalar" in name or "copy" in name]
+    assert (optimizer.skipped_steps, optimizer.last_step.skipped) == (1, True)
+    assert_same_bits(snapshot(optimizer), before)
 
 
 def test_a_copy_of_an_optimizer_goes_on_alike(device):
@@ -114,8 +222,27 @@ def test_a_copy_of_an_optimizer_goes_on_alike(device):
     assert_same_bits(snapshot(run(twin, [1])), snapshot(run(optimizer, [1])))
 
 
-def test_auto_takes_triton_once_it_has_passed_its_trial(device):
-    assert type(backends.checked_triton_or_reference(torch.device(device))) is gpu.TritonBackend
+@pytest.fixture
+def tried(device, monkeypatch):
+    """Makes backend="auto" what it is on a GPU, in a process that has made no trial yet."""
+    place = torch.empty(0, device=device).device
+    backend = backends.tried_triton_or_reference(place)
+    assert type(backend) is Tried
+    for module in ("launches.sorting", "launches.plan", "grad_stats"):
+        monkeypatch.setattr(f"stepwell.runtime.{module}.backend_for", lambda *_: backend)
+    return backend
+
+
+def two_steps(device, rule="AdamW", shapes=((300, 16),), **options):
+    params = small_weights(torch.bfloat16, shapes, device)
+    return snapshot(run(build(rule, params, state_bits=8, master_bits=24, **options), range(2)))
+
+
+@pytest.mark.parametrize("rule", ["AdamW", "CAME"])
+def test_auto_takes_each_kernel_once_it_has_passed_its_trial(device, rule, request):
+    expected = two_steps(device, rule, backend="triton")
+    request.getfixturevalue("tried")
+    assert_same_bits(two_steps(device, rule), expected)
 
 
 def out_of_order(*_):
@@ -123,19 +250,35 @@ def out_of_order(*_):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "fault", "reason"),
-    [
-        (gpu, "_launch", lambda *_: [], "disagreed with the reference"),
-        (gpu, "_launch", out_of_order, "RuntimeError: no compiler"),
-        (backends, "find_spec", lambda _: None, "Triton is not installed"),
-    ],
+    ("fault", "reason"),
+    [(lambda *_: [], "disagreed with the reference"), (out_of_order, "RuntimeError: no compiler")],
 )
-def test_otherwise_it_takes_the_reference_and_says_why(
-    device, monkeypatch, owner, name, fault, reason
+def test_otherwise_it_takes_the_reference_for_that_kernel_and_says_why(
+    device, monkeypatch, request, fault, reason
 ):
-    monkeypatch.setattr(owner, name, fault)
-    with pytest.warns(stepwell.StepwellWarning, match=f"slower reference backend.*{reason}"):
-        assert type(backends.checked_triton_or_reference(torch.device(device))) is ReferenceBackend
+    expected = two_steps(device, backend="reference")
+    request.getfixturevalue("tried")
+    monkeypatch.setattr(gpu._Launch, "__call__", fault)
+    with pytest.warns(stepwell.StepwellWarning, match=f"slower reference.*{reason}") as warnings:
+        assert_same_bits(two_steps(device), expected)
+    assert len(warnings) == 1
+
+
+def test_a_lack_of_memory_in_a_trial_is_no_verdict(device, monkeypatch, tried):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    params = small_weights(torch.float32, SHAPES, device)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):  # noqa: PT012
+        patch.setattr(gpu, "launch", exhausted)
+        run(optimizer := stepwell.SGD(params), [0])
+    assert run(optimizer, [0]).state[params[0]]["step"] == 1
+
+
+def test_without_triton_it_takes_the_reference(device, monkeypatch):
+    monkeypatch.setattr(backends, "find_spec", lambda _: None)
+    with pytest.warns(stepwell.StepwellWarning, match="Triton is not installed"):
+        assert type(backends.tried_triton_or_reference(torch.device(device))) is ReferenceBackend
 
 
 def test_another_device_is_told_of_the_reference_once():
@@ -159,4 +302,4 @@ def test_the_benchmark_runs_without_the_recipes_dependencies():
         root,
         root / "src",
     )
-    assert printed.count("| smoke | stepwell") == 4
+    assert printed.count("| smoke | stepwell") == 6

@@ -7,14 +7,18 @@ from torch import Tensor
 
 from stepwell.checkpoint.format.tensors import Files, TensorFile, metadata_of
 from stepwell.checkpoint.stores.jobs import Job
+from stepwell.kernels.pinned import ALIGNMENT, Slab
 
 
 def allocate(sources: Sequence[Tensor]) -> list[Tensor]:
-    """A host buffer for each of `sources`, pinned if the source is on a CUDA device."""
-    return [
-        torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=each.is_cuda)
-        for each in sources
-    ]
+    """A host buffer for each of `sources`. Those for CUDA tensors are pinned, in one slab."""
+    with Slab(sum(each.nbytes + ALIGNMENT for each in sources)) as slab:
+        return [
+            slab.zeros(each.shape, each.dtype, pinned=True)
+            if each.is_cuda
+            else torch.empty(each.shape, dtype=each.dtype, device="cpu")
+            for each in sources
+        ]
 
 
 class Background:

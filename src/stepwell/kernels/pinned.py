@@ -51,17 +51,17 @@ class Slab:
         self._pin, self.used = False, 0
 
     def zeros(
-        self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, *, pinned: bool
+        self, size: Sequence[int], dtype: torch.dtype, stride: Sequence[int] = (), *, pinned: bool
     ) -> Tensor:
         """A dense tensor with a storage of its own, as `torch.save` needs for mixed dtypes."""
         if not (count := prod(size)):
-            return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+            return torch.empty(tuple(size), dtype=dtype, device="cpu")
         if self._mapping is None:
             self._mapping = _Mapping(-1, self._capacity)
         flat = torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=self.used)
         self.used += -(-flat.nbytes // ALIGNMENT) * ALIGNMENT
         self._pin |= pinned
-        return flat.as_strided(size, stride)
+        return flat.as_strided(size, stride) if stride else flat.view(size)
 
     def __enter__(self) -> Self:
         return self

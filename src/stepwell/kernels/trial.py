@@ -18,7 +18,7 @@ from stepwell.kernels.program import Extent, Pass, Program, Result
 from stepwell.kernels.protocol import Arguments, Backend, Columns, Launch, Measure
 from stepwell.kernels.reference import ReferenceBackend
 from stepwell.kernels.uploads import addresses_of, is_capturing
-from stepwell.precision.fields import BLOCK, as_matrix
+from stepwell.precision.fields import BLOCK, NARROW_WIDTHS, as_matrix
 from stepwell.precision.rounding import nearest
 
 _SHAPES = ((91, 96), (67, 75))  # whole tiles and a part of one; rows that end within a block
@@ -41,7 +41,9 @@ class Tried:
     def prepare(self, program: Program, columns: Columns) -> Launch:
         launches = _REFERENCE.prepare(program, columns), self.backend.prepare(program, columns)
         widths = {as_matrix(weight.shape)[1] for weight in columns[1]}
-        narrow = sorted(widths & {4, 8, 16}) if program.blocked or program.shaped else []
+        narrow = (
+            sorted(widths.intersection(NARROW_WIDTHS)) if program.blocked or program.shaped else []
+        )
         shapes = (*_SHAPES, *((6000 // width, width) for width in narrow))
         offloaded = any(column[0].device != self._device for column in columns[2:])
 
@@ -126,9 +128,7 @@ def _pass_results(
         state = [tensor.contiguous() for tensor in state]
         if offloaded:
             with Slab(sum(tensor.nbytes + ALIGNMENT for tensor in state)) as slab:
-                state = [
-                    slab.zeros(t.shape, t.stride(), t.dtype, pinned=True).copy_(t) for t in state
-                ]
+                state = [slab.zeros(t.shape, t.dtype, pinned=True).copy_(t) for t in state]
         columns = [[tensor] for tensor in (grad, weights[0], *state)]
         results += backend.prepare(program, columns)(job, columns, _arguments(job, numbers, grad))
         if job.result is Result.STORED:

@@ -122,10 +122,14 @@ class Companded:
         return (19, 247.0) if self.bits == 8 else (20, 0.875)
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        codes, (dropped, _) = _unpacked(stored[0], self.bits), self._dropped_and_reach
+        dropped, scale = self._dropped_and_reach[0], stored[1].to(torch.float32)
+        if self.bits == 8:
+            codes = sign = stored[0].to(torch.int32)  # widening has spread the sign bit
+        else:
+            sign = (codes := _unpacked(stored[0], self.bits)) << 28
         level = codes & (2 ** (self.bits - 1) - 1)
-        size = (((level << dropped) + _ONE).view(torch.float32) - 1) * stored[1].to(torch.float32)
-        signed: Tensor = size.view(torch.int32) | (codes >> (self.bits - 1) << 31)
+        size = ((level << dropped) + _ONE).view(torch.float32) * scale - scale  # both are exact
+        signed: Tensor = size.view(torch.int32) | (sign & -(2**31))
         return signed.view(torch.float32)
 
     def encode(self, value: Tensor, rounding: Rounding) -> Sequence[Tensor]:

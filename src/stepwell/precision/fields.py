@@ -11,6 +11,8 @@ from stepwell.distributed.shards import Shard
 
 BLOCK = 32
 """The elements that share a scale. A block lies within one row, so row shards can be re-split."""
+NARROW_WIDTHS = (4, 8, 16)
+"""Rows shorter than a block for which a GPU has kernels of their own: LoRA's usual ranks."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Generators:
         }
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state_all()
+            state["cuda_device"] = torch.cuda.current_device()
         if torch.xpu.is_initialized():
             state["xpu"] = torch.xpu.get_rng_state_all()
         if torch.backends.mps.is_available():
@@ -29,5 +30,14 @@ class Generators:
         torch.set_rng_state(state["torch"])
         for kind in state.keys() & {"cuda", "xpu", "mps"}:
             module = torch.get_device_module(kind)
-            for index, saved in zip(range(module.device_count()), state[kind], strict=False):
-                module.set_rng_state(saved, index)
+            count, own = module.device_count(), state.get(f"{kind}_device")
+            states = dict(enumerate(state[kind]))
+            if count and own is not None:
+                states = following(states, own, module.current_device())
+            for index in states.keys() & range(count):
+                module.set_rng_state(states[index], index)
+
+
+def following(states: Mapping[int, Any], then: int, now: int) -> dict[int, Any]:
+    """Each device's generator, for a rank that had the device `then` and has `now`."""
+    return {{then: now, now: then}.get(index, index): state for index, state in states.items()}

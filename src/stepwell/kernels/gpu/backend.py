@@ -60,9 +60,13 @@ class TritonBackend(CompiledBackend):
         return _Launch(program, columns, shapes)
 
 
-def launch(kernel: Any, programs: int, warps: int, *arguments: object) -> None:
+def compiler_options(warps: int) -> dict[str, Any]:
     """Tiles fuse multiply-adds themselves, so every branch and version of Triton rounds alike."""
-    kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
+    return {"num_warps": warps, "enable_fp_fusion": False}
+
+
+def launch(kernel: Any, programs: int, warps: int, *arguments: object) -> None:
+    kernel[(programs,)](*arguments, **compiler_options(warps))
 
 
 class _Grid:

@@ -13,6 +13,9 @@ import torch
 from stepwell.kernels.gpu.tiles import TYPES, Source, Tile
 from stepwell.precision.fields import BLOCK, Field
 
+MASKED_ELEMENTS = 4
+"""A thread's elements in one turn of the masked branch."""
+
 
 class Tiling(NamedTuple):
     elements: int
@@ -53,7 +56,7 @@ def frames(source: Source, addresses: Sequence[str], tiling: Tiling) -> Iterator
         yield _Whole(source, tiling, "first", tiling.blocks)
     # A few blocks at a time: a whole tile's masks and offsets would take so many registers that
     # the other branch could not keep enough loads in flight.
-    blocks = 4 * 32 * tiling.warps // tiling.lanes
+    blocks = MASKED_ELEMENTS * 32 * tiling.warps // tiling.lanes
     with source.block("else"):
         source.line("start = first")
         with source.block(f"while start < tl.minimum(first + {tiling.blocks}, height * across)"):
@@ -130,10 +133,21 @@ class _Whole(Frame):
         return f"first * {values}", f"({self._local} * {values} + {self._lanes(per)})"
 
     def _pointer(self, address: str, dtype: torch.dtype) -> str:
-        return f"tl.multiple_of({_as_pointer(address, dtype)}, 16)"
+        """Where two tensors give a thread different neighbours, Triton moves values between
+        threads. So 8-bit and 4-bit codes are taken eight at a time, as bf16 is."""
+        size = 4 if dtype == torch.uint8 else min(16, 8 * dtype.itemsize)
+        return f"tl.multiple_of({_as_pointer(address, dtype)}, {size})"
 
     def _mask(self, per: int) -> None:
         return None
+
+    def store(self, address: str, field: Field, tile: Tile) -> None:
+        """Each thread of a block stores the block's scale, so that none waits to hand it over."""
+        if field.per != BLOCK or not self._source.has_assembly:
+            return super().store(address, field, tile)
+        pointers = f"{address} + 2 * ({' + '.join(self._offsets(BLOCK))})"
+        text = "st.global.b16 [$1], $2; mov.b16 $0, $2;"
+        self._source.assembly(text, "=h,l,h", field.dtype, pointers, tile)
 
 
 class _Masked(Frame):

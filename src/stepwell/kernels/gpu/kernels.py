@@ -18,13 +18,12 @@ from stepwell.kernels.gpu.frames import Frame, Tiling, frames, locate
 from stepwell.kernels.gpu.tiles import Source, Tile, constant
 from stepwell.kernels.graph import Leaf
 from stepwell.kernels.program import Elementwise, Extent, Program, Result
-from stepwell.precision.fields import BLOCK, Field
+from stepwell.precision.fields import BLOCK, NARROW_WIDTHS, Field
 from stepwell.precision.rounding import Dither, Noise, nearest
 
 MEASURE_TILING = Tiling(8192, warps=8)
 """Measuring reads one tensor, so it needs larger tiles to keep as many bytes in flight."""
 
-_NARROW = (4, 8, 16)
 _MAGNITUDE = 2**63 - 1
 _GRID = ["owners", "base", "geometry", "grads", "results"]
 
@@ -32,7 +31,9 @@ _GRID = ["owners", "base", "geometry", "grads", "results"]
 def tiling_for(program: Program, width: int) -> Tiling:
     """The tiles in which a pass walks a matrix of `width` columns."""
     by_row = program.blocked or program.shaped
-    return Tiling(2048, warps=8, lanes=width if by_row and width in _NARROW else BLOCK)
+    lanes = width if by_row and width in NARROW_WIDTHS else BLOCK
+    # Low-bit kernels are bound by arithmetic. More elements a thread spread its fixed work thinner.
+    return Tiling(2048, warps=4 if program.blocked else 8, lanes=lanes)
 
 
 @cache
@@ -53,7 +54,7 @@ def measure_kernel(dtype: torch.dtype) -> Any:
 @cache
 def pass_kernel(job: Elementwise, tiling: Tiling) -> Any:
     """Its last arguments are the broadcast inputs. `results` takes the values, if it gives any."""
-    source, program = Source(), job.program
+    source, program = Source(lean=job.program.blocked), job.program
     locate(source, tiling)
     fixed = len(program.fields) - 1
     addresses = [

@@ -33,9 +33,15 @@ _serial_numbers = count()
 
 
 class Source:
-    """A function's body. Each value gets a new name, so branches cannot disagree on a type."""
+    """A function's body. Each value gets a new name, so branches cannot disagree on a type.
 
-    def __init__(self) -> None:
+    Args:
+        lean: Whether arithmetic bounds the kernel, so that it divides by a bare reciprocal.
+    """
+
+    def __init__(self, *, lean: bool = False) -> None:
+        self.has_assembly = not triton.knobs.runtime.interpret
+        self.lean = lean
         self.lines: list[str] = []
         self._depth = 1
 
@@ -45,6 +51,11 @@ class Source:
     def name(self, expression: str) -> str:
         self.line(f"{(name := f'v{len(self.lines)}')} = {expression}")
         return name
+
+    def assembly(self, text: str, constraints: str, dtype: torch.dtype, *operands: object) -> str:
+        """One PTX instruction for each element. Triton's interpreter cannot run it."""
+        arguments = f"{text!r}, {constraints!r}, [{', '.join(map(str, operands))}], {TYPES[dtype]}"
+        return self.name(f"tl.inline_asm_elementwise({arguments}, {'st.' not in text}, 1)")
 
     def tile(self, expression: str, dtype: torch.dtype) -> Tile:
         return Tile(self, self.name(expression), dtype)
@@ -119,6 +130,8 @@ class Tile(Traced):
     def _arithmetic(self, operator: str, other: Tile) -> Tile:
         if operator == "**":
             return self._power(other)
+        if operator == "/" and self.source.lean and self.dtype == torch.float32:
+            return self * other._rough_reciprocal()
         if operator in "+-" and (factors := other.factors or self.factors):
             (first, second), rest = factors, self if other.factors else other
             if operator == "-":
@@ -127,6 +140,17 @@ class Tile(Traced):
         result = self._new(f"{self} {operator} {other}")
         is_product = operator == "*" and self.dtype.is_floating_point
         return replace(result, factors=(self, other)) if is_product else result
+
+    def _rough_reciprocal(self) -> Tile:
+        """Within a last place, in two instructions. Triton's `/` spends six more on extremes.
+
+        A divisor above 2**126 gives 0. The result is kept finite, so 0 over a denormal is 0.
+        """
+        if self.source.has_assembly:
+            name = self.source.assembly("rcp.approx.ftz.f32 $0, $1;", "=f,f", self.dtype, self)
+        else:
+            name = self.reciprocal().name
+        return Tile(self.source, name, self.dtype).clamp(max=torch.finfo(self.dtype).max)
 
     def _power(self, exponent: Tile) -> Tile:
         """Triton's interpreter has no `pow`."""

@@ -112,10 +112,12 @@ def _fitted(
         tensor, on_host = tensors.get(name), layout.offloaded and name in program.state
         fits = not (tensor is None or copy or (tensor.dtype, tensor.stride()) != (dtype, stride))
         if tensor is None or not (fits and _is_at_home(tensor, part.device, on_host=on_host)):
-            if on_host:
-                place = slab.zeros(size, stride, dtype, pinned=part.is_cuda)
+            if on_host and 0 not in size:
+                place = slab.zeros(size, dtype, stride, pinned=part.is_cuda)
             else:
-                place = torch.empty_strided(size, stride, dtype=dtype, device=part.device)
+                place = torch.empty_strided(
+                    size, stride, dtype=dtype, device="cpu" if on_host else part.device
+                )
             tensor = place.zero_() if tensor is None else place.copy_(tensor)
         result[name] = tensor
     return result
