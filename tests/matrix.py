@@ -21,6 +21,14 @@ RULES = {
         params, 1e-2, rank=60, update_proj_gap=4, **extras
     ),
     "Muon": lambda params, **extras: stepwell.Muon(params, 5e-2, adamw_lr=1e-2, **extras),
+    "Adafactor": lambda params, **extras: stepwell.Adafactor(
+        params, 1e-2, beta1=0.9, relative_step=False, scale_parameter=False, **extras
+    ),
+    "AdEMAMix": lambda params, **extras: stepwell.AdEMAMix(params, 1e-2, t_beta3=20, **extras),
+    "Prodigy": lambda params, **extras: stepwell.Prodigy(params, d0=3e-3, **extras),
+    "ScheduleFreeAdamW": lambda params, **extras: stepwell.ScheduleFreeAdamW(
+        params, 1e-2, weight_decay=0.1, **extras
+    ),
 }
 STATE_BITS, MASTER_BITS = [32, 16, 8, 4], [32, 24, 16]
 # master_bits matters to bf16 alone, so each of its values is a kind of weight.

@@ -15,12 +15,16 @@ from stepwell.errors import (
     StepwellWarning,
     TrainingError,
 )
+from stepwell.optim.adafactor import Adafactor
 from stepwell.optim.adam import Adam, AdamW
+from stepwell.optim.ademamix import AdEMAMix
 from stepwell.optim.apollo import Apollo
 from stepwell.optim.came import CAME
 from stepwell.optim.copies import MasterCopies
 from stepwell.optim.lion import Lion
 from stepwell.optim.muon import Muon
+from stepwell.optim.prodigy import Prodigy
+from stepwell.optim.schedule_free import ScheduleFreeAdamW
 from stepwell.optim.sgd import SGD
 from stepwell.optim.stable_adamw import StableAdamW
 from stepwell.rule import Rule, State
@@ -77,6 +81,8 @@ __version__ = "0.1.0"
 __all__ = [
     "CAME",
     "SGD",
+    "AdEMAMix",
+    "Adafactor",
     "Adam",
     "AdamW",
     "Apollo",
@@ -89,10 +95,12 @@ __all__ = [
     "Muon",
     "Optimizer",
     "OptimizerError",
+    "Prodigy",
     "Recipe",
     "RecipeError",
     "Rule",
     "RunPlan",
+    "ScheduleFreeAdamW",
     "Scheduler",
     "StableAdamW",
     "State",

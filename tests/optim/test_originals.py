@@ -6,10 +6,13 @@ import inspect
 import apollo_torch
 import came_pytorch
 import optimi
+import prodigyopt
 import pytest
+import schedulefree
 import torch
 from support import assert_same_bits, parameters, run, set_gradients, snapshot, wide_copies
 from torch.testing import assert_close
+from transformers.optimization import Adafactor
 
 import stepwell
 
@@ -22,6 +25,9 @@ ORIGINALS = {
     "StableAdamW": optimi.StableAdamW,
     "CAME": came_pytorch.CAME,
     "Apollo": apollo_torch.APOLLOAdamW,
+    "Adafactor": Adafactor,
+    "Prodigy": prodigyopt.Prodigy,
+    "ScheduleFreeAdamW": schedulefree.AdamWScheduleFree,
 }
 
 
@@ -33,6 +39,8 @@ def follow(name, backend, options, *, dtype=torch.float64, shapes=SHAPES, groups
     if name in ("Lion", "StableAdamW"):  # optimi picks Triton wherever it is installed
         options = {**options, "triton": False}
     theirs = ORIGINALS[name](groups(copies), **options)
+    if name == "ScheduleFreeAdamW":
+        theirs.train()
     for step in range(50):
         # The bursts set off update clipping and the limit on a norm's growth.
         set_gradients(step, params, copies, scale=30.0 if step % 11 == 7 else 1.0)
@@ -57,6 +65,12 @@ CASES = [
     ("CAME", {"weight_decay": 0.1, "clip_threshold": 0.5, "eps": (1e-2, 1e-3)}),
     ("Apollo", {"weight_decay": 0.1, "eps": 0.1}),
     ("Apollo", {"correct_bias": False}),
+    ("Adafactor", {"lr": None}),
+    ("Adafactor", {"lr": None, "warmup_init": True, "beta1": 0.9, "weight_decay": 0.1}),
+    ("Adafactor", {"relative_step": False, "scale_parameter": False, "clip_threshold": 0.5}),
+    ("Adafactor", {"relative_step": False, "eps": (1e-2, 1.0), "decay_rate": -0.5}),
+    ("ScheduleFreeAdamW", {}),
+    ("ScheduleFreeAdamW", {"warmup_steps": 9, "weight_decay": 0.1, "r": 1, "weight_lr_power": 1}),
 ]
 
 
@@ -69,12 +83,51 @@ def test_in_double_precision(backend, name, options):
     assert_close(*moves, rtol=1e-9, atol=1e-11)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"t_alpha": 20, "t_beta3": 30, "alpha": 8, "eps": 0.1}], ids=str
+)
+def test_ademamix(backend, options, monkeypatch):
+    """The reference compounds its warm-ups over a group's parameters, so each gets a group."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # bitsandbytes looks for kernels as it loads
+    from bitsandbytes.optim.ademamix import _ReferenceAdEMAMix
+
+    monkeypatch.setitem(ORIGINALS, "AdEMAMix", _ReferenceAdEMAMix)
+    moves = follow("AdEMAMix", backend, options, groups=lambda ps: [{"params": [p]} for p in ps])
+    assert_close(*moves, rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_adafactor_in_single_precision(backend, dtype):
+    assert_close(*follow("Adafactor", backend, {}, dtype=dtype), rtol=1e-5, atol=1e-5)
+
+
+def test_a_run_switches_from_transformers_adafactor_and_a_schedule_scales_its_rate():
+    theirs = run(Adafactor(parameters(torch.float64, SHAPES)), range(5))
+    params = wide_copies(theirs.param_groups[0]["params"])
+    ours = stepwell.Adafactor(params)
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    assert_close(*(run(each, range(5, 9)).param_groups[0]["params"] for each in (ours, theirs)))
+    start, ours.param_groups[0]["lr"] = wide_copies(params)[0], 0.25
+    moves = [run(each, [9]).param_groups[0]["params"][0] - start for each in (ours, theirs)]
+    assert_close(moves[0], moves[1] / 4)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "AdEMAMix"])
+def test_a_recipe_names_ours_by_its_path_and_the_short_name_keeps_its_meaning(name):
+    model = torch.nn.Linear(4, 4)
+    recipe = stepwell.load_recipe({"optimizer": {"name": f"stepwell.{name}", "lr": 0.01}})
+    assert type(stepwell.build_optimizer(model, recipe)) is vars(stepwell)[name]
+    assert stepwell.load_recipe(recipe.to_dict()) == recipe
+    short = stepwell.load_recipe({"optimizer": {"name": name.lower()}})
+    assert short.optimizer.name.partition(".")[0] in ("transformers", "bitsandbytes")
+
+
 def without_rank(params):
     """As in the original, a group without a rank is AdamW's, beside one that has a rank."""
     return [{"params": params}, {"params": parameters(shapes=[(2, 2)]), "rank": 1}]
 
 
-@pytest.mark.parametrize("name", ["SGD", "Lion", "StableAdamW", "CAME"])
+@pytest.mark.parametrize("name", ["SGD", "Lion", "StableAdamW", "CAME", "ScheduleFreeAdamW"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_in_single_precision(backend, name, dtype):
     assert_close(*follow(name, backend, {"lr": 0.01}, dtype=dtype), rtol=1e-5, atol=1e-5)
@@ -216,6 +269,12 @@ def test_a_run_switches_from_the_original(name, options):
         ("Apollo", {"proj": "svdd"}, "did you mean 'svd'"),
         ("Apollo", {"rank": 2.5}, "rank=2.5"),
         ("Apollo", {"update_proj_gap": 0}, "update_proj_gap=0"),
+        ("Adafactor", {}, "relative_step=False, or leave lr out"),
+        ("Adafactor", {"relative_step": False, "warmup_init": True}, "set relative_step=True"),
+        ("AdEMAMix", {"betas": (0, 0.9, 0.9), "t_beta3": 5}, "first above 0"),
+        ("Prodigy", {"slice_p": 11}, "leave slice_p out"),
+        ("Prodigy", {"decouple": False, "cautious_decay": True}, "decouple=True"),
+        ("ScheduleFreeAdamW", {"betas": (0, 0.9)}, r"betas\[0\]"),
         ("Muon", {"adjust_lr_fn": "rms"}, "adjust_lr_fn='rms'"),
         ("Muon", {"adamw_betas": (0.9, 1)}, r"adamw_betas\[1\]"),
     ],

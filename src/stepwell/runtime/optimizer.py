@@ -17,6 +17,7 @@ from stepwell.errors import OptimizerError, warn
 from stepwell.runtime.arguments import check_rule, defaults_from, signature_of
 from stepwell.runtime.checks import check_parameter
 from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.launches.group_state import start_group_state
 from stepwell.runtime.launches.passes import Progress
 from stepwell.runtime.launches.planner import Planner, describe, is_elementwise
 from stepwell.runtime.loading import foreign, merged_groups
@@ -125,7 +126,7 @@ class Optimizer(Stepping):
         params = [param for param in param_group["params"] if not is_lazy(param)]
         try:
             self._complete_group(param_group)
-            self._settings()
+            start_group_state(self.param_groups, self._settings()[-1].rule)
             for param in params:
                 if param.requires_grad:
                     self._require(param, check_parameter(param))
@@ -301,6 +302,10 @@ class Optimizer(Stepping):
         self._skips, self._progress = SkipCounter(skipped_steps), Progress()
         self._last_step = None
         self._released, self._transitions = [], ()
+
+    def _group_state_names(self) -> list[str]:
+        """The keys of a group that say where the run has got to, and are no options."""
+        return list(self._settings()[0].rule.group_state())
 
     def _layouts(self, group: Group) -> list[Layout]:
         """The state that each of the group's parameters has, or will have."""

@@ -13,8 +13,9 @@ Options = dict[str, Any]
 
 def group_options(optimizer: torch.optim.Optimizer) -> list[Options]:
     """Each group's options as they are now, but for the rate, which the schedule decides."""
+    others = "params", "param_names", "lr", *_group_state_names(optimizer)
     return [
-        {key: value for key, value in group.items() if key not in ("params", "param_names", "lr")}
+        {key: value for key, value in group.items() if key not in others}
         for group in optimizer.param_groups
     ]
 
@@ -42,8 +43,9 @@ def regrouped(
             group, then = match
             groups.append({**group, **_changed(group, then, now)})
         else:
-            live = optimizer.param_groups[index]
-            groups.append({**saved["param_groups"][0], **live, **now, "params": params})
+            first, live = saved["param_groups"][0], optimizer.param_groups[index]
+            progress = _only(first, *_group_state_names(optimizer))
+            groups.append({**first, **live, **now, **progress, "params": params})
     return {**saved, "param_groups": groups}
 
 
@@ -70,6 +72,10 @@ def with_schedules(
     peaks = optimizer._PEAK_OPTIONS if isinstance(optimizer, Optimizer) else ("max_lr",)
     keys = "weight_decay", "scheduled_decay", *peaks
     return [now | _only(_at(built_then, index), *keys) for index, now in enumerate(built_now)]
+
+
+def _group_state_names(optimizer: torch.optim.Optimizer) -> list[str]:
+    return optimizer._group_state_names() if isinstance(optimizer, Optimizer) else []
 
 
 def _only(options: Options, *keys: str) -> Options:

@@ -1,6 +1,7 @@
 """The numbers that a rule keeps for a whole group, such as Prodigy's step size.
 
-They live in the group, under the rule's names, as tensors that are updated in place on the device.
+They live in the group, under the rule's names, as floats until the first step and then as tensors
+on the device. Under `capturable` those are updated in place, where a CUDA graph finds them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,13 @@ def has_group_state(kind: type[Rule]) -> bool:
     return kind.group_state is not Rule.group_state
 
 
+def start_group_state(groups: Sequence[Group], rule: Rule) -> None:
+    """The last group starts afresh, or as the first group is now if they share sums."""
+    source = groups[0] if type(rule).sums is not Rule.sums else {}
+    for name, first in rule.group_state().items():
+        groups[-1].setdefault(name, float(source.get(name, first)))
+
+
 def advance_groups(
     groups: Sequence[Group],
     settings: Sequence[Settings],
@@ -40,15 +48,11 @@ def advance_groups(
     progress: Progress,
 ) -> list[Transition]:
     """Take each group's numbers one step on, unless the step is skipped."""
-    before = [
-        {name: value.clone() for name, value in _state(groups, index, each.rule, decision).items()}
-        for index, each in enumerate(settings)
-    ]
+    before = [_copied(*pair, decision) for pair in zip(groups, settings, strict=True)]
     sums: dict[str, Tensor] = {}
     for batch, passes in batches:
-        for name, values in passes.rule.sums(
-            replace(passes, group_state=before[batch.group])
-        ).items():
+        own = passes.rule.sums(replace(passes, group_state=before[batch.group]))
+        for name, values in own.items():
             part = total(values / _copies(batch, topology, values)).to(decision)
             sums[name] = sums[name] + part if name in sums else part
     if type(settings[0].rule).sums is not Rule.sums:
@@ -63,21 +67,22 @@ def advance_groups(
         after = {**state, **{n: v.to(state[n]).where(made, state[n]) for n, v in changes.items()}}
         progress.begin_write()
         for name, value in after.items():
-            group[name].copy_(value)
+            in_place = each.extras.capturable and _is_like(group.get(name), value)
+            group[name] = group[name].copy_(value) if in_place else value
         transitions.append(Transition(state, after))
     return transitions
 
 
-def _state(groups: Sequence[Group], index: int, rule: Rule, decision: Tensor) -> dict[str, Tensor]:
-    """A group that joins a run starts afresh, or as the first group is if they share sums."""
-    group, source = groups[index], groups[0] if type(rule).sums is not Rule.sums else {}
+def _copied(group: Group, settings: Settings, decision: Tensor) -> dict[str, Tensor]:
     dtype, device = widest_float(decision.device), decision.device
-    for name, first in rule.group_state().items():
-        value = group.get(name)
-        if not isinstance(value, Tensor) or (value.dtype, value.device) != (dtype, device):
-            value = source.get(name, first) if value is None else value
-            group[name] = torch.as_tensor(value, dtype=dtype).to(device, copy=True)
-    return {name: group[name] for name in rule.group_state()}
+    return {
+        name: torch.as_tensor(group.get(name, first), dtype=dtype, device=device).clone()
+        for name, first in settings.rule.group_state().items()
+    }
+
+
+def _is_like(old: object, new: Tensor) -> bool:
+    return isinstance(old, Tensor) and (old.dtype, old.device) == (new.dtype, new.device)
 
 
 def _copies(batch: Batch, topology: Topology, values: Tensor) -> Tensor | int:

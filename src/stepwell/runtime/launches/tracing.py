@@ -153,7 +153,7 @@ class _Trace:
             outputs = self._completed(outputs["weight"])
             if self._undecayed is not self._rule:
                 decayed = self._completed(function(self._rule, self, **symbols))
-                outputs["weight"] = self._cautiously(outputs, decayed)
+                outputs |= self._cautiously(outputs, decayed)
             if self._wrapping.averaged:
                 outputs[AVERAGE] = self._next_average(outputs["weight"])
         values = list(map(self.recorder.for_each_element, outputs.values()))
@@ -174,13 +174,20 @@ class _Trace:
         values = {name: update[name] if name in update else self[name] for name in stored}
         return {k: self.weight._lift(v) for k, v in {"weight": update["weight"], **values}.items()}
 
-    def _cautiously(self, plain: Mapping[str, Symbol], decayed: Mapping[str, Symbol]) -> Symbol:
+    def _cautiously(
+        self, plain: Mapping[str, Symbol], decayed: Mapping[str, Symbol]
+    ) -> dict[str, Symbol]:
         """Chen et al. 2025: decay only where the update itself moves the weight towards zero."""
-        weight = decayed["weight"]
-        if any(plain[name].index != decayed[name].index for name in plain.keys() - {"weight"}):
-            options = vars(self._rule)  # decay that joins the gradient is taken out of it
-            weight = plain["weight"] - options["lr"] * options["weight_decay"] * self.weight
-        return weight.where((self.weight - plain["weight"]) * self.weight >= 0, plain["weight"])
+        moved = [n for n in plain if n != "weight" and plain[n].index != decayed[n].index]
+        change = self.weight - plain["weight"]
+        if not all(self._program.store.by_name[name].from_weights for name in moved):
+            options, moved = vars(self._rule), []  # decay that joins the gradient is taken out
+            shrinkage = options["lr"] * options["weight_decay"] * self.weight
+            decayed = {"weight": plain["weight"] - shrinkage}
+        elif moved:  # the update moves a second sequence of weights, such as a schedule-free z
+            change = self[moved[0]] - plain[moved[0]]
+        agrees = change * self.weight >= 0
+        return {name: decayed[name].where(agrees, plain[name]) for name in ("weight", *moved)}
 
     def _next_average(self, weight: Symbol) -> Symbol:
         decay = self._average_decay

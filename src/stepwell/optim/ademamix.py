@@ -1,0 +1,67 @@
+"""AdEMAMix (Pagliardini et al. 2024, algorithm 1), with bitsandbytes' arguments and defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+from torch import Tensor
+
+from stepwell.errors import OptimizerError
+from stepwell.optim.adam import adam_state, next_square
+from stepwell.rule import Beta, Element, Rule, State, Update
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.registry import register_optimizer
+
+
+@dataclass(frozen=True)
+class AdEMAMixRule(Rule):
+    lr: float = 1e-3
+    betas: tuple[Beta, Beta, Beta] = (0.9, 0.999, 0.9999)
+    alpha: float = 5.0
+    t_alpha: int | None = None
+    t_beta3: int | None = None
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+
+    def __post_init__(self) -> None:
+        if self.t_beta3 and not 0 < self.betas[0] <= self.betas[2]:
+            raise OptimizerError(
+                f"t_beta3 raises the third beta from the first, and betas={self.betas}; make the "
+                "first above 0 and at most the third, or leave t_beta3 out"
+            )
+
+    def state(self) -> Mapping[str, State]:
+        # At a beta of 0.9999, 8 bits would collect more rounding noise than gradient.
+        return adam_state(self.betas[0]) | {"exp_avg_slow": State(beta=self.betas[2], min_bits=16)}
+
+    def update(self, e: Element) -> Update:
+        (beta1, beta2, _), beta3 = self.betas, self._beta3(e.step)
+        alpha = self.alpha * (e.step / self.t_alpha).clamp(max=1) if self.t_alpha else self.alpha
+        fast = beta1 * e["exp_avg"] + (1 - beta1) * e.grad
+        slow = beta3 * e["exp_avg_slow"] + (1 - beta3) * e.grad
+        square = next_square(e, e.grad, beta2)
+        mixed = self.lr / (1 - beta1**e.step) * fast + self.lr * alpha * slow
+        root = square.sqrt() * (1 - beta2**e.step).rsqrt() + self.eps
+        weight = (1 - self.lr * self.weight_decay) * e.weight - mixed / root
+        return {"weight": weight, "exp_avg": fast, "exp_avg_slow": slow, "exp_avg_sq": square}
+
+    def _beta3(self, step: Tensor) -> Tensor | float:
+        """The slow average's half-life grows linearly from the fast one's, over `t_beta3` steps."""
+        if not self.t_beta3:
+            return self.betas[2]
+        first, last = (1 / cast(Tensor, beta).log() for beta in self.betas[::2])  # traced options
+        return first.lerp(last, (step / self.t_beta3).clamp(max=1)).reciprocal().exp()
+
+
+@register_optimizer("stepwell.AdEMAMix")
+class AdEMAMix(Optimizer):
+    """AdamW with a second, far slower average of the gradient added to the first.
+
+    Args:
+        betas: Those of the fast average, the squared gradient and the slow average.
+        alpha: The weight of the slow average.
+        t_alpha: The updates over which `alpha` rises from 0.
+        t_beta3: The updates over which the third beta rises from the first.
+    """
+
+    rule = AdEMAMixRule

@@ -1,0 +1,1 @@
+"""Maths and options that several optimizers share."""
