@@ -28,7 +28,7 @@ def train(model: nn.Module, rank: int = 0, **options: Any) -> None:
     stepper = stepwell.Stepper(model, RECIPE, **options)
     device = next(stepper.model.parameters()).device
     state = {"model": model, "stepper": stepper}
-    with stepwell.Checkpoints("runs/example", state, every=10, keep=2) as checkpoints:
+    with stepper, stepwell.Checkpoints("runs/example", state, every=10, keep=2) as checkpoints:
         checkpoints.resume()
         while not stepper.done:
             for batch in stepper.accumulate(micro_batches(stepper.step_count, rank), weight=len):
@@ -40,4 +40,4 @@ def train(model: nn.Module, rank: int = 0, **options: Any) -> None:
 
 
 if __name__ == "__main__":
-    train(build_model())
+    train(build_model().to("cuda" if torch.cuda.is_available() else "cpu"))

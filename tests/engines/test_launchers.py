@@ -32,7 +32,11 @@ def launched(folder, *arguments, launcher="torch.distributed.run"):
 
 @pytest.mark.parametrize(
     ("script", "engine"),
-    [("ddp", "ddp"), ("fsdp2", "fsdp2"), ("with_accelerate", "ddp"), ("zero", "deepspeed")],
+    [
+        *((name, name) for name in ("ddp", "fsdp1", "fsdp2", "pipeline")),
+        ("with_accelerate", "ddp"),
+        ("zero", "deepspeed"),
+    ],
 )
 def test_an_example_learns(tmp_path, script, engine):
     out = launched(tmp_path, HERE.parent / f"examples/{script}.py")
