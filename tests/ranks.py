@@ -70,7 +70,7 @@ def assert_all_pass(results, subtests):
             assert problem is None, problem
 
 
-def run_scenarios(scenarios):
+def run_scenarios(scenarios, group=None):
     """In a rank. A scenario that fails on only some ranks shows as the others' timeout."""
     from stepwell import StepwellWarning
 
@@ -83,7 +83,7 @@ def run_scenarios(scenarios):
             results[name] = traceback.format_exc()
             print(name, results[name], flush=True)
     Path(f"outcomes{dist.get_rank()}.json").write_text(json.dumps(results))
-    dist.barrier()
+    dist.barrier(group)
     os._exit(0)  # gloo's threads now and then abort an orderly exit
 
 

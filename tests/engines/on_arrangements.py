@@ -1,6 +1,6 @@
 """Runs the scenarios in arrangements/ that are for this many ranks. Every rank runs this file.
 
-Arguments choose scenarios by a part of their names.
+Arguments choose scenarios by a part of their names, or after --except leave them out.
 """
 
 import importlib
@@ -19,6 +19,6 @@ for path in sorted(Path(__file__).with_name("arrangements").glob("*.py")):
         if getattr(function, "ranks", None) == dist.get_world_size():
             for case in function.cases:
                 label = "-".join([f"{path.stem}.{name}", *map(str, case)])
-                if any(part in label for part in sys.argv[1:] or [""]):
+                if any(part in label for part in sys.argv[1:] or [""]) != ("--except" in sys.argv):
                     chosen[label] = partial(function, *case)
 run_scenarios(chosen)

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.handlers.flat import read_run
 from stepwell.checkpoint.layouts.frozen import differing
 from stepwell.checkpoint.layouts.module_state import ModuleState, owner_of, unpacked
 from stepwell.checkpoint.readers.base import Weights
 from stepwell.compat.modules import loads_in_its_own_way
 from stepwell.distributed.blocks import is_sharded
-from stepwell.distributed.shards import is_plain, local, rank, shape_of
+from stepwell.distributed.shards import FlatShard, is_plain, local, rank, shape_of
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import canonical
@@ -111,6 +112,8 @@ def _load_state_dict(state: ModuleState, handed: Mapping[str, Any], misfits: set
         is_wrapper = name not in state.extra and not is_plain(local(given[key]))
         if is_zero or name in misfits or name in state.lazy or (is_wrapper and not overrides):
             del given[key]
+        elif isinstance(given[key], FlatShard):
+            given[key] = given[key].holder
     paths = {canonical(path): path for path, _ in module.named_modules()}
     for name, value in handed.items():
         owner = owner_of(name, paths)
@@ -141,6 +144,9 @@ def _overrides_loading(module: nn.Module) -> bool:
 
 def _place(saved: LazyTensor, target: Tensor) -> None:
     """Under ZeRO the engine's master must be set too, or it would overwrite the weight."""
+    if isinstance(target, FlatShard):
+        read_run(saved, target)
+        return
     if "ds_id" in vars(target):
         from deepspeed import utils, zero
 

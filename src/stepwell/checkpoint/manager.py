@@ -12,12 +12,13 @@ from stepwell.checkpoint.arguments import SaveArguments
 from stepwell.checkpoint.background import Background
 from stepwell.checkpoint.commit import Draft, commit
 from stepwell.checkpoint.format import history
+from stepwell.checkpoint.format.division import Description, Division, describe
 from stepwell.checkpoint.format.manifest import Manifest
-from stepwell.checkpoint.format.shards import Plans, local_plans, own_part
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.handlers import half_loaded
 from stepwell.checkpoint.handlers.base import Stateful
 from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
+from stepwell.checkpoint.handlers.replicas import differences_file
 from stepwell.checkpoint.handlers.state import ENGINE, entries_of, files_of, restore, watch_frozen
 from stepwell.checkpoint.hub import Hub, Uploads
 from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
@@ -334,25 +335,30 @@ class Checkpoints:
         shared: Files = {**self._tokenizer_files}
         own: Files = {}
 
-        def gather() -> tuple[int, Plans]:
+        def gather() -> tuple[int, Description]:
             number = self._checked_step(step)
             half_loaded.check(self._state)
             for files, more in zip((shared, own), files_of(entries, ranks.rank), strict=True):
                 files |= more
-            return number, local_plans(shared)
+            for name in extra:
+                shared.pop(name, None)
+            return number, describe(shared, ranks.topology, alone=ranks.size == 1)
 
         numbers = history.as_numbers(metrics)
         if numbers and (best := self._best) and best.metric not in numbers:
             warn(
                 f"keep_best's metric {best.metric!r} is absent; {suggestion(best.metric, numbers)}"
             )
-        steps, plans = zip(*ranks.each(gather), strict=True)
+        steps, descriptions = zip(*ranks.each(gather), strict=True)
         if len(set(steps)) > 1:
             raise CheckpointError(
                 f"the ranks are saving steps {list(steps)}; give all the same one"
             )
         if unfit := [name for name in extra if Path(name).name != name or name == "manifest.json"]:
             raise CheckpointError(f"{unfit[0]!r} cannot name a file here; give a plain name")
+
+        division = Division(shared, descriptions, ranks.rank)
+        differences = differences_file(division, self._state, ranks)
 
         def make_room() -> None:
             if self._uploads is not None:
@@ -362,7 +368,7 @@ class Checkpoints:
         self._clear_once()
         ranks.first(make_room)
         log = self._history.blocks(steps[0], numbers, self._cadence.stepper)
-        files = own_part(shared | dict(extra), plans, ranks.rank) | own
+        files = division.part | own | differences | ({} if ranks.rank else dict(extra))
         if (background := self._background) is not None:
             copies: list[Files] = []
             ranks.each(lambda: copies.append(background.copy(files)))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from stepwell.distributed.groups import SideGroup
+from stepwell.distributed.groups import Failure, PeerError, SideGroup
 from stepwell.distributed.topology import Topology
 from stepwell.engines.updates import parameters_of
 from stepwell.errors import CheckpointError, TrainingError
@@ -80,14 +80,12 @@ class Ranks:
             self._group.gather(torch.zeros(1, device="cpu"))
         try:
             result = work()
+        except PeerError as cause:  # the work had an exchange of its own, which brought the news
+            raise CheckpointError(str(cause)) from None
         except BaseException as error:
-            self._gather((f"{type(error).__name__}: {error}", None))
+            self._gather(Failure(f"{type(error).__name__}: {error}"))
             raise
-        outcomes = self._gather((None, result))
-        for index, (problem, _) in enumerate(outcomes):
-            if problem is not None:
-                raise CheckpointError(f"rank {index} failed with {problem}")
-        return [result for _, result in outcomes]
+        return self._gather(result)
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result."""
@@ -106,7 +104,7 @@ class Ranks:
                 "topology=stepwell.Topology(group)"
             )
 
-    def _gather(self, outcome: tuple[str | None, Any]) -> list[Any]:
+    def _gather(self, outcome: object) -> list[Any]:
         assert self._group is not None
         with _contact():
             return self._group.gather_objects(outcome, patient=True)
@@ -116,6 +114,8 @@ class Ranks:
 def _contact() -> Iterator[None]:
     try:
         yield
+    except PeerError as cause:
+        raise CheckpointError(str(cause)) from None
     except TrainingError as cause:
         raise CheckpointError(
             f"{cause}. Committed checkpoints are whole; restart the run"

@@ -190,6 +190,16 @@ def unflattened(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def gathered(run: Tensor, start: int, shape: torch.Size, holder: Tensor) -> Tensor:
+    """A whole tensor from each rank's run. Its bytes are added to zeros, which keeps every bit."""
+    handle = _handle_of(holder)
+    flat = run.new_zeros(shape.numel(), device=handle.device)
+    flat[start : start + len(run)] = run
+    if handle.uses_sharded_strategy:
+        dist.all_reduce(flat.view(torch.uint8), group=handle.process_group)
+    return flat.view(shape).to(run.device)
+
+
 def forget_whole_copy(flat: Tensor) -> None:
     """Before the shards are edited: FSDP1 would reuse a copy that no backward pass has freed."""
     whole = vars(flat).get("_full_param_padded")

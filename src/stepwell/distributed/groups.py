@@ -3,7 +3,7 @@
 import pickle
 from collections import Counter
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,6 +20,16 @@ _PATIENCE = timedelta(days=7)
 _MADE: Counter[tuple[int, ...]] = Counter()
 _SHARED: "WeakKeyDictionary[Any, dict[object, SideGroup]]" = WeakKeyDictionary()
 """By default group, so that `destroy_process_group` ends them too."""
+
+
+class Failure(NamedTuple):
+    """What a rank sends in place of a value when its work has raised."""
+
+    message: str
+
+
+class PeerError(TrainingError):
+    """Another rank has sent a `Failure`, and will join no further exchange of this work."""
 
 
 class Group:
@@ -118,14 +128,18 @@ class SideGroup:
         return rows
 
     def gather_objects(self, value: T, *, patient: bool = False) -> list[T]:
-        """Each rank's `value`, which must pickle."""
+        """Each rank's `value`, which must pickle. Raises if another rank's is a `Failure`."""
         if self.size == 1:
             return [value]
         data = bytearray(pickle.dumps(value))
         lengths = self.gather(torch.tensor([len(data)], device="cpu"), patient=patient)
         data.extend(bytes(int(lengths.max()) - len(data)))  # pickle ignores what follows its end
         rows = self.gather(torch.frombuffer(data, dtype=torch.uint8))
-        return [pickle.loads(row.numpy().tobytes()) for row in rows]
+        values = [pickle.loads(row.numpy().tobytes()) for row in rows]
+        for rank, each in enumerate(() if isinstance(value, Failure) else values):
+            if isinstance(each, Failure):
+                raise PeerError(f"rank {rank} failed with {each.message}")
+        return values
 
     def close(self) -> None:
         """Call this once for each time that the group was made or shared."""

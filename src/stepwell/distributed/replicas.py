@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stepwell.compat import fsdp1
 from stepwell.distributed.blocks import blocks_of
 from stepwell.distributed.checksums import checksums
 from stepwell.distributed.groups import SideGroup
+from stepwell.distributed.shards import is_plain, local
 from stepwell.distributed.topology import Topology
 from stepwell.errors import listing
 
@@ -44,6 +47,31 @@ def differing(
         if len(sides := sides_of(held)) > 1:
             found.setdefault(name, sides)
     return found
+
+
+def with_state(
+    names: Mapping[Tensor, str], optimizers: Iterable[torch.optim.Optimizer]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The parameters and their state by name, and the owner of each, as `differing` takes them."""
+    states = [optimizer.state for optimizer in optimizers]
+    tensors: dict[str, Tensor] = {}
+    owners: dict[str, Tensor] = {}
+    for param, name in names.items():
+        if "ds_id" in vars(param):  # ZeRO-3 keeps no replicas
+            continue
+        own = {name: param}
+        for key, value in (item for each in states for item in each.get(param, {}).items()):
+            if isinstance(value, Tensor):
+                own[f"{key} of {name}"] = value
+        tensors |= {key: tensor for key, tensor in own.items() if _is_readable(tensor)}
+        owners |= dict.fromkeys(own, param)
+    return tensors, owners
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Not so for a quantised subclass, or for weights that are offloaded to disk."""
+    part = local(tensor)
+    return is_plain(part) and part.layout == torch.strided and not (part.is_meta or is_lazy(part))
 
 
 def sides_of(held: Iterable[tuple[int, object]]) -> Sides:

@@ -1,16 +1,18 @@
 """Where a tensor's values are, and the few reductions over ranks that need to know."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from stepwell.compat import fsdp1
+from stepwell.errors import TrainingError
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -24,6 +26,42 @@ def world_size() -> int:
 
 def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
+
+
+class FlatShard(Tensor):
+    """A tensor of which this rank holds a run of consecutive elements, as under FSDP1.
+
+    It has the whole tensor's shape, and serves only to be saved and loaded.
+    """
+
+    run: Tensor
+    start: int
+    """Where `run` begins in the flattened whole."""
+    holder: Tensor
+    """The flat parameter, or the view of one, whose sharding this tensor has."""
+
+    def __new__(cls, run: Tensor, start: int, shape: Sequence[int], holder: Tensor) -> Self:
+        shard: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=run.dtype, device=run.device)
+        shard.run, shard.start, shard.holder = run.detach(), start, holder
+        return shard
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].run, args[0].start, args[0].shape, args[0].holder)
+        raise TrainingError(f"{func} needs a whole tensor, and this is one rank's FSDP1 shard")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"FlatShard({len(self.run)} elements from {self.start} of {list(self.shape)})"
+
+
+def by_own_shape(param: Tensor) -> Tensor:
+    """A `FlatShard` for one of FSDP1's flattened views, and any other tensor as it is."""
+    if (piece := fsdp1.piece_of(param)) is None:
+        return param
+    return FlatShard(fsdp1.run_of(param), piece.start, piece.shape, param)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -40,7 +78,7 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, which shares its memory."""
     if not is_dtensor(tensor):
-        return tensor
+        return tensor.run if type(tensor) is FlatShard else tensor
     part: Tensor = tensor._local_tensor
     if type(part) is Tensor:  # even an import that has been done is slow, for every tensor
         return part
@@ -50,8 +88,18 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All of it. For a DTensor, every rank must call this."""
-    return local(tensor.full_tensor()) if is_dtensor(tensor) else tensor
+    """All of the tensor, on its own device. If it is sharded, every rank must call this.
+
+    An offloaded shard travels on the device of its process group, as NCCL takes no CPU tensor.
+    """
+    if isinstance(tensor, FlatShard):
+        return fsdp1.gathered(tensor.run, tensor.start, tensor.shape, tensor.holder)
+    if not is_dtensor(tensor):
+        return tensor
+    device, mesh_device = local(tensor).device, tensor.device_mesh.device_type
+    if device.type == mesh_device:
+        return local(tensor.full_tensor())
+    return whole(tensor.to(mesh_device)).to(device)
 
 
 def shape_of(param: Tensor) -> torch.Size:

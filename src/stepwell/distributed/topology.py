@@ -14,9 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stepwell.compat import fsdp1
 from stepwell.compat.groups import timeout_of
-from stepwell.distributed.blocks import FlatShard
 from stepwell.distributed.groups import Group, SideGroup
-from stepwell.distributed.shards import is_dtensor, local, shard_of, world_size
+from stepwell.distributed.shards import FlatShard, is_dtensor, local, shard_of, world_size
 from stepwell.errors import TrainingError, listing
 from stepwell.names import all_names
 

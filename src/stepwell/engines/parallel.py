@@ -18,6 +18,7 @@ from stepwell.errors import TrainingError
 from stepwell.names import all_names
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.outcome import Outcome
 
 
@@ -117,6 +118,13 @@ class Parallel(Engine):
             wrapper.close()
 
     def _check_held(self, live: set[Tensor]) -> None:
+        optimizer = self.optimizer
+        needs_shapes = isinstance(optimizer, Optimizer) and not optimizer._IS_ELEMENTWISE
+        if needs_shapes and any(map(Topology.is_flattened, parameters_of(optimizer))):
+            raise TrainingError(
+                f"{type(optimizer).__name__} needs each parameter's shape, and FSDP1 flattens "
+                "them; use FSDP2, or AdamW, Adam, Lion or SGD"
+            )
         if any(param not in live for param in parameters_of(self.optimizer)):
             raise TrainingError(
                 "the optimizer holds other tensors than the sharded model's parameters; build it "

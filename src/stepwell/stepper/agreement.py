@@ -1,10 +1,9 @@
 """What a Stepper checks between the ranks: one kernel backend, and replicas that are equal."""
 
 import torch
-from torch import Tensor
 
 from stepwell.distributed.groups import SideGroup
-from stepwell.distributed.replicas import Sides, describe, differing
+from stepwell.distributed.replicas import Sides, describe, differing, with_state
 from stepwell.distributed.shards import local
 from stepwell.engines.base import Engine
 from stepwell.engines.updates import parameters_of
@@ -32,17 +31,7 @@ def agree_on_backend(optimizer: torch.optim.Optimizer, group: SideGroup) -> None
 
 def check_replicas(engine: Engine, group: SideGroup, *, frozen: bool) -> dict[str, Sides]:
     """Compare the weights and the optimizer's state, and warn of any difference."""
-    tensors: dict[str, Tensor] = {}
-    owners: dict[str, Tensor] = {}
-    for param, name in names_of(engine.model).items():
-        if "ds_id" in vars(param) or not (frozen or param.requires_grad):
-            continue  # ZeRO-3 keeps no replicas
-        own = {name: param}
-        for key, value in engine.optimizer.state.get(param, {}).items():
-            if isinstance(value, Tensor):
-                own[f"{key} of {name}"] = value
-        tensors |= own
-        owners |= dict.fromkeys(own, param)
-    if found := differing(tensors, owners, engine.topology, group):
+    names = {p: name for p, name in names_of(engine.model).items() if frozen or p.requires_grad}
+    if found := differing(*with_state(names, [engine.optimizer]), engine.topology, group):
         warn(describe(found))
     return found

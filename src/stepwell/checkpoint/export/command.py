@@ -11,6 +11,7 @@ from stepwell.checkpoint.export.trainer import trainer_files
 from stepwell.checkpoint.layouts.base import MAX_SHARD_SIZE
 from stepwell.checkpoint.readers.base import Reader
 from stepwell.checkpoint.readers.discovery import best_of, listed, named
+from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.stores.output import check_vacant, staged_folder
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate
@@ -73,6 +74,9 @@ def export_checkpoint(
 
     def export(saved: Reader) -> None:
         earlier = [named(each, weights_only=True) for each in _before(saved, (average or 1) - 1)]
+        for each in (*earlier, saved):
+            if isinstance(each, NativeReader):  # it refuses ranks that had different models
+                each.as_seen_by(0, 1, weights_only=to != "trainer")
         models = [read_model(each, entry) for each in (*earlier, saved)]
         models = list(map(with_ema, models)) if ema else models
         model = averaged(models) if earlier else models[0]

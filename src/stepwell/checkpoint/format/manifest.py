@@ -54,7 +54,7 @@ class Manifest:
             for name, record in self.files.items()
         }
         is_plain = not self.folder and not any("chunks" in record for record in files.values())
-        is_plain &= not any(name.startswith("layouts/") for name in files)
+        is_plain &= not any(name.startswith(("layouts/", "ranks/differences")) for name in files)
         fields = {"hash": "0" * 32, "format": FORMAT, "version": 1 if is_plain else 2}
         fields |= {key: value for key, value in vars(self).items() if value != ""}
         text = json.dumps({**fields, "files": files}, indent=2, allow_nan=False) + "\n"

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.handlers.base import Restore, Stateful
+from stepwell.checkpoint.handlers.flat import for_holders
 from stepwell.checkpoint.handlers.generators import Generators
 from stepwell.checkpoint.handlers.optimizer import placed
 from stepwell.checkpoint.handlers.positions import state_by_name
@@ -67,7 +68,7 @@ def _prepare(saved: TrainingState, name: str, target: Stateful, model: nn.Module
             for own, theirs in zip(named["param_groups"], groups, strict=True):
                 own |= {key: read_all(theirs[key]) for key in theirs.keys() & {"lr", "initial_lr"}}
         return lambda: load_named_state_dict(
-            target, names, placed(named, target, names), assign=True
+            target, names, placed(for_holders(named, target, names), target, names), assign=True
         )
     state = None
     if isinstance(target, LRScheduler):
@@ -98,7 +99,13 @@ def _for_stepper(saved: TrainingState, stepper: Stepper, model: nn.Module) -> Re
         state["loss_scale"] = {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]}
     names = names_of(model)
     return lambda: stepper.load_state_dict(
-        state | {"optimizer": placed(named, stepper.optimizer, names)}, assign=True
+        state
+        | {
+            "optimizer": placed(
+                for_holders(named, stepper.optimizer, names), stepper.optimizer, names
+            )
+        },
+        assign=True,
     )
 
 

@@ -19,6 +19,7 @@ from stepwell.checkpoint.layouts.stored import StoredModule, layout_file, own_fi
 from stepwell.checkpoint.load_weights import prepare_weights
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.compat.adapters import hidden_state, load_hidden_state
+from stepwell.compat.fsdp1 import unflattened
 from stepwell.compat.modules import original_classes
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, listing, warn
@@ -48,9 +49,14 @@ class ModuleEntry:
     def watch(self) -> None:
         """Note the frozen tensors as they are now, so that a save can tell which have changed."""
         if not is_watched(self.target) and self._leaves_out:
-            examine(ModuleState(self.target), self.topology)
+            with unflattened(self.target):
+                examine(ModuleState(self.target), self.topology)
 
     def files(self) -> Files:
+        with unflattened(self.target):
+            return self._files()
+
+    def _files(self) -> Files:
         state = ModuleState(self.target)
         adapters, hollow = peft.adapters_of(state.module), state.hollow
         if hollow and not self.in_engine:
@@ -104,10 +110,12 @@ class ModuleEntry:
 
     def prepare(self, saved: NativeReader, *, weights_only: bool = False) -> Restore:
         stored = StoredModule(saved, self.name)
-        load = prepare_weights(
-            self.target, stored.weights(), exact=not weights_only, topology=self.topology
-        )
+        with unflattened(self.target):
+            load = prepare_weights(
+                self.target, stored.weights(), exact=not weights_only, topology=self.topology
+            )
 
+        @unflattened(self.target)
         def restore() -> None:
             if weights_only or not self.in_engine:
                 load()

@@ -11,8 +11,10 @@ from stepwell.checkpoint.format.lazy_tensor import LazyTensor
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.handlers.base import Restore, state_files
+from stepwell.checkpoint.handlers.flat import by_model_names, for_holders
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.distributed.shards import is_dtensor, is_plain, local, shard_of
+from stepwell.distributed.topology import Topology
 from stepwell.precision.fields import field_shard
 from stepwell.runtime.named import (
     Names,
@@ -30,12 +32,15 @@ class OptimizerEntry:
     stem: str
     target: torch.optim.Optimizer
     names: Names
+    topology: Topology
 
     def files(self) -> Files:
-        return state_files(self.stem, named_state_dict(self.target, self.names))
+        named = named_state_dict(self.target, self.names)
+        return state_files(self.stem, by_model_names(named, self.target, self.names, self.topology))
 
     def prepare(self, saved: NativeReader) -> Restore:
-        target, names, state = self.target, self.names, saved.state(self.stem, lazily=True)
+        target, names = self.target, self.names
+        state = for_holders(saved.state(self.stem, lazily=True), target, names)
         check_same_parameters(target, names, state)
         check_same_groups(target, names, state)
         return lambda: load_named_state_dict(

@@ -28,6 +28,7 @@ from stepwell.checkpoint.readers.base import Reader, read_on_each
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.readers.trainer import TrainingState
 from stepwell.checkpoint.stores.paths import ChangedError, Location
+from stepwell.compat.fsdp1 import unflattened
 from stepwell.errors import CheckpointError, OptimizerError, listing, warn
 from stepwell.names import is_deepspeed, named_parameters, names_of, unwrap
 from stepwell.stepper.stepper import Stepper
@@ -73,10 +74,10 @@ def entries_of(
         entries[ENGINE] = ZeroEntry(engines[0], ranks.rank, ranks.size)
     for name, target in state.items():
         if isinstance(target, Stepper):
-            entries[name] = StepperEntry(f"state/{name}", target)
+            entries[name] = StepperEntry(f"state/{name}", target, ranks.topology)
         elif isinstance(target, torch.optim.Optimizer):
             entries[name] = OptimizerEntry(
-                f"state/{name}", _bare(target), _parameter_names(modules)
+                f"state/{name}", _bare(target), _parameter_names(modules), ranks.topology
             )
         elif name not in modules:
             entries[name] = ObjectEntry(f"state/{name}", target, ranks.rank)
@@ -113,7 +114,8 @@ def restore(
     def prepare() -> None:
         if isinstance(saved, NativeReader):
             entries = entries_of(state, None, ranks)
-            steps.extend(_from_own(saved, entries, ranks, weights_only=weights_only))
+            view = saved.as_seen_by(ranks.rank, ranks.size, weights_only=weights_only)
+            steps.extend(_from_own(view, entries, ranks, weights_only=weights_only))
         else:
             steps.extend(_from_foreign(saved, state, weights_only=weights_only))
 
@@ -193,8 +195,10 @@ def _from_foreign(saved: Reader, state: Mapping[str, Stateful], *, weights_only:
     if "model" not in modules and len(modules) != 1:
         raise CheckpointError(f"{saved.folder} has one model's weights; call that entry 'model'")
     name = "model" if "model" in modules else next(iter(modules))
-    with _context(saved.folder, name):
-        steps = [(name, prepare_foreign_weights(saved, modules[name]))]
+    with _context(saved.folder, name), unflattened(modules[name]):
+        steps: Steps = [
+            (name, unflattened(modules[name])(prepare_foreign_weights(saved, modules[name])))
+        ]
     if weights_only or not isinstance(saved, TrainingState):
         return list(steps)
     with _context(saved.folder, "the training state"):

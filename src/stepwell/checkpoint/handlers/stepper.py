@@ -6,8 +6,10 @@ from typing import ClassVar
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.handlers.base import Restore, state_files
+from stepwell.checkpoint.handlers.flat import by_model_names, for_holders
 from stepwell.checkpoint.handlers.optimizer import placed
 from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.distributed.topology import Topology
 from stepwell.names import names_of
 from stepwell.stepper.stepper import Stepper
 
@@ -18,16 +20,23 @@ class StepperEntry:
     per_rank: ClassVar[bool] = False
     stem: str
     target: Stepper
+    topology: Topology
 
     def files(self) -> Files:
-        return state_files(self.stem, self.target.state_dict())
+        stepper, state = self.target, self.target.state_dict()
+        if (named := state["optimizer"]) is not None:
+            names = names_of(stepper.model)
+            state["optimizer"] = by_model_names(named, stepper.optimizer, names, self.topology)
+        return state_files(self.stem, state)
 
     def prepare(self, saved: NativeReader) -> Restore:
         stepper, state = self.target, saved.state(self.stem, lazily=True)
+        names = names_of(stepper.model)
+        if state.get("optimizer") is not None:
+            state["optimizer"] = for_holders(state["optimizer"], stepper.optimizer, names)
         stepper.check_state_dict(state)
 
         def restore() -> None:
-            names = names_of(stepper.model)
             optimizer = state.pop("optimizer")
             optimizer = optimizer and placed(optimizer, stepper.optimizer, names)
             stepper.load_state_dict(read_all(state) | {"optimizer": optimizer}, assign=True)

@@ -9,9 +9,18 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stepwell.checkpoint.format.tensors import DTYPE_CODES
+from stepwell.compat import fsdp1
 from stepwell.compat.modules import inner_tensors
 from stepwell.distributed.blocks import is_sharded
-from stepwell.distributed.shards import is_plain, local, shape_of, shard_of, whole
+from stepwell.distributed.shards import (
+    FlatShard,
+    by_own_shape,
+    is_plain,
+    local,
+    shape_of,
+    shard_of,
+    whole,
+)
 from stepwell.names import canonical, reshard, unwrap
 
 COMPUTED = "computed:"
@@ -25,7 +34,10 @@ class ModuleState:
         self.target, self.module = target, unwrap(target)
         reshard(self.module)
         self.raw = _state_dict(self.module)
-        """As the module gives it."""
+        """As the module gives it. Under FSDP1, make this object within `fsdp1.unflattened`."""
+        for key, value in self.raw.items():
+            if isinstance(value, Tensor) and fsdp1.is_managed(value):
+                self.raw[key] = by_own_shape(value)
         self.tensors: dict[str, Tensor] = {}
         """By canonical name. They share the module's memory."""
         self.extra: dict[str, Any] = {}
@@ -90,7 +102,9 @@ def is_extra(name: str, value: object) -> bool:
 
 def identity(tensor: Tensor) -> object:
     """Equal for tensors that are the same elements of the same memory."""
-    if tensor.is_meta or not tensor.numel() or not is_plain(tensor):
+    if isinstance(tensor, FlatShard):
+        return id(tensor.holder)
+    if tensor.is_meta or not tensor.numel() or not is_plain(tensor) or fsdp1.is_managed(tensor):
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 

@@ -1,7 +1,9 @@
 """Reading a checkpoint that stepwell wrote."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -13,6 +15,7 @@ from stepwell.checkpoint.format.values import decode
 from stepwell.checkpoint.layouts.stored import StoredModule
 from stepwell.checkpoint.readers.base import Check, Reader, Weights
 from stepwell.checkpoint.readers.deepspeed import DeepSpeed
+from stepwell.checkpoint.readers.own_view import Differences, OwnView
 from stepwell.checkpoint.readers.snapshot import Snapshot, unchanged
 from stepwell.checkpoint.stores.object import SAVE
 from stepwell.checkpoint.stores.paths import Location, StorePath, matching
@@ -31,6 +34,7 @@ def is_native(folder: Location) -> bool:
 
 class NativeReader(Reader):
     kind = "stepwell"
+    _view: OwnView | None = None
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(StorePath(snapshot))
@@ -39,6 +43,23 @@ class NativeReader(Reader):
     @classmethod
     def at(cls, path: Location) -> Self:
         return cls(Snapshot.of(path))
+
+    def as_seen_by(self, rank: int, size: int, *, weights_only: bool) -> Self:
+        """With that rank's own values, if as many ranks saved it. Otherwise the common ones."""
+        differences = Differences.read(self.folder, self.manifest)
+        if size != self.manifest.ranks:
+            differences.check_common_version(
+                self.path, self.manifest.ranks, weights_only=weights_only
+            )
+        if size != self.manifest.ranks or not differences.files:
+            return self
+        own, view = copy.copy(self), OwnView(self._snapshot, differences, rank)
+        files = {
+            name: each for name, each in self.manifest.files.items() if name not in view.absent
+        }
+        own.folder, own.manifest = StorePath(view), replace(self.manifest, files=files)
+        own._view = view
+        return own
 
     @property
     def step(self) -> int:
@@ -71,7 +92,8 @@ class NativeReader(Reader):
         return None
 
     def tensors(self, name: str) -> dict[str, LazyTensor]:
-        return read_shared(self.folder, name, self.manifest.files)
+        common = read_shared(self.folder, name, self.manifest.files)
+        return common if self._view is None else self._view.tensors(self.folder, name, common)
 
     def state(self, stem: str, *, lazily: bool = False) -> Any:
         """An entry's state dict. If `lazily`, its plain tensors are `LazyTensor`."""

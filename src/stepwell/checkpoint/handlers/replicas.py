@@ -1,0 +1,63 @@
+"""What a save does when the ranks' values differ: it says so, and records what was meant."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import closing
+
+import torch
+from torch import Tensor, nn
+
+from stepwell.checkpoint.format.division import Division
+from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.ranks import Ranks
+from stepwell.checkpoint.readers.own_view import DIFFERENCES
+from stepwell.distributed.replicas import describe, differing, with_state
+from stepwell.errors import warn
+from stepwell.names import names_of
+from stepwell.stepper.stepper import Stepper
+
+
+def differences_file(division: Division, state: Mapping[str, object], ranks: Ranks) -> Files:
+    """All ranks call this. Buffers, such as BatchNorm's, may differ without a warning."""
+    if not division.differences:
+        return {}
+    names, optimizers = _names(state), []
+    for target in state.values():
+        if isinstance(optimizer := _optimizer_of(target), torch.optim.Optimizer):
+            optimizers.append(optimizer)
+    topology = ranks.topology.including(names)
+
+    def compare() -> list[str]:
+        with closing(topology.side_group()) as group:
+            if found := differing(*with_state(names, optimizers), topology, group):
+                warn(f"{describe(found)}. Each rank's values are saved")
+        return list(found)
+
+    diverged = ranks.each(compare)[0]
+    kinds = {name: topology.kind(param) for param, name in names.items()}
+    stages: dict[str, set[int]] = defaultdict(set)
+    own = set()
+    for stage, theirs in ranks.each(lambda: (topology.stage, kinds)):
+        for name, kind in theirs.items():
+            stages[name].add(stage)
+            if kind == "per_rank" or len(stages[name]) > 1:
+                own.add(name)
+    record = {"files": division.differences, "stages": topology.stages}
+    record |= {"own": sorted(own), "diverged": diverged}
+    return {} if ranks.rank else {DIFFERENCES: json.dumps(record, sort_keys=True).encode()}
+
+
+def _names(state: Mapping[str, object]) -> dict[Tensor, str]:
+    """Parameters of other modules than "model" carry their entry's name."""
+    names: dict[Tensor, str] = {}
+    modules = {entry: each for entry, each in state.items() if isinstance(each, nn.Module)}
+    modules |= {entry: each.model for entry, each in state.items() if isinstance(each, Stepper)}
+    for entry, module in modules.items():
+        for param, name in names_of(module).items():
+            names.setdefault(param, name if entry == "model" else f"{entry}:{name}")
+    return names
+
+
+def _optimizer_of(target: object) -> object:
+    return target.optimizer if isinstance(target, Stepper) else target
