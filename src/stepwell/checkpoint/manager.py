@@ -128,7 +128,7 @@ class Checkpoints:
         """The step that this run last saved, or resumed from its own folder."""
         self._boundary: tuple[int, int] | None = None
         """The last step that `save_if_due` was given, and the Stepper's count at that time."""
-        self._agreed = self._claimed = self._saved = False
+        self._agreed = self._claimed = self._saved = self._uploading = False
         self._arguments: SaveArguments | None = None
 
     @classmethod
@@ -210,8 +210,15 @@ class Checkpoints:
         return list(self._history.log)
 
     def wait(self) -> None:
-        """Finish a background save, and raise its error if it had one. Then finish the uploads."""
+        """Finish a background save, and raise its error if it had one. Then finish the uploads.
+
+        The other ranks wait here for rank 0's uploads, rather than in a collective that times out.
+        """
         self._finish_write()
+        if self._uploading:
+            self._ranks.first(self._finish_uploads)
+
+    def _finish_uploads(self) -> None:
         if self._uploads is not None:
             self._uploads.report(wait=True)
             if self._saved:
@@ -360,13 +367,14 @@ class Checkpoints:
         division = Division(shared, descriptions, ranks.rank)
         differences = differences_file(division, self._state, ranks)
 
-        def make_room() -> None:
+        def make_room() -> bool:
             if self._uploads is not None:
                 self._uploads.report(wait=steps[0] in self._uploads.busy)
             self._writer.make_room(steps[0], went_on_from=self._step or 0)
+            return self._uploads is not None
 
         self._clear_once()
-        ranks.first(make_room)
+        self._uploading = ranks.first(make_room)
         log = self._history.blocks(steps[0], numbers, self._cadence.stepper)
         files = division.part | own | differences | ({} if ranks.rank else dict(extra))
         if (background := self._background) is not None:
@@ -424,10 +432,13 @@ class Checkpoints:
             uploads, step = self._uploads, self._step
             if ended and uploads and uploads.hub.strategy == "end" and step is not None:
                 uploads.add(step, self._path(step))
-            self.wait()
+            if ended and self._uploading:
+                self.wait()
+            else:  # after an error, the other ranks may never get here
+                self._finish_uploads()
         finally:
             if not (self._background and self._background.is_writing):  # a second Ctrl-C
-                self._writer.in_use = self._claimed = self._saved = False
+                self._writer.in_use = self._claimed = self._saved = self._uploading = False
                 self._writer.release()
                 self._ranks.close()
                 self._writing_ranks.close()

@@ -2,8 +2,12 @@
 
 import json
 import os
+import threading
 import time
+from contextlib import nullcontext
 from datetime import timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -378,6 +382,29 @@ def the_timeout_is_for_an_absent_rank_and_not_for_long_work():
         with pytest.raises(CheckpointError, match="lost contact"):
             checkpoints.save(2)
     dist.barrier()
+
+
+@scenario()
+def all_ranks_wait_for_rank_0s_upload():
+    class Refusing(BaseHTTPRequestHandler):
+        def do_POST(self):
+            time.sleep(0.5)
+            Path("upload-ended").touch()
+            self.send_error(400)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server, pytest.MonkeyPatch.context() as patch:
+        url = f"http://127.0.0.1:{server.server_port}"
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        patch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        hub = None if RANK else stepwell.Hub("me/model", token="t", endpoint=url, attempts=1)
+        with (
+            nullcontext() if RANK else pytest.warns(StepwellWarning, match="not uploaded"),
+            Checkpoints("uploading", {"model": Net()}, hub=hub) as checkpoints,
+        ):
+            checkpoints.save(1)
+    assert Path("upload-ended").exists()
 
 
 @scenario()
