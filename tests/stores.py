@@ -133,6 +133,7 @@ class Proxy(ThreadingHTTPServer):
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.target, self.rule = target, None
+        self.extra_headers = lambda headers: {}
         self.requests, self.fetched = [], 0
         self.lock = threading.Lock()
 
@@ -177,6 +178,7 @@ class _Forward(BaseHTTPRequestHandler):
             proxy.fetched += len(content)
         skipped = ("transfer-encoding", "connection")
         headers = {k.title(): v for k, v in reply.getheaders() if k.lower() not in skipped}
+        headers |= proxy.extra_headers(headers)
         return self.answer(reply.status, {"Content-Length": len(content), **headers}, content)
 
     def answer(self, status, headers, content):

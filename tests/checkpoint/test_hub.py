@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import stores
 import torch
 from huggingface_hub import constants
 
@@ -97,6 +98,20 @@ def test_an_uploaded_checkpoint_resumes(server, new_run, tmp_path):
     for name, content in server.commits[0][1].items():
         (tmp_path / "download" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "download" / name).write_bytes(content)
+    assert new_run().checkpoints.resume(tmp_path / "download/last-checkpoint") == 4
+
+
+def test_a_checkpoint_in_a_bucket_is_uploaded_as_a_plain_folder(server, new_run, tmp_path):
+    with stores.moto() as port:
+        options = {
+            "storage_options": stores.s3_options(port),
+            "hub": server.hub(strategy="checkpoint"),
+        }
+        new_run(stores.new_url(), **options).save_at(4).checkpoints.close()
+    for name, content in server.commits[0][1].items():
+        (tmp_path / "download" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "download" / name).write_bytes(content)
+    assert (tmp_path / "download/last-checkpoint/model.safetensors").is_file()
     assert new_run().checkpoints.resume(tmp_path / "download/last-checkpoint") == 4
 
 

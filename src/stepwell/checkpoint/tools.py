@@ -99,7 +99,7 @@ def prune_checkpoints(
         store.sweep()
         return verdicts
 
-    writer = Writer(store, retention)
+    writer = Writer(store, retention, saves=False)
     try:
         return writer.exclusively(prune)
     finally:

@@ -36,8 +36,9 @@ _FOLDERS: "weakref.WeakValueDictionary[object, _Folder]" = weakref.WeakValueDict
 
 
 class Writer:
-    def __init__(self, store: RunStore, retention: Retention) -> None:
-        self.store, self._retention = store, retention
+    def __init__(self, store: RunStore, retention: Retention, *, saves: bool = True) -> None:
+        """A writer that only prunes may take turns with a run in the same process."""
+        self.store, self._retention, self._saves = store, retention, saves
         self._folder = _FOLDERS.setdefault(store.identity, _Folder())
         self.in_use = False
         """Whether a `with` block is open. That keeps out the other writers in this process."""
@@ -175,7 +176,9 @@ class Writer:
     def _take_hold(self) -> None:
         with self._errors("write to"):
             hold = self.store.hold()
-        if any(other is not self and other.in_use for other in self._folder.writers):
+        if self._saves and any(
+            other is not self and other.in_use for other in self._folder.writers
+        ):
             self.store.release()
             raise CheckpointError(
                 f"another Checkpoints is saving to {self.store.root}; close it, or use another "

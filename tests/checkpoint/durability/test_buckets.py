@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import pickle
+import random
 import re
 import shutil
 import signal
@@ -22,8 +23,9 @@ from writers import Filled
 
 import stepwell
 from stepwell import CheckpointError, Checkpoints, StepwellWarning
+from stepwell.checkpoint.format import chunks
 from stepwell.checkpoint.format.chunks import LONGEST, Chunks, Recorder
-from stepwell.checkpoint.readers import snapshot
+from stepwell.checkpoint.readers import fetching, snapshot
 
 
 @pytest.mark.parametrize(
@@ -52,6 +54,15 @@ def test_a_url_that_is_not_ours_is_refused_and_makes_no_folder(
         with pytest.raises(CheckpointError, match=message) as refusal:
             use()
         assert "hunter2" not in str(refusal.value)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_train_command_makes_no_folder_of_a_url(tmp_path, monkeypatch):
+    from stepwell.cli.train.command import train
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(stepwell.StepwellError, match="--out is a URL"):
+        train(out=Path("nosuch://bucket/run"))
     assert not any(tmp_path.iterdir())
 
 
@@ -211,6 +222,73 @@ def test_another_tools_checkpoint_opens_from_a_bucket_and_is_never_pruned(bucket
     )
 
 
+def test_a_half_deleted_copy_does_not_doom_a_later_save_of_its_step(bucket):
+    bucket.write("checkpoint-2/.deleting", b"")
+    with bucket.checkpoints(Filled(2)) as checkpoints:
+        with bucket.obeying(lambda method, path, _: 403 if "delete" in path else None):
+            with pytest.warns(StepwellWarning, match="cannot delete"):
+                checkpoints.save(1)
+            with pytest.raises(CheckpointError, match=r"cannot save .*checkpoint-2"):
+                checkpoints.save(2)
+        checkpoints.save(2)
+    assert bucket.resume() == (2, 2)
+
+
+@pytest.mark.parametrize("bucket", ["moto"], indirect=True)
+def test_googles_conditions_are_on_generations(bucket, monkeypatch):
+    """GCS has no emulator of this API, so its client's conditions are put into S3's words."""
+    conditions = set()
+
+    def as_s3(method, path, headers):
+        headers["Authorization"] = f"AWS {stores.KEY}:unchecked"
+        if generation := headers["x-goog-if-generation-match"]:
+            conditions.add(name := "If-None-Match" if generation == "0" else "If-Match")
+            headers[name] = "*" if generation == "0" else f'"{int(generation):032x}"'
+
+    def as_gcs(headers):
+        return {"x-goog-generation": int(headers.get("Etag", "0").strip('"'), 16)}
+
+    monkeypatch.setattr(bucket.proxy, "extra_headers", as_gcs)
+    endpoint = bucket.options["storage_options"]["endpoint"]
+    options = {"base_url": endpoint, "bearer_token": stores.SECRET, "skip_signature": True}
+    bucket.root, bucket.options = bucket.root.replace("s3:", "gs:"), {"storage_options": options}
+    with bucket.obeying(as_s3):
+        assert bucket.save(1, 1, 2, keep=1).resume() == (2, 2)
+    assert (bucket.folders(), conditions) == (["checkpoint-2"], {"If-None-Match", "If-Match"})
+
+
+class _Memory:
+    """As much of a bucket as a `Fetcher` uses."""
+
+    top = "memory:"
+
+    def __init__(self, data):
+        self.data = data
+
+    def read(self, key, start, length):
+        return memoryview(self.data[start : start + length])
+
+
+@given(st.lists(st.tuples(st.integers(0, 19_999), st.integers(1, 3000)), max_size=40))
+def test_reads_in_any_order_give_the_files_bytes_within_fixed_buffers(reads):
+    """With all sizes scaled down."""
+    data, recorder = random.Random(0).randbytes(20_000), Recorder()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"LONGEST": 400, "SMALL": 10, "_ENOUGH": 50}.items():
+            patch.setattr(chunks, name, value)
+        for name, value in {"LONGEST": 400, "AHEAD": 1200, "_HALF_READ": 800, "_WASTE": 1}.items():
+            patch.setattr(fetching, name, value)
+        list(recorder.passing(data[start : start + 500] for start in range(0, 20_000, 500)))
+        fetcher = fetching.Fetcher(_Memory(data))
+        file = fetching.ChunkedFile("file", Chunks(recorder.record()))
+        for offset, length in reads:
+            fetcher.fill(
+                file, offset, buffer := memoryview(bytearray(min(length, 20_000 - offset)))
+            )
+            assert buffer == data[offset : offset + length]
+            assert fetcher._coming_bytes + fetcher._half_read_bytes <= 2 * 1200 + 800
+
+
 def layers(seed):
     """With tensors of every size class, whose order in the file is not the module's."""
     torch.manual_seed(seed)
@@ -271,9 +349,9 @@ def test_a_save_makes_as_many_requests_late_in_a_run_as_early(bucket):
 def test_chunks_cover_a_file_whatever_its_blocks(lengths):
     recorder, blocks = Recorder(), [bytes([n]) * length for n, length in enumerate(lengths)]
     data = b"".join(recorder.passing(blocks))
-    chunks = Chunks(recorder.record())
-    assert (data == b"".join(blocks), chunks.bounds[-1]) == (True, len(data))
-    for index, (start, stop) in enumerate(itertools.pairwise(chunks.bounds)):
+    found = Chunks(recorder.record())
+    assert (data == b"".join(blocks), found.bounds[-1]) == (True, len(data))
+    for index, (start, stop) in enumerate(itertools.pairwise(found.bounds)):
         assert stop - start <= LONGEST
-        assert chunks.matches(index, data[start:stop])
-        assert not chunks.matches(index, data[start:stop] + b"x")
+        assert found.matches(index, data[start:stop])
+        assert not found.matches(index, data[start:stop] + b"x")

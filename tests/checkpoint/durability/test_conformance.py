@@ -168,6 +168,15 @@ def test_inspect_verify_export_and_prune(place):
     assert place.folders() == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
 
 
+def test_the_runs_own_process_may_prune_between_saves(place):
+    with place.checkpoints(Filled(3)) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step)
+            if step == 2:
+                place.call(stepwell.prune_checkpoints, 1)
+    assert place.folders() == ["checkpoint-2", "checkpoint-3"]
+
+
 def test_files_that_vanish_during_a_save_fail_it_and_nothing_is_pruned(place):
     deleted = []
 
@@ -188,7 +197,7 @@ def test_files_that_vanish_during_a_save_fail_it_and_nothing_is_pruned(place):
 
 
 @pytest.mark.parametrize("same_step", [False, True], ids=["pruned", "replaced"])
-@pytest.mark.parametrize("reader", ["resume", "verify"])
+@pytest.mark.parametrize("reader", ["resume", pytest.param("verify", marks=slow)])
 def test_a_checkpoint_that_goes_while_it_is_read_is_no_damage_and_no_mix(
     place, reader, same_step, monkeypatch
 ):

@@ -19,6 +19,7 @@ import stepwell
 from stepwell import CheckpointError, Checkpoints, StepwellWarning
 from stepwell.checkpoint.stores.paths import ChangedError
 
+slow = pytest.mark.slow
 _TRACED = str(Path(stepwell.__file__).with_name("checkpoint"))
 
 
@@ -39,14 +40,18 @@ def traced(work, at_line):
         sys.settrace(None)
 
 
-@pytest.mark.parametrize("stride", [15, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("place", "stride"),
+    [("disk", 25), *(pytest.param(*each, marks=slow) for each in [("disk", 1), ("minio", 35)])],
+    indirect=["place"],
+)
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.filterwarnings("ignore:.*never committed")
 def test_an_interrupt_at_any_line_loses_nothing_and_an_emergency_save_works(
-    disk, background, stride
+    place, background, stride
 ):
     lines = {}
-    with disk.checkpoints(model := Filled(1), keep=1, background=background) as checkpoints:
+    with place.checkpoints(model := Filled(1), keep=1, background=background) as checkpoints:
 
         def save():
             checkpoints.save(int(model.value))
@@ -65,9 +70,10 @@ def test_an_interrupt_at_any_line_loses_nothing_and_an_emergency_save_works(
             with suppress(KeyboardInterrupt):
                 traced(save, interrupt)
             if step % 2:  # otherwise the emergency save meets the first one still under way
-                assert disk.resume() in [(step - 1, step - 1), (step, step)], line
+                assert place.resume() in [(step - 1, step - 1), (step, step)], line
             save()
-            assert (disk.resume(), disk.folders()) == ((step, step), [f"checkpoint-{step}"])
+            assert place.resume() == (step, step), line
+            assert set(place.folders()) - {".lease"} == {f"checkpoint-{step}"}, line
     assert len(lines) > 200
 
 
@@ -191,7 +197,7 @@ def test_a_closed_checkpoints_leaves_no_thread_and_no_descriptor(disk):
     assert count()[1] <= before[1] + 1
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("same_step", [False, True], ids=["pruning", "replacing"])
 @pytest.mark.filterwarnings("ignore:.*never committed")
 def test_readers_beside_a_live_process_see_no_damage_and_no_mix(disk, same_step):
@@ -209,7 +215,7 @@ def test_readers_beside_a_live_process_see_no_damage_and_no_mix(disk, same_step)
     assert len(values) > 10
 
 
-@pytest.mark.slow
+@slow
 def test_random_kills_and_interrupts_resume_bit_for_bit(minio):
     """A few of each. The benchmark has them all."""
     counts = ["--kills", "4", "--bucket-kills", "8", "--interrupts", "40"]

@@ -75,6 +75,8 @@ class Fetcher:
         guess = first > 0 and len(buffer) > _SCALAR
         for index in range(first, stop):
             self._look_ahead(file, index, stop, guess=guess)
+            if not self._has((file, index)):  # an old guess, which has just made room for others
+                self._request(file, index, index + 1)
             data, unread = self._take((file, index))
             part = data[max(0, offset - bounds[index]) :][: len(buffer)]
             buffer[: len(part)] = part

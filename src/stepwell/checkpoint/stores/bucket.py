@@ -62,7 +62,10 @@ class Bucket:
         return None if meta is None else _version(meta)
 
     def size(self, key: str) -> int | None:
-        return None if (version := self.head(key)) is None else version.size
+        """Some stores and tools keep an empty object for a folder, which is no file."""
+        version = self.head(key)
+        is_file = version is not None and (version.size or not any(self.children(key)))
+        return version.size if version and is_file else None
 
     def children(self, key: str) -> Listing:
         found = self._request("list", key, lambda: self._client.list_with_delimiter(key or None))

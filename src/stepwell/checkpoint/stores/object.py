@@ -109,6 +109,10 @@ class ObjectStore:
         return undeleted
 
     def begin(self, step: int) -> str:
+        if (
+            self.root / f"checkpoint-{step}" / _DOOMED
+        ).is_file():  # or the mark would doom this too
+            self._clear(f"checkpoint-{step}")
         return f"checkpoint-{step}/save-{secrets.token_hex(8)}"
 
     def staging(self, name: str) -> ObjectStaging:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -69,6 +70,8 @@ def train(
     """Train a causal language model. Run it again to resume, after any kill."""
     is_first = os.environ.get("RANK", "0") == "0"
     console.quiet = not is_first
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", out.as_posix()):
+        raise StepwellError("--out is a URL, but the run's logs need a folder; give a local one")
     if lora and model is None:
         raise StepwellError("--lora adapts a trained model; name one with --model")
     chosen = choose_recipe(
