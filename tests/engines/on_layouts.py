@@ -1,4 +1,4 @@
-"""Each kind of model under FSDP2, and two under ZeRO-3, against its own library."""
+"""Each kind of model under FSDP2, and two under FSDP1 and ZeRO-3, against its own library."""
 
 import os
 import re
@@ -15,11 +15,12 @@ from models import BASES, CASES, Case, assert_opens_alike, publisher
 from ranks import run_scenarios
 from support import assert_same_bits
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.distributed.tensor import DTensor
 
 import stepwell
-from stepwell.names import reshard
+from stepwell.names import canonical, reshard
 
 BLOCKS = ("DecoderLayer", "T5Block", "GPT2Block", "TransformerBlock")
 
@@ -71,6 +72,32 @@ def opens_loads_and_resumes(case):
     assert_opens_alike(case, published, folder, root / "control0")
 
 
+def fsdp1_consolidates_exports_and_loads(case):
+    def wrapped(seed):
+        options = {"use_orig_params": True, "device_id": torch.device("cpu")}
+        layers = partial(
+            lambda_auto_wrap_policy, lambda_fn=lambda m: type(m).__name__.endswith(BLOCKS)
+        )
+        return FullyShardedDataParallel(
+            case.build(published, seed), auto_wrap_policy=layers, **options
+        )
+
+    root = Path(f"fsdp1-{case}").absolute()
+    with stepwell.Checkpoints(root / "run", {"model": wrapped(0)}, consolidate=True) as checkpoints:
+        folder = checkpoints.save(1)
+    case.save(plain := case.build(published), root / f"control{dist.get_rank()}")
+    dist.barrier()
+    for source in (folder, root / "control0"):
+        with stepwell.Checkpoints(root / "new", {"model": (other := wrapped(1))}) as checkpoints:
+            checkpoints.resume(source, weights_only=True)
+        with FullyShardedDataParallel.summon_full_params(other):
+            loaded = {canonical(name): param.clone() for name, param in other.named_parameters()}
+        assert_same_bits(loaded, dict(plain.named_parameters()))
+    if dist.get_rank():
+        stepwell.export_checkpoint(folder, folder := root / "out")
+    assert_opens_alike(case, published, folder, root / "control0")
+
+
 def zero_3_consolidates_and_exports(case):
     import deepspeed
 
@@ -105,5 +132,6 @@ dist.init_process_group("gloo", timeout=timedelta(seconds=60))
 mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 scenarios = {str(case): partial(opens_loads_and_resumes, case) for case in cases}
 for case in (Case("experts"), Case("dense", "lora")):
+    scenarios[f"FSDP1 {case}"] = partial(fsdp1_consolidates_exports_and_loads, case)
     scenarios[f"ZeRO-3 {case}"] = partial(zero_3_consolidates_and_exports, case)
 run_scenarios({name: each for name, each in scenarios.items() if re.search(sys.argv[2], name)})

@@ -50,7 +50,7 @@ def test_an_average_is_the_mean_of_the_masters_rounded_once(run, tmp_path, sourc
         assert_same_bits(tensors[name], mean.float().to(dtype or torch.bfloat16))
 
 
-@pytest.mark.parametrize("case", [Case("experts"), Case("dense", "lora")], ids=str)
+@pytest.mark.parametrize("case", marked([Case("experts"), Case("dense", "lora")], "experts"))
 def test_the_ema_is_exported_in_the_librarys_layout(published, tmp_path, case):
     model = case.build(published)
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
@@ -64,6 +64,24 @@ def test_the_ema_is_exported_in_the_librarys_layout(published, tmp_path, case):
     export_checkpoint(tmp_path / "run", tmp_path / "out", ema=True)
     opened = case.open(published, tmp_path / "out").state_dict()
     torch.testing.assert_close({name: opened[name] for name in expected}, expected)
+
+
+def test_a_schedule_free_run_exports_its_average_and_warns_without_it(tmp_path):
+    model = TinyModel(torch.bfloat16)
+    optimizer = stepwell.ScheduleFreeAdamW(model.parameters(), lr=0.1, backend="reference")
+    for _ in range(3):
+        model(torch.arange(8)).backward()
+        optimizer.step()
+    expected = {name: optimizer.average(param) for name, param in model.named_parameters()}
+    with Checkpoints(tmp_path / "run", {"model": model, "optimizer": optimizer}) as checkpoints:
+        training = checkpoints.save(1)
+        optimizer.eval()
+        evaluating = checkpoints.save(2)
+    for folder, ema in [(training, True), (evaluating, True), (evaluating, False)]:
+        tensors = exported(tmp_path, folder, ema=ema, dtype=torch.float32)
+        torch.testing.assert_close({name: tensors[name] for name in expected}, expected)
+    with pytest.warns(stepwell.StepwellWarning, match="train mode; export with --ema"):
+        exported(tmp_path, training)
 
 
 def test_the_commands_show_metrics_and_take_the_options(run, tmp_path):

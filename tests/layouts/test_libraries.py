@@ -48,6 +48,34 @@ def test_every_module_has_a_folder_that_its_library_opens(published, tmp_path):
         export_checkpoint(folder, tmp_path / "out", entry="critik")
 
 
+@pytest.mark.parametrize("case", [Case("experts"), LORA], ids=str)
+def test_torchs_ema_opens_as_the_model_within(published, tmp_path, case):
+    def state(seed):
+        return {"ema": torch.optim.swa_utils.AveragedModel(randomised(case.build(published, seed)))}
+
+    (first := state(0))["ema"].n_averaged += 3
+    folder = Checkpoints(tmp_path / "run", first).save(1)
+    export_checkpoint(folder, tmp_path / "out")
+    for path in (folder / "ema", tmp_path / "out"):
+        assert_same_weights(case.open(published, path), first["ema"].module)
+    Checkpoints(tmp_path / "run", second := state(1)).resume()
+    assert_same_weights(second["ema"], first["ema"])
+
+
+@pytest.mark.slow
+def test_split_experts_are_fetched_from_a_bucket_once():
+    from stores import Proxy, moto, new_url, s3_options
+
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 384, "num_experts": 96}
+    model, other, root = experts(**sizes), experts(**sizes), new_url()
+    with moto() as port, Proxy(port) as proxy:
+        with Checkpoints(root, {"model": model}, storage_options=s3_options(port)) as checkpoints:
+            checkpoints.save(1)
+        Checkpoints(root, {"model": other}, storage_options=s3_options(proxy.server_port)).resume()
+    assert proxy.fetched < 1.05 * sum(param.nbytes for param in model.parameters())
+    assert_same_weights(other, model)
+
+
 @pytest.mark.parametrize("make", [experts, unet])
 def test_large_files_are_sharded_with_an_index(tmp_path, monkeypatch, make):
     monkeypatch.setattr(base, "MAX_SHARD_SIZE", 9000)

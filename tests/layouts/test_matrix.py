@@ -10,7 +10,7 @@ from stepwell import CheckpointError, Checkpoints
 
 QUICK = (
     r"tied|experts|encoder-decoder|vision-language|own code|unet|torchao\+lora|flux\+.*"
-    r"|dense\+(dora|adalora|ia3|vera|prompt|p-tuning|lora\+added)"
+    r"|dense\+(dora|adalora|p-tuning|lora\+added)"
 )
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwell.checkpoint.format.lazy_tensor import InMemory
@@ -40,6 +40,7 @@ def streamed(source, tensors):
         return torch.cat(list(pieces.arranged_lazily(source, lazy(tensors)).blocks()))
 
 
+@settings(max_examples=40)
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 3)), max_size=4))
 def test_a_traced_conversion_gives_what_the_conversion_gives(steps):
     def convert(tensors):

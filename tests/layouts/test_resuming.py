@@ -1,6 +1,7 @@
 """What `load_state_dict` takes, a resume takes, and whatever changes in training is saved."""
 
 import copy
+import io
 import shutil
 from pathlib import Path
 
@@ -190,6 +191,22 @@ def test_a_module_resumes_whatever_its_own_loader_takes(tmp_path, name):
     Checkpoints(tmp_path, {"model": first}).save(1)
     Checkpoints(tmp_path, {"model": second}).resume()
     assert_same_bits(comparable(second.state_dict()), comparable(first.state_dict()))
+
+
+def test_extra_state_in_a_stream_of_bytes_comes_back(tmp_path):
+    class Noted(nn.Linear):
+        note = b""
+
+        def get_extra_state(self):
+            return io.BytesIO(self.note)
+
+        def set_extra_state(self, state):
+            self.note = state.read()
+
+    (first := Noted(1, 1)).note = b"scales"
+    Checkpoints(tmp_path, {"model": first}).save(1)
+    Checkpoints(tmp_path, {"model": (second := Noted(1, 1))}).resume()
+    assert second.note == b"scales"
 
 
 def test_old_keys_go_to_the_modules_own_hooks(tmp_path):

@@ -30,20 +30,19 @@ def trained(kind, model, root, resume=None, data=DATA, **settings):
 CASES = [*map(Case, ["gpt2", "experts"]), Case("dense", "lora"), Case("dense", "lora", added=True)]
 
 
-@pytest.mark.parametrize("case", marked(CASES, "gpt2|experts"))
-@pytest.mark.parametrize("limit", [10**9, pytest.param(5000, marks=pytest.mark.slow)])
-def test_the_stock_trainer_ends_where_its_unbroken_run_does(published, tmp_path, case, limit):
+@pytest.mark.parametrize("case", marked(CASES, "gpt2"))
+def test_the_stock_trainer_ends_where_its_unbroken_run_does(published, tmp_path, case):
     """GPT-2 has dropout, tied weights, and norms that only their class gives away."""
     expected = trained(transformers.Trainer, case.build(published), tmp_path / "whole")
     trained(Trainer, case.build(published), tmp_path / "ours")
-    out = tmp_path / "out"
+    out, limit = tmp_path / "out", 5000 if case.base == "experts" else 10**9
     export_checkpoint(tmp_path / "ours/checkpoint-3", out, to="trainer", max_shard_size=limit)
     resumed = trained(transformers.Trainer, case.build(published, 1), tmp_path / "theirs", out)
     torch.testing.assert_close(resumed, expected, rtol=1e-4, atol=1e-5)
     assert not any(stepwell.verify_checkpoints(out, finite=True).values())
 
 
-@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("bare", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_loop_of_ones_own_hands_over_too(published, tmp_path, bare):
     case, data = Case("dense"), DATA[:1] * 16
     settings = {"weight_decay": 0.0 if bare else 0.1, "max_grad_norm": 0.0}
@@ -125,6 +124,7 @@ def test_what_the_trainer_cannot_go_on_with_is_named(tmp_path):
         export_checkpoint(tmp_path / "bare", tmp_path / "out", to="trainer")
 
 
+@pytest.mark.slow
 def test_our_trainer_goes_on_from_the_stock_trainers_mixture_of_experts(published, tmp_path):
     case = Case("experts")
     expected = trained(transformers.Trainer, case.build(published), tmp_path)

@@ -1,11 +1,12 @@
 """What a background save needs: a copy of the state in host memory, and a thread to write it."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from stepwell.checkpoint.format.tensors import Files, TensorFile, metadata_of
+from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.stores.jobs import Job
 from stepwell.kernels.pinned import ALIGNMENT, Slab
 
@@ -51,15 +52,12 @@ class Background:
             buffers[slot].copy_(tensor, tensor.is_cuda)
         for device in {tensor.device for tensor in sources.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
-        return {
-            name: content
-            if isinstance(content, bytes)
-            else TensorFile(
-                {key: buffers[name, key, t.shape, t.dtype] for key, t in content.items()},
-                metadata_of(content),
-            )
-            for name, content in files.items()
-        }
+        copies = dict(files)
+        for name, content in files.items():
+            if not isinstance(content, bytes):
+                copies[name] = tensors = copy.copy(content)  # which keeps a TensorFile's metadata
+                tensors.update({k: buffers[name, k, t.shape, t.dtype] for k, t in content.items()})
+        return copies
 
     def start(self, write: Callable[[], None]) -> None:
         self._job = Job(write)

@@ -80,7 +80,7 @@ def export(
     ] = None,
     best: Annotated[bool, Option("--best", help="Take the run's best checkpoint.")] = False,
     ema: Annotated[
-        bool, Option("--ema", help="Take the average that the optimizer's ema_decay keeps.")
+        bool, Option("--ema", help="Take the optimizer's EMA, or its schedule-free average.")
     ] = False,
     average: Annotated[
         int | None, Option(min=1, metavar="N", help="Take the mean of the last N checkpoints.")

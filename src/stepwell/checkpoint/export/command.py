@@ -6,7 +6,13 @@ from typing import Literal
 import torch
 
 from stepwell.checkpoint.export.merge import merged
-from stepwell.checkpoint.export.model import Model, averaged, read_model, with_ema
+from stepwell.checkpoint.export.model import (
+    Model,
+    averaged,
+    holds_training_point,
+    read_model,
+    with_ema,
+)
 from stepwell.checkpoint.export.trainer import trainer_files
 from stepwell.checkpoint.layouts.base import MAX_SHARD_SIZE
 from stepwell.checkpoint.readers.base import Reader
@@ -46,7 +52,7 @@ def export_checkpoint(
         to: "trainer" adds the moments, the schedule and the generators, for transformers' Trainer.
         entry: Which module of the state. By default "model", or the only one.
         best: Take the run's best checkpoint.
-        ema: Take the optimizer's average of the weights, which `ema_decay` keeps.
+        ema: Take the optimizer's average of the weights: its EMA, or a schedule-free one's.
         average: Take the mean of this many checkpoints, ending with the one that `path` gives.
         merge_lora: Write the base model with the adapter merged into it.
         base: The base's folder, if that is not where the adapter's config says.
@@ -78,7 +84,13 @@ def export_checkpoint(
             if isinstance(each, NativeReader):  # it refuses ranks that had different models
                 each.as_seen_by(0, 1, weights_only=to != "trainer")
         models = [read_model(each, entry) for each in (*earlier, saved)]
-        models = list(map(with_ema, models)) if ema else models
+        if ema:
+            models = list(map(with_ema, models))
+        elif to != "trainer" and holds_training_point(models[-1]):
+            warn(
+                f"{saved.path} was saved while its schedule-free optimizer was in train mode; "
+                "export with --ema to get the averaged weights, which are the ones to evaluate"
+            )
         model = averaged(models) if earlier else models[0]
         if merge_lora:
             place = None if base is None else locate(base, storage_options)

@@ -1,8 +1,9 @@
 """One model of a checkpoint, ready to be written: as saved, as an EMA, or as a mean of several."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from stepwell.checkpoint.format.history import read_json
 from stepwell.checkpoint.format.lazy_tensor import Derived, LazyTensor
 from stepwell.checkpoint.format.tensors import serialised
+from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.layouts.base import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -30,6 +32,7 @@ from stepwell.checkpoint.readers.huggingface import HuggingFace
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.stores.paths import Location, files_in, matching, name_within
 from stepwell.errors import CheckpointError, listing, suggestion
+from stepwell.optim.schedule_free import average_from
 
 Files = dict[str, Iterable[bytes | memoryview]]
 
@@ -74,11 +77,8 @@ def read_model(saved: Reader, entry: str | None) -> Model:
 
 
 def with_ema(model: Model) -> Model:
-    """A parameter that the optimizer never updated is its own average."""
-    states = {}
-    if isinstance(model.saved, NativeReader):
-        states = StoredModule(model.saved, model.entry).parameter_states()
-    averages = {name: state["ema"] for name, state in states.items() if "ema" in state}
+    """With the optimizer's EMA or schedule-free average, for each parameter that has one."""
+    averages = _averages(model)
     if not averages:
         raise CheckpointError(
             f"{model.saved.folder} holds no average of {model.entry!r}; train with the optimizer's "
@@ -213,6 +213,36 @@ def _mended(config: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, A
         keys = result.keys() & {"dtype", "torch_dtype"}
         result |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
     return result
+
+
+def holds_training_point(model: Model) -> bool:
+    """Whether a schedule-free optimizer was in train mode, when the weights are not its result."""
+    return any(group.get("train_mode") for _, group, _ in _optimizer_states(model))
+
+
+def _optimizer_states(model: Model) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
+    """The key in `model.tensors`, the group and the state of each parameter that has state."""
+    if not isinstance(model.saved, NativeReader):
+        return
+    for _, optimizer in StoredModule(model.saved, model.entry).optimizers():
+        for group in optimizer["param_groups"]:
+            for name in filter(optimizer["state"].get, group["params"]):
+                if (key := model.notes["aliases"].get(name, name)) in model.tensors:
+                    yield key, group, optimizer["state"][name]
+
+
+def _averages(model: Model) -> dict[str, LazyTensor]:
+    averages = {}
+    for key, group, state in _optimizer_states(model):
+        master = model.precise.get(key, model.tensors[key])
+        if "ema" in state:
+            averages[key] = state["ema"]
+        elif group.get("train_mode") and "z" in state:
+            z, average = state["z"], partial(average_from, beta1=float(read_all(group["betas"])[0]))
+            averages[key] = Derived(z.shape, z.dtype, [master.to(z.dtype), z], average)
+        elif "z" in state:  # in eval mode the model holds the average
+            averages[key] = master
+    return averages
 
 
 def _with_values(model: Model, values: Mapping[str, LazyTensor]) -> Model:

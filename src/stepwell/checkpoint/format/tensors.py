@@ -55,16 +55,12 @@ _DIGITS = re.compile("[0-9]+")
 
 
 class TensorFile(dict[str, AnyTensor]):
-    """The tensors of a file whose header has metadata, as torchao's and diffusers' LoRA do."""
+    """Tensors in the order in which they will be read, and metadata for their file's header."""
 
     def __init__(self, tensors: Mapping[str, AnyTensor], metadata: Mapping[str, str]) -> None:
         super().__init__()
         self.update(tensors)
         self.metadata = metadata
-
-
-def metadata_of(tensors: Mapping[str, object]) -> Mapping[str, str]:
-    return tensors.metadata if isinstance(tensors, TensorFile) else {}
 
 
 def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
@@ -82,8 +78,10 @@ def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
 
 def serialised(tensors: Mapping[str, Tensor | LazyTensor]) -> Iterator[bytes | memoryview]:
     """The bytes of a safetensors file. The same tensors always give the same bytes."""
-    order = sorted(tensors, key=lambda key: _place(key, tensors[key]))
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata_of(tensors)}}
+    is_ordered = isinstance(tensors, TensorFile)
+    order = sorted(tensors, key=lambda key: _place("" if is_ordered else key, tensors[key]))
+    metadata = tensors.metadata if isinstance(tensors, TensorFile) else {}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for key in order:
         tensor = tensors[key]

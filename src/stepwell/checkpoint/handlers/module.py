@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from stepwell.checkpoint.format.tensors import Files, check_storable
 from stepwell.checkpoint.handlers.base import Restore, state_files
-from stepwell.checkpoint.layouts import base, diffusers, peft, transformers
+from stepwell.checkpoint.layouts import base, peft
 from stepwell.checkpoint.layouts.base import WEIGHTS, Layout
 from stepwell.checkpoint.layouts.frozen import UNCHECKED, Frozen, examine, is_watched
+from stepwell.checkpoint.layouts.libraries import layout_of
 from stepwell.checkpoint.layouts.module_state import ModuleState, packed, unpacked
 from stepwell.checkpoint.layouts.pieces import Arrangement, arranged, inverse, names_in
 from stepwell.checkpoint.layouts.stored import StoredModule, layout_file, own_file
@@ -152,15 +153,9 @@ class ModuleEntry:
 
     def _layout(self, state: ModuleState, frozen: Frozen) -> Layout | None:
         """A library that cannot describe a model must not cost the run its checkpoint."""
-        module = state.module
         try:
-            with original_classes(module):
-                if peft.adapters_of(module):
-                    return peft.adapter_layout(state, frozen.trained)
-                if transformers.is_transformers(module):
-                    return transformers.model_layout(state)
-                if diffusers.is_diffusers(module):
-                    return diffusers.model_layout(state)
+            with original_classes(state.module):
+                return layout_of(state, frozen.trained)
         except Exception as error:  # noqa: BLE001 (a library may raise anything; it is reported)
             warn(
                 f"{self.name!r} is saved and will resume, but from_pretrained cannot open it, as "
@@ -168,7 +163,7 @@ class ModuleEntry:
                 "into the model, and save that in a form that the library takes"
             )
             state.computed.clear()
-        return None
+            return None
 
     def _library_files(
         self, layout: Layout, tensors: Mapping[str, Tensor], *, now: bool
@@ -195,5 +190,5 @@ class ModuleEntry:
             for name in inverse(file.tensors, shapes):
                 rest.pop(name, None)
         record = layout.to_json() | {"folder": folder, "written": written, "shapes": shapes}
-        files[layout_file(self.name)] = json.dumps(record, sort_keys=True).encode()
+        files[layout_file(self.name)] = json.dumps(record).encode()
         return files, rest

@@ -1,6 +1,7 @@
 """A live module's state dict, sorted into plain tensors, which can be streamed, and the rest."""
 
 import inspect
+import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -137,6 +138,8 @@ def packed(value: Any) -> Any:
         return type(value)(map(packed, value))
     if type(value) is dict:
         return {key: packed(item) for key, item in value.items()}
+    if type(value) is io.BytesIO:
+        return {_KIND: "BytesIO", "parts": [value.getvalue()]}
     if not isinstance(value, Tensor):
         return value
     if value.layout != torch.strided:
@@ -162,6 +165,8 @@ def unpacked(value: Any) -> Any:
     if _KIND not in value:
         return {key: unpacked(item) for key, item in value.items()}
     parts = value["parts"]
+    if value[_KIND] == "BytesIO":
+        return io.BytesIO(*parts)
     if value[_KIND] == "quantized":
         quantize: Any = torch.quantize_per_tensor if len(parts) == 4 else torch.quantize_per_channel
         return quantize(*parts)

@@ -93,6 +93,13 @@ def names_in(source: Source) -> set[str]:
     return {name for piece in source.pieces for name in names_in(piece.source)}
 
 
+def renamed(source: Source, names: Mapping[str, str]) -> Source:
+    if isinstance(source, str):
+        return names[source]
+    pieces = (Piece(renamed(each.source, names), each.take, each.put) for each in source.pieces)
+    return Arrangement(source.shape, tuple(pieces))
+
+
 def arranged(source: Source, tensors: Mapping[str, Tensor]) -> Tensor:
     """From live tensors. A single slice is a view of its tensor; the rest is built on the host."""
     if isinstance(source, str):
@@ -119,7 +126,7 @@ def arranged_lazily(source: Source, tensors: Mapping[str, LazyTensor]) -> LazyTe
 def inverse(
     sources: Mapping[str, Source], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, Source]:
-    """How to get back each named tensor of which `sources` hold every element.
+    """How to get back each named tensor of which `sources` hold every element, in their order.
 
     `shapes` are those of the named tensors that arrangements take from.
     """
@@ -136,7 +143,8 @@ def inverse(
     for name, by_view in pieces.items():
         if name not in found and _tile(list(by_view), prod(shapes[name])):
             found[name] = Arrangement(tuple(shapes[name]), tuple(by_view.values()))
-    return found
+    order = dict.fromkeys(name for source in sources.values() for name in sorted(names_in(source)))
+    return {name: found[name] for name in order if name in found}
 
 
 def to_json(source: Source) -> Any:

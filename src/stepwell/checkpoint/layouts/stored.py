@@ -103,7 +103,7 @@ class StoredModule:
                 groups = [group for group in groups if group["params"]]
                 yield stepper, {"state": states, "param_groups": groups}
 
-    def parameter_states(self) -> dict[str, Mapping[str, Any]]:
+    def _parameter_states(self) -> dict[str, Mapping[str, Any]]:
         """The optimizer's state for each of `tensors` that has any."""
         states = (each for _, optimizer in self.optimizers() for each in optimizer["state"].items())
         keyed = {self.notes["aliases"].get(name, name): state for name, state in states}
@@ -119,7 +119,7 @@ class StoredModule:
             theirs = self._saved.engine.masters() if is_run else {}
             return {self.notes["aliases"].get(name, name): each for name, each in theirs.items()}
         masters = {}
-        for key, state in self.parameter_states().items():
+        for key, state in self._parameter_states().items():
             hidden = [state[n] for n in ("remainder", "master", "master_copy") if n in state]
             if hidden and hidden[0].shape == self.tensors[key].shape:
                 masters[key] = _master(self.tensors[key], hidden[0])

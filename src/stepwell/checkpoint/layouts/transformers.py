@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from stepwell.checkpoint.format.lazy_tensor import InMemory, LazyTensor
 from stepwell.checkpoint.layouts.base import CONFIG, WEIGHTS, Layout, WeightFile
 from stepwell.checkpoint.layouts.module_state import ModuleState
-from stepwell.checkpoint.layouts.pieces import Arrangement, Piece, Source, arranged_lazily
+from stepwell.checkpoint.layouts.pieces import Source, arranged_lazily, renamed
 from stepwell.checkpoint.layouts.tracing import Computed, NoCopies, compute, trace
 from stepwell.compat import pretrained
 from stepwell.compat.modules import original_classes
@@ -56,9 +56,12 @@ def model_layout(state: ModuleState) -> Layout:
     sources = {
         key: state.source_of(key, values[key])
         if isinstance(each, Computed)
-        else _renamed(each, names)
+        else renamed(each, names)
         for key, each in traced.items()
     }
+    # The parts of a fused tensor lie together in the file, so that a resume reads it in one pass.
+    positions = {name: at for at, name in enumerate([*state.tensors, *state.computed])}
+    sources = dict(sorted(sources.items(), key=lambda item: _place(item[1], positions)))
     companions = config_files(model) | generation_files(model)
     return Layout("transformers", {WEIGHTS: WeightFile(sources, metadata)}, companions)
 
@@ -139,11 +142,10 @@ def _stand_ins(forms: Mapping[str, tuple[torch.Size, torch.dtype]]) -> dict[str,
     }
 
 
-def _renamed(source: Source, names: Mapping[str, str]) -> Source:
+def _place(source: Source, positions: Mapping[str, int]) -> tuple[int, ...]:
     if isinstance(source, str):
-        return names[source]
-    pieces = (Piece(_renamed(each.source, names), each.take, each.put) for each in source.pieces)
-    return Arrangement(source.shape, tuple(pieces))
+        return (positions[source],)
+    return *_place(source.pieces[0].source, positions), source.pieces[0].take.offset
 
 
 def _files_in(folder: str) -> dict[str, bytes]:
