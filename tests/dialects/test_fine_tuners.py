@@ -97,7 +97,9 @@ def test_torchtune_decays_everything_and_clips_only_when_asked():
     [
         ("AdamW", '"weight_decay=0.1" "betas=0.9,0.99"', {"name": "adamw", "betas": (0.9, 0.99)}),
         ("adamw8bit", "", {"name": "bitsandbytes.optim.AdamW8bit", "weight_decay": 0.01}),
-        ("Prodigy", "decouple=True d0=0.0001", {"d0": 1e-4, "decouple": True, "lr": 1}),
+        ("Prodigy", "decouple=True d0=0.0001", {"name": "prodigy", "d0": 1e-4, "lr": 1}),
+        ("Prodigy", "slice_p=11", {"name": "prodigyopt.Prodigy"}),
+        ("AdamWScheduleFree", "warmup_steps=3", {"name": "schedule_free_adamw", "warmup_steps": 3}),
         ("SGDNesterov", "", {"name": "sgd", "momentum": 0.9, "nesterov": True}),
         ("RAdam", "", {"name": "torch.optim.RAdam"}),
     ],

@@ -23,14 +23,14 @@ _CLASSES = {
     ),
     "dadaptation": ("DAdaptAdam", "DAdaptAdaGrad", "DAdaptAdan", "DAdaptLion", "DAdaptSGD"),
     "dadaptation.experimental": ("DAdaptAdamPreprint", "DAdaptAdanIP"),
-    "prodigyopt": ("Prodigy",),
     "transformers.optimization": ("Adafactor",),
 }
 _NAMES = {
     **{name.lower(): f"{module}.{name}" for module, names in _CLASSES.items() for name in names},
     "dadaptation": "dadaptation.experimental.DAdaptAdamPreprint",
     "sgdnesterov8bit": "bitsandbytes.optim.SGD8bit",
-    **{"sgdnesterov": "sgd", "adamw": "adamw", "lion": "lion"},
+    **{"sgdnesterov": "sgd", "adamw": "adamw", "lion": "lion", "prodigy": "prodigy"},
+    "adamwschedulefree": "schedule_free_adamw",
 }
 _BLOCK_RATES = "down_lr_weight", "mid_lr_weight", "up_lr_weight", "block_lr"
 _PLUS = "loraplus_lr_ratio", "loraplus_unet_lr_ratio", "loraplus_text_encoder_lr_ratio"
@@ -136,11 +136,8 @@ class Kohya(Dialect):
         if flagged or self.optimizer_type:
             context.assumed[:] = [key for key in context.assumed if key != "optimizer"]
         word, arguments = given.lower(), dict(self.optimizer_args)
-        if word.endswith("schedulefree"):
-            raise RecipeError(
-                f"{given} must be switched between train() and eval(), which a recipe does not "
-                "do; build it yourself, or choose another optimizer"
-            )
+        if word.endswith("schedulefree") and word not in _NAMES:
+            raise RecipeError(f"stepwell has no {given}; use AdamWScheduleFree")
         if word == "adafactor" and (
             arguments.get("relative_step", True) or arguments.get("warmup_init")
         ):
@@ -150,6 +147,8 @@ class Kohya(Dialect):
             )
         if word.startswith("sgdnesterov"):
             arguments = {"momentum": 0.9, **arguments, "nesterov": True}
+        if word == "prodigy" and arguments.get("slice_p", 1) != 1:  # which stepwell's lacks
+            given, word = "prodigyopt.Prodigy", ""
         name = _NAMES.get(word, given if "." in given else f"torch.optim.{given}")
         if word not in _NAMES and "." not in given and given not in vars(torch.optim):
             raise RecipeError(
@@ -210,6 +209,10 @@ class Kohya(Dialect):
 
     def _schedule(self, context: Context) -> Data:
         total = context.length(None if self.max_train_epochs else self.max_train_steps)
+        if (self.optimizer_type or self.optimizer).lower().endswith("schedulefree"):
+            ignored = "lr_scheduler", "lr_warmup", "lr_warmup_steps"
+            self.unused(context, ignored, "on a schedule-free optimizer")
+            return schedule("constant", total, 0)
         if self.lr_scheduler_type:
             return self._torchs_cosine(total)
         kind = checked_type("lr_scheduler", self.lr_scheduler)

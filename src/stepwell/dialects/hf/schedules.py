@@ -49,8 +49,8 @@ def checked_type(key: str, name: str) -> str:
     kind = name.strip().lower()
     if kind in ("reduce_lr_on_plateau", "greedy"):
         raise RecipeError(
-            f"{key}={name} follows a metric, and a recipe's rate depends on the step alone; "
-            "choose another type, and pass your own rates to Stepper.step(lr=...)"
+            f"{key}={name} follows a metric, which this dialect does not read; override "
+            f"{key}=constant and schedule.name=plateau, and call Stepper.observe(metric)"
         )
     if kind not in _OPTIONS:
         raise RecipeError(f"{key} is {name!r}, which is unknown; {suggestion(kind, _OPTIONS)}")
