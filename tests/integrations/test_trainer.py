@@ -1,10 +1,15 @@
+import sys
+import types
+
 import pytest
+import stores
 import torch
 import transformers
 from support import TinyModel, assert_same_bits, llama
 
 import stepwell
-from stepwell.integrations.transformers import Trainer
+from stepwell.compat.trainers import HOOKS
+from stepwell.integrations.transformers import Trainer, TrainerMixin
 
 DATA = [{"input_ids": row, "labels": row} for row in torch.arange(140).view(20, 7) * 7 % 23]
 
@@ -43,6 +48,82 @@ def test_it_gives_the_stock_trainers_run_without_pickles(stock, tmp_path):
     assert {path.suffix for path in tmp_path.rglob("*.*")} == {".json", ".safetensors"}
     with pytest.raises(stepwell.CheckpointError, match="overwrite=True"):
         trainer(Trainer, tmp_path).train()
+    trainer(Trainer, tmp_path, arguments={"max_steps": 1}).train(overwrite=True)
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
+
+
+class Subclass(stepwell.SGD):
+    pass
+
+
+@pytest.mark.parametrize("clip", [{"norm": 0.01}, {"value": 0.001}])
+def test_a_subclass_of_our_optimizer_is_clipped_too(tmp_path, monkeypatch, clip):
+    monkeypatch.setitem(sys.modules, "mine", types.SimpleNamespace(Subclass=Subclass))
+
+    def run(name):
+        recipe = {"optimizer": {"name": name, "lr": 1.0}, "clip": clip}
+        made = trainer(Trainer, tmp_path / name, arguments={"max_steps": 1}, recipe=recipe)
+        made.train()
+        return weights(made)
+
+    assert_same_bits(run("mine.Subclass"), run("sgd"))
+
+
+class Theirs(transformers.Trainer):
+    def __init__(self, *args, note, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.notes, self.teacher = [note], torch.nn.Linear(1, 1)
+
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        self.notes.append(self.state.global_step)
+
+
+@pytest.mark.parametrize(
+    "bases", [(TrainerMixin, Theirs), (Theirs, TrainerMixin), (Theirs, Trainer), (Trainer, Theirs)]
+)
+def test_the_mixin_serves_any_subclass_in_any_order(tmp_path, bases):
+    class Mine(*bases):
+        def extra_state(self):
+            return super().extra_state() | {"teacher": self.teacher}
+
+    options = {"arguments": {"max_steps": 1}, "note": "a", "recipe": {"optimizer": {"name": "sgd"}}}
+    first, second = (trainer(Mine, tmp_path, **options) for _ in range(2))
+    second.teacher.bias.data += 1
+    first.train()
+    assert (first.notes, type(first.optimizer.optimizer)) == (["a", 1], stepwell.SGD)
+    assert stepwell.inspect_checkpoints(tmp_path)[0].kind == "stepwell"
+    second.train(True)
+    assert second.teacher.bias == first.teacher.bias
+
+
+def test_a_recipe_may_count_in_epochs_or_follow_the_evaluations(tmp_path):
+    def rates(schedule, **arguments):
+        recipe = {"optimizer": {"name": "sgd", "lr": 1e-3}, "schedule": schedule}
+        arguments |= {"save_strategy": "no", "max_steps": 6}
+        run = trainer(Trainer, tmp_path, arguments=arguments, recipe=recipe)
+        run.train()
+        return [1e3 * rate for rate in logged(run, "learning_rate")]
+
+    assert rates({"warmup_epochs": 1}) == pytest.approx([0, 0.2, 0.4, 0.6, 0.8, 1])
+    plateau = {"name": "plateau", "factor": 0.5, "patience": 0, "threshold": 0.5}
+    found = rates(plateau, eval_strategy="steps", eval_steps=2)
+    assert found == pytest.approx([1, 1, 1, 1, 0.5, 0.5])
+    with pytest.raises(stepwell.TrainingError, match="set eval_strategy"):
+        rates(plateau)
+
+
+def test_a_recipe_that_another_optimizer_displaces_is_told(tmp_path):
+    options = {"recipe": {"optimizer": {}}, "optimizer_cls_and_kwargs": (torch.optim.SGD, {})}
+    with pytest.warns(stepwell.StepwellWarning, match="recipe's optimizer and clip have no effect"):
+        trainer(Trainer, tmp_path, arguments={"max_steps": 1}, **options).train()
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_private_hook_that_has_gone_is_an_error(tmp_path, monkeypatch, hook):
+    monkeypatch.delattr(transformers.Trainer, hook)
+    with pytest.raises(stepwell.TrainingError, match=rf"no Trainer.{hook}\(.*pip install"):
+        trainer(Trainer, tmp_path)
 
 
 def test_it_goes_on_from_the_stock_trainers_checkpoint(stock, tmp_path):
@@ -76,6 +157,20 @@ def test_the_best_checkpoint_is_kept_and_loaded_at_the_end(tmp_path):
     run.train()
     assert sorted(path.name[-1] for path in tmp_path.iterdir()) == ["1", "7", "8"]
     assert run.evaluate()["eval_loss"] == run.state.best_metric
+
+
+def test_the_best_checkpoint_in_a_bucket_survives_a_resume(tmp_path):
+    arguments = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "save_total_limit": 1}
+    arguments |= {"load_best_model_at_end": True, "greater_is_better": True}
+    arguments |= {"metric_for_best_model": "loss"}
+    with stores.moto() as port:
+        options = {"checkpoint_dir": stores.new_url(), "storage_options": stores.s3_options(port)}
+        for steps in (3, 4):
+            run = trainer(Trainer, tmp_path, arguments=arguments | {"max_steps": steps}, **options)
+            run.train(True)
+    assert run.state.best_model_checkpoint == f"{options['checkpoint_dir']}/checkpoint-1"
+    assert run.evaluate()["eval_loss"] == run.state.best_metric
+    assert not list(tmp_path.iterdir())
 
 
 def test_our_optimizer_resumes_exactly_in_the_stock_trainer_with_peft(tmp_path):

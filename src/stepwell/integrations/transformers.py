@@ -1,56 +1,94 @@
-"""transformers' `Trainer`, with stepwell's optimizers and checkpoints."""
+"""transformers' `Trainer` and its subclasses, with stepwell's optimizers and checkpoints."""
 
+import copy
 import dataclasses
 import json
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from torch.distributed.fsdp import StateDictType
 from transformers.trainer_callback import ExportableState
 
 from stepwell.checkpoint.format import history
+from stepwell.checkpoint.format.pickles import load_archive
 from stepwell.checkpoint.handlers.generators import Generators
 from stepwell.checkpoint.manager import Checkpoints
 from stepwell.checkpoint.ranks import Ranks
-from stepwell.checkpoint.readers.discovery import named, newest_whole
+from stepwell.checkpoint.readers.base import Reader
+from stepwell.checkpoint.readers.discovery import expected, named, newest_whole
+from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.retention import Best
+from stepwell.checkpoint.stores.paths import Location, StorePath
+from stepwell.checkpoint.stores.urls import Address, locate, scheme_of
+from stepwell.compat.trainers import check_hooks
 from stepwell.engines import deepspeed
-from stepwell.errors import TrainingError
+from stepwell.errors import TrainingError, listing, warn
+from stepwell.integrations.clipping import fold_clip
+from stepwell.integrations.staging import download, upload
 from stepwell.loading import Source, load_recipe
 from stepwell.recipe.building import build_optimizer
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.stepper.scheduler import Scheduler
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "TrainerMixin"]
 
 _ENDLESS = 10**9  # an optimizer does not depend on the run's length, but a recipe needs one
 _OPTIMIZER_ONLY = "deepspeed=null", "lr_scheduler_type=constant", "lr_scheduler_kwargs={}"
 _IS_BEST = "is_best"
+_GATHER = "stage3_gather_16bit_weights_on_model_save"
 
 
-class Trainer(transformers.Trainer):
-    """A drop-in subclass.
+@dataclasses.dataclass
+class _Run:
+    """What one call of `train` works with."""
 
-    Args:
-        recipe: The optimizer, schedule and clip, in place of those in the arguments.
-        overwrite: Let a fresh run delete the checkpoints that are in `output_dir`.
-    """
+    root: Location
+    saved: Reader | None
+    open: Callable[[dict[str, Any]], Checkpoints]
+    """Makes `checkpoints`, once the Trainer has wrapped the model and made the optimizer."""
+    checkpoints: Checkpoints | None = None
+    entries: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The state of `checkpoints`."""
+    generators: dict[str, Any] | None = None
 
-    def __init__(
-        self, *args: Any, recipe: "Source | None" = None, overwrite: bool = False, **kwargs: Any
-    ) -> None:
-        super().__init__(*args, **kwargs)
-        self._source, self._overwrite = recipe, overwrite
-        self._entries: dict[str, Any] = {}
-        self._generators: dict[str, Any] | None = None
-        self._folded: Optimizer | None = None
+
+class _Core(transformers.Trainer):
+    """Replaces methods of the stock Trainer. Other subclasses' overrides wrap these."""
+
+    _source: "Source | None"
+    _storage_options: Mapping[str, Any] | None
+    _remote: StorePath | None
+    """The bucket that was given as `output_dir`."""
+    _run: _Run
+    _per_epoch = 1
+    _built: torch.optim.Optimizer | None = None
+    _folded: Optimizer | None = None
+
+    def extra_state(self) -> dict[str, Any]:
+        """Further objects with `state_dict` and `load_state_dict`, by name, for each checkpoint.
+
+        Override this, and add to what `super()` gives.
+        """
+        return {}
+
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
+        values = super().set_initial_training_values(*args, **kwargs)
+        self._per_epoch = values[1]  # in updates, for a recipe with lengths in epochs
+        return values
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
             return super().create_optimizer(model)
         recipe = self._recipe(self.state.max_steps or _ENDLESS)
+        if recipe.skip.spike_sigmas or recipe.accumulation.fp32:
+            warn("the recipe's skip and accumulation sections have no effect without a Stepper")
         limit = recipe.clip.norm or 0.0
         if self.is_deepspeed_enabled:
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
@@ -59,10 +97,11 @@ class Trainer(transformers.Trainer):
             config.setdefault("zero_force_ds_cpu_optimizer", False)
             recipe = load_recipe(recipe, overrides=["clip.norm=0"]) if limit else recipe
         trained: Any = self.model if model is None else model
-        optimizer = self.optimizer = build_optimizer(trained, recipe)
+        optimizer = self.optimizer = self._built = build_optimizer(trained, recipe)
         if self.is_deepspeed_enabled:
             deepspeed.check_optimizer(optimizer)
         elif isinstance(optimizer, Optimizer):
+            fold_clip(optimizer, norm=limit, value=recipe.clip.value)
             self._folded = optimizer
         elif recipe.clip.value:
             raise TrainingError("the Trainer can clip only by norm for another library's optimizer")
@@ -74,44 +113,54 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         if self._source is not None and self.lr_scheduler is None:
             driven: Any = optimizer or self.optimizer
-            self.lr_scheduler = Scheduler(driven, self._recipe(num_training_steps))  # type: ignore[assignment]
+            recipe = self._recipe(num_training_steps)
+            if recipe.schedule.name == "plateau" and self.args.eval_strategy == "no":
+                raise TrainingError("a plateau schedule follows the evaluations; set eval_strategy")
+            self.lr_scheduler = Scheduler(driven, recipe)  # type: ignore[assignment]
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
-
-    def train(
-        self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        """With `resume_from_checkpoint=True` it takes the newest whole checkpoint, if any."""
-        root = Path(self._get_output_dir(trial)).absolute()
-        if resume_from_checkpoint is True:
-            saved = newest_whole(root, Ranks(), weights_only=False)
-        elif resume_from_checkpoint:
-            saved = named(Path(resume_from_checkpoint).absolute(), Ranks(), weights_only=False)
-        else:
-            saved = None
-        limit = self.args.save_total_limit
-        self._checkpoints = Checkpoints(
-            root,
-            self._entries,
-            keep=limit or None,
-            keep_best=Best(_IS_BEST, "max") if limit else None,
-            overwrite=self._overwrite and not resume_from_checkpoint,
-            tokenizer=self.processing_class,
-        )
-        with self._checkpoints:
-            if saved is None and self.args.save_strategy != "no":
-                self._checkpoints.save_if_due(0)  # a used folder is refused before any work
-            return super().train(str(saved.folder) if saved else None, trial, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._folded is not None and (last := self._folded.last_step):
             logs["grad_norm"] = last.grad_norm
         super().log(logs, *args, **kwargs)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write the whole model to a folder or a URL, however the model is sharded."""
+        target = self._remote if output_dir is None else self._locate(output_dir)
+        plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
+        if plugin is not None:  # for any other type, the stock method writes nothing
+            kind, plugin.state_dict_type = plugin.state_dict_type, StateDictType.FULL_STATE_DICT
+        try:
+            if not isinstance(target, StorePath) or (_internal_call and output_dir is None):
+                return super().save_model(output_dir, _internal_call)
+            with tempfile.TemporaryDirectory() as folder:
+                super().save_model(folder, _internal_call)
+                Ranks().first(lambda: upload(Path(folder), target))
+        finally:
+            if plugin is not None:
+                plugin.state_dict_type = kind
+
+    def _locate(self, address: Address) -> Location:
+        return locate(address, self._storage_options)
+
     def _recipe(self, total_steps: int) -> Recipe:
         if self._source is not None:
-            return load_recipe(self._source, total_steps=total_steps)
+            recipe = load_recipe(self._source, total_steps=total_steps)
+            if not recipe.schedule.in_epochs:
+                return recipe
+            return load_recipe(recipe, overrides=[f"schedule.steps_per_epoch={self._per_epoch}"])
         return load_recipe(self.args, dialect="transformers", overrides=_OPTIMIZER_ONLY)
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        """The Trainer calls this after each evaluation, and before it saves."""
+        scheduler: object = self.lr_scheduler
+        if isinstance(scheduler, Scheduler) and scheduler.recipe.schedule.name == "plateau":
+            name = f"eval_{(self.args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+            if name not in metrics:
+                raise TrainingError(f"the plateau schedule lacks {name}; set metric_for_best_model")
+            scheduler.observe(metrics[name])
+        return super()._determine_best_metric(metrics, trial)
 
     def _clip_grad_norm(self, model: Any) -> Any:
         return None if self._folded is not None else super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
@@ -119,18 +168,47 @@ class Trainer(transformers.Trainer):
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         return None if self._folded is not None else super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
 
-    def _current(self) -> Checkpoints:
-        """With the objects that the Trainer has now, which it makes and wraps as it goes."""
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> Any:
+        """The stock method would have DeepSpeed unpickle a checkpoint before any check of ours."""
+        saved, stock = self._run.saved, None
+        if self.is_deepspeed_enabled and saved and not isinstance(saved, NativeReader):
+            stock = resume_from_checkpoint
+            if not isinstance(saved.folder, Path):
+                raise TrainingError(f"DeepSpeed cannot read {saved.folder}; download it first")
+            archives, ranks = sorted(saved.folder.glob("global_step*/*.pt")), Ranks()
+            share = archives[ranks.rank :: ranks.size]
+            ranks.each(lambda: len([load_archive(path) for path in share]))
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, stock)  # type: ignore[no-untyped-call]
+        if self._source is not None and self._built is None:
+            warn(
+                "the recipe's optimizer and clip have no effect, as an argument, a subclass or "
+                "DeepSpeed's config supplied the optimizer; remove one of the two"
+            )
+        if saved is None and self.args.save_strategy != "no":
+            self._checkpoints_of({}).save_if_due(0)  # a used folder is refused before any step
+        if resume_from_checkpoint is not None and stock is None:
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        return prepared
+
+    def _checkpoints_of(self, extra: Mapping[str, Any]) -> Checkpoints:
         entries: dict[str, Any] = {"model": self.model_wrapped}
         if not self.args.save_only_model:
             entries |= {"scheduler": self.lr_scheduler, "scaler": self.accelerator.scaler}
             entries |= {} if self.is_deepspeed_enabled else {"optimizer": self.optimizer}
-        self._entries.update({name: each for name, each in entries.items() if each is not None})
-        return self._checkpoints
+            if taken := entries.keys() & extra.keys():
+                raise TrainingError(f"extra_state has the name {min(taken)!r}; choose another")
+            entries |= extra
+        run = self._run
+        run.entries.clear()
+        run.entries.update({name: each for name, each in entries.items() if each is not None})
+        run.checkpoints = run.checkpoints or run.open(run.entries)
+        return run.checkpoints
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self.store_flos()
-        state, root = self.state, self._checkpoints.root
+        state, root = self.state, self._run.root
         is_best = state.best_global_step == state.global_step
         if is_best:
             state.best_model_checkpoint = str(root / f"checkpoint-{state.global_step}")
@@ -144,19 +222,44 @@ class Trainer(transformers.Trainer):
         )
         metrics = {_IS_BEST: state.global_step if is_best else None}
         files = {history.NAME: progress.encode()}
-        folder = self._current().save(state.global_step, metrics, files=files)
+        checkpoints = self._checkpoints_of(self.extra_state())
+        folder = checkpoints.save(state.global_step, metrics, files=files)
         if self.args.push_to_hub:
+            self._push(folder)
+
+    def _push(self, folder: Location) -> None:
+        if isinstance(folder, Path):
             self._push_from_checkpoint(str(folder))
+        elif self.is_world_process_zero() and self.args.hub_strategy != "end":
+            self._finish_current_push()
+            copies = Path(self.args.output_dir or "") / "_pushed"  # "_" keeps it out of the upload
+            shutil.rmtree(copies, ignore_errors=True)
+            saved = expected(folder)
+            copy = download(saved.files(), saved.folder, copies / folder.name)
+            self._push_from_checkpoint(str(copy))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Everything is restored here, once the model is wrapped and the optimizer exists."""
-        self._current().resume(checkpoint)
-        self._generators = Generators().state_dict()
+        if checkpoint is None or (saved := self._run.saved) is None:
+            return
+        held = saved.manifest.entries if isinstance(saved, NativeReader) else {}
+        extra = self.extra_state()
+        if lacking := [name for name in extra if name not in held]:
+            self._resumed_without(lacking)
+        checkpoints = self._checkpoints_of({n: each for n, each in extra.items() if n in held})
+        checkpoints.resume(saved.path)
+        self._run.generators = Generators().state_dict()
+        if (step := self.state.best_global_step) and not self.state.best_model_checkpoint:
+            best = saved.path.parent / f"checkpoint-{step}"  # the Trainer forgets a URL
+            self.state.best_model_checkpoint = str(best) if best.is_dir() else None
+
+    def _resumed_without(self, names: list[str]) -> None:
+        warn(f"the checkpoint has no state for {listing(map(repr, names))}, which starts afresh")
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The Trainer asks again, after it has skipped the batches that were used."""
-        if self._generators is not None:
-            Generators().load_state_dict(self._generators)
+        if self._run.generators is not None:
+            Generators().load_state_dict(self._run.generators)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         pass
@@ -165,4 +268,121 @@ class Trainer(transformers.Trainer):
         pass
 
     def _load_best_model(self) -> None:
-        self._current().resume(self.state.best_model_checkpoint, weights_only=True)
+        best = self._locate(self.state.best_model_checkpoint or "")
+        self._checkpoints_of({}).resume(best, weights_only=True)
+
+
+if TYPE_CHECKING:
+    _Trainer = _Core
+else:
+    _Trainer = object
+
+
+class TrainerMixin(_Trainer):
+    """Gives any subclass of `transformers.Trainer` stepwell's optimizers and checkpoints.
+
+    Write `class Mine(TrainerMixin, Theirs)`, with the bases in either order. The other class's
+    overrides still run, and reach stepwell's code through `super()`.
+
+    Args:
+        recipe: The optimizer, schedule and clip, in place of those in the arguments.
+        overwrite: Let a fresh run delete the checkpoints that are in `output_dir`.
+        checkpoint_dir: A folder or URL for the checkpoints, if not `output_dir`.
+        storage_options: The endpoint and credentials for a URL, as `Checkpoints` takes them.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Put the mixin in front of the other trainer classes, and `_Core` behind them."""
+        super().__init_subclass__(**kwargs)
+        if not issubclass(cls, transformers.Trainer):
+            return
+        order = [each for each in cls.__mro__[1:-1] if each is not _Core]
+        first = next(
+            index
+            for index, each in enumerate(order)
+            if issubclass(each, transformers.Trainer) and not issubclass(each, TrainerMixin)
+        )
+        order[first:] = sorted(order[first:], key=lambda each: not issubclass(each, TrainerMixin))
+        order.insert(order.index(transformers.Trainer), _Core)
+        if tuple(order) != cls.__mro__[1:-1]:
+            cls.__bases__ = tuple(order)
+
+    def __init__(
+        self,
+        *args: Any,
+        recipe: "Source | None" = None,
+        overwrite: bool = False,
+        checkpoint_dir: Address | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(self, transformers.Trainer):
+            raise TrainingError("TrainerMixin needs a Trainer: class Mine(TrainerMixin, Theirs)")
+        check_hooks(transformers.Trainer)
+        self._source, self._overwrite, self._storage_options = recipe, overwrite, storage_options
+        self._remote = None
+        args = tuple(map(self._with_local_output, args))
+        super().__init__(*args, **{k: self._with_local_output(v) for k, v in kwargs.items()})
+        self._root = self._remote if checkpoint_dir is None else self._locate(checkpoint_dir)
+        if self.is_deepspeed_enabled:  # without it, a push from ZeRO-3 has no weights
+            config = self.accelerator.state.deepspeed_plugin.deepspeed_config
+            zero = config.get("zero_optimization", {})
+            if zero.get("stage") == 3:
+                zero[_GATHER] = self.args.push_to_hub or zero.get(_GATHER, True)
+
+    def train(
+        self,
+        resume_from_checkpoint: Any = None,
+        trial: Any = None,
+        *args: Any,
+        overwrite: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """With `resume_from_checkpoint=True` it takes the newest whole checkpoint, if any."""
+        root: Location = Path(self._get_output_dir(trial)).absolute()
+        if self._root is not None:
+            root = self._root if trial is None else self._root / root.name
+        if resume_from_checkpoint is True:
+            saved = newest_whole(root, Ranks(), weights_only=False)
+        elif resume_from_checkpoint:
+            saved = named(self._locate(resume_from_checkpoint), Ranks(), weights_only=False)
+        else:
+            saved = None
+        limit, stack = self.args.save_total_limit, ExitStack()
+
+        def open_checkpoints(entries: dict[str, Any]) -> Checkpoints:
+            checkpoints = Checkpoints(
+                root,
+                entries,
+                keep=limit or None,
+                keep_best=Best(_IS_BEST, "max") if limit else None,
+                overwrite=(self._overwrite or overwrite) and not resume_from_checkpoint,
+                tokenizer=self.processing_class,
+                consolidate=self.args.push_to_hub,
+                storage_options=self._storage_options,
+            )
+            return stack.enter_context(checkpoints)
+
+        self._run = _Run(root, saved, open_checkpoints)
+        with stack, tempfile.TemporaryDirectory() as scratch:
+            if saved is None:
+                return super().train(None, trial, *args, **kwargs)
+            if not isinstance(local := saved.path, Path):  # the Trainer reads its progress itself
+                local = download([saved.folder / history.NAME], saved.folder, Path(scratch))
+            return super().train(str(local), trial, *args, **kwargs)
+
+    def _with_local_output(self, given: Any) -> Any:
+        """The Trainer and its loggers would take a URL for the name of a local folder."""
+        if not isinstance(given, transformers.TrainingArguments) or not given.output_dir:
+            return given
+        if scheme_of(given.output_dir) is None:
+            return given
+        place, local = self._locate(given.output_dir), copy.copy(given)
+        if isinstance(place, StorePath):
+            self._remote, place = place, Path(tempfile.mkdtemp(prefix="stepwell-")) / place.name
+        local.output_dir = str(place)
+        return local
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """A drop-in subclass, with the further arguments of `TrainerMixin`."""

@@ -1,0 +1,109 @@
+"""TRL's trainers on two ranks. The arguments are the engine and the base model's folder."""
+
+import gc
+import sys
+from functools import partial
+
+import accelerate
+import pytest
+import torch
+import trl
+from accelerate.state import AcceleratorState, DistributedType, PartialState
+from ranks import run_scenarios
+from support import assert_same_bits
+from trl_runs import SYNCED, Kill, KilledError, logged, make
+
+from stepwell.distributed.shards import is_dtensor
+
+ENGINE, BASE = sys.argv[1:3]
+SETTINGS = {"ddp_backend": "gloo", "max_steps": 4, "save_steps": 3}
+
+
+def use_fsdp2_on_cpu():
+    """Accelerate turns FSDP on only for accelerators. All that follows runs on a CPU too."""
+    original = accelerate.Accelerator.__init__
+
+    def forced(self, *args, **kwargs):
+        original(self, *args, **kwargs)
+        self.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        self.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            state_dict_type="SHARDED_STATE_DICT",
+            auto_wrap_policy="transformer_based_wrap",
+        )
+
+    accelerate.Accelerator.__init__ = forced
+
+
+def build(method, out, more=(), **options):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    settings = SETTINGS | dict(more)
+    if ENGINE.startswith("zero"):
+        config = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
+        config |= {"gradient_accumulation_steps": "auto"}
+        config["zero_optimization"] = {
+            "stage": int(ENGINE[-1]),
+            "stage3_param_persistence_threshold": 10,
+        }
+        settings |= {"deepspeed": config, "use_cpu": False}
+    return make(method, BASE, out, more=settings, **options)
+
+
+def weights(run):
+    params = dict(run.model.named_parameters())
+    if ENGINE == "zero3":
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(list(params.values())):
+            return {name: param.detach().clone() for name, param in params.items()}
+    return {n: (p.full_tensor() if is_dtensor(p) else p).detach() for n, p in params.items()}
+
+
+def resumes_exactly(method, **options):
+    unbroken = build(method, f"{method}-unbroken", **options)
+    unbroken.train()
+    wrapper = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}.get(ENGINE, "DeepSpeedEngine")
+    assert type(unbroken.model_wrapped).__name__.startswith(wrapper)
+    assert unbroken.accelerator.num_processes == 2
+    expected = weights(unbroken)
+    with pytest.raises(KilledError):
+        build(method, method, callbacks=[Kill(4)], **options).train()
+    resumed = build(method, method, **options)
+    resumed.train(resume_from_checkpoint=True)
+    assert_same_bits(weights(resumed), expected)
+    if method == "SFT":
+        stock = build(method, "stock", {"save_strategy": "no"}, library=trl, **options)
+        stock.train()
+        torch.testing.assert_close(weights(stock), expected, rtol=0, atol=2e-5)
+        assert logged(stock, "grad_norm") == pytest.approx(logged(unbroken, "grad_norm"), rel=1e-3)
+
+
+def pushes():
+    more = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": "t"}
+    run = build("SFT", "pushed", more | {"max_steps": 2, "save_steps": 2})
+    run.train()
+    run.push_to_hub()
+    final = weights(run)
+    if run.is_world_process_zero():
+        torch.save(final, "final.pt")
+
+
+if ENGINE == "fsdp2":
+    use_fsdp2_on_cpu()
+elif ENGINE.startswith("zero"):
+    import deepspeed.comm.torch
+
+    deepspeed.comm.torch.build_shm_op = lambda: None  # gloo serves, and needs no compiler
+    # Without an accelerator, Accelerate would take each of DeepSpeed's ranks for a run of its own.
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.NO)
+gc.freeze()  # the Trainer collects garbage several times a run
+run_scenarios(
+    {
+        "SFT with LoRA": partial(resumes_exactly, "SFT", lora=True),
+        "DPO with a synced reference": partial(resumes_exactly, "DPO", more=SYNCED),
+        "GRPO with reused completions": partial(
+            resumes_exactly, "GRPO", more={"num_iterations": 2}
+        ),
+        **({} if ENGINE in ("ddp", "zero2") else {"a push": pushes}),
+    }
+)

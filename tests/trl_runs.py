@@ -1,0 +1,64 @@
+"""Tiny TRL runs, for one process and for several ranks."""
+
+import datasets
+import peft
+import torch
+import transformers
+import trl
+from tiny_base import WORDS
+
+import stepwell.integrations.trl
+
+TEXTS = [" ".join(WORDS[2 + (7 * n + 3 * k * k) % 22] for k in range(3 + n % 3)) for n in range(48)]
+ENDINGS = [f" {text}" for text in TEXTS[16:]]
+COLUMNS = {
+    "SFT": {"text": TEXTS[:16]},
+    "DPO": {"prompt": TEXTS[:16], "chosen": ENDINGS[:16], "rejected": ENDINGS[16:]},
+    "GRPO": {"prompt": TEXTS[:4]},
+}
+OPTIONS = {"GRPO": {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}}
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2}
+
+
+class KilledError(Exception):
+    pass
+
+
+class Kill(transformers.TrainerCallback):
+    """Ends the run just after a step, before any checkpoint of it is saved."""
+
+    def __init__(self, step, how=None):
+        self.step, self.how = step, how
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            if self.how:
+                self.how()
+            raise KilledError
+
+
+def reward(completion_ids, **_):
+    return [sum(ids) % 5 / 4 for ids in completion_ids]
+
+
+def make(method, base, out, *, library=stepwell.integrations.trl, lora=False, more=(), **options):
+    settings = {"max_steps": 7, "learning_rate": 1e-2, "weight_decay": 0.1, "warmup_steps": 1}
+    settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    settings |= {"save_steps": 1, "logging_steps": 1, "max_grad_norm": 0.3, "use_cpu": True}
+    settings |= {"disable_tqdm": True, "bf16": False, "gradient_checkpointing": False}
+    settings |= {"report_to": [], **OPTIONS.get(method, {}), **dict(more)}
+    if method == "SFT":
+        settings["loss_type"] = "nll"
+    if method == "GRPO":
+        options["reward_funcs"] = reward
+    if lora:
+        options["peft_config"] = peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM")
+    arguments = getattr(trl, f"{method}Config")(str(out), **settings)
+    torch.manual_seed(0)
+    data = datasets.Dataset.from_dict(COLUMNS[method])
+    kind = getattr(library, f"{method}Trainer")
+    return kind(model=base, args=arguments, train_dataset=data, **options)
+
+
+def logged(run, key):
+    return [row[key] for row in run.state.log_history if key in row]
