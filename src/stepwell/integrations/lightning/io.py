@@ -1,0 +1,142 @@
+"""The plugin through which Lightning writes and reads stepwell's checkpoints.
+
+Each of Lightning's paths, such as `last.ckpt`, is a run's folder with `checkpoint-<step>` in it.
+"""
+
+import io
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, plugins
+from lightning.pytorch.utilities import move_data_to_device
+
+from stepwell.checkpoint.manager import Checkpoints
+from stepwell.checkpoint.readers.base import Reader
+from stepwell.checkpoint.readers.discovery import listed, named
+from stepwell.checkpoint.readers.native import NativeReader, is_native
+from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.stores.posix import flush_folder
+from stepwell.checkpoint.stores.urls import Address, locate, run_store
+from stepwell.errors import CheckpointError
+from stepwell.integrations.lightning.contents import from_reader, to_state
+
+Module = TypeVar("Module", LightningModule, LightningDataModule)
+
+
+class _OfOneProcess(Checkpoints):
+    """Lightning calls the plugin on the first rank only."""
+
+    _ALONE = True
+
+
+class CheckpointIO(plugins.CheckpointIO):
+    """Crash-safe, verified checkpoints without pickles. It also reads Lightning's own files.
+
+    Args:
+        keep: How many versions stay of a path that is written again and again, as `last.ckpt` is.
+            If the newest is damaged, the one before it is loaded, with a warning.
+        storage_options: The endpoint and credentials for URLs, as `Checkpoints` takes them.
+    """
+
+    def __init__(self, *, keep: int = 2, storage_options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(keep, int) or keep < 1:
+            raise CheckpointError(f"keep={keep!r}; give a whole number from 1 up")
+        self._keep, self._storage_options = keep, storage_options
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Address, storage_options: Any = None
+    ) -> None:
+        place = locate(path, storage_options or self._storage_options)
+        if not isinstance(place, Path) or (place.is_dir() and not place.is_symlink()):
+            self._write(checkpoint, place)
+            return
+        # Lightning takes any `last.ckpt` for a checkpoint, so a new folder appears only when whole.
+        for leftover in place.parent.glob(".*.ckpt.staging-*"):
+            if leftover.name.rpartition(".staging-")[0] == f".{place.name}":
+                _delete(leftover)
+        draft, displaced = _hidden(place), _hidden(place)
+        try:
+            self._write(checkpoint, draft)
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        if place.is_symlink() or place.exists():  # a link, or a file of Lightning's own
+            place.rename(displaced)
+        draft.rename(place)
+        flush_folder(place.parent)
+        _delete(displaced)
+
+    def load_checkpoint(
+        self, path: Address, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Lightning's `weights_only` is about unpickling, so it concerns only its own files."""
+        place = locate(path, self._storage_options)
+        checkpoint: dict[str, Any] = {}
+
+        def load(saved: Reader) -> None:
+            if not isinstance(saved, NativeReader) or "lightning" not in saved.manifest.entries:
+                raise CheckpointError(
+                    f"{saved.folder} was not saved from Lightning; to start from its weights, "
+                    "use stepwell.Checkpoints(...).resume(path, weights_only=True)"
+                )
+            checkpoint.update(from_reader(saved))
+
+        if place.is_file():
+            stock = plugins.TorchCheckpointIO()
+            checkpoint = stock.load_checkpoint(str(place), weights_only=weights_only)
+        else:
+            named(place, weights_only=False, load=load)
+        is_device = isinstance(map_location, str | torch.device)
+        return move_data_to_device(checkpoint, map_location) if is_device else checkpoint
+
+    def remove_checkpoint(self, path: Address) -> None:
+        place = locate(path, self._storage_options)
+        if not isinstance(place, Path):
+            store = run_store(place)
+            store.hold()
+            try:
+                for name in store.survey().committed.values():
+                    store.remove(name)
+            finally:
+                store.release()
+        elif place.is_symlink() or place.is_file():
+            place.unlink()
+        elif place.exists():
+            if not any(map(is_native, listed(place))):
+                raise CheckpointError(f"{place} holds no checkpoint of stepwell's; check the path")
+            _delete(place.rename(_hidden(place)))  # so a kill leaves no half of a checkpoint
+
+    def _write(self, checkpoint: dict[str, Any], root: Location) -> None:
+        step = checkpoint.get("global_step", 0)
+        with _OfOneProcess(root, to_state(checkpoint), keep=self._keep) as checkpoints:
+            checkpoints._go_on_from(step)
+            checkpoints.save(step)
+
+
+def load_from_checkpoint(
+    kind: type[Module],
+    path: Address,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Module:
+    """`kind.load_from_checkpoint(path, **options)`, which by itself can open only a file."""
+    buffer = io.BytesIO()
+    torch.save(CheckpointIO(storage_options=storage_options).load_checkpoint(path), buffer)
+    buffer.seek(0)
+    return kind.load_from_checkpoint(buffer, weights_only=False, **options)  # our own pickle
+
+
+def _hidden(path: Path) -> Path:
+    return path.with_name(f".{path.name}.staging-{secrets.token_hex(4)}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,165 @@
+import argparse
+import os
+from functools import partial
+from pathlib import Path
+
+import lightning
+import pytest
+import stores
+import torch
+from lightning_runs import DATA, KilledError, Net, fit, weights
+from omegaconf import OmegaConf
+from ranks import launch
+from support import assert_same_bits
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import stepwell
+from stepwell.integrations.lightning import CheckpointIO, Stepwell, load_from_checkpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_the_clip_is_folded_in_and_gives_the_stock_run(tmp_path, algorithm):
+    options = {"gradient_clip_algorithm": algorithm, "max_epochs": 2}
+    stock, ours = fit(tmp_path / "a", stock=True, **options), fit(tmp_path / "b", **options)
+    torch.testing.assert_close(weights(ours), weights(stock), rtol=0, atol=1e-6)
+    assert ours.optimizers[0].param_groups[0][f"max_grad_{algorithm}"] == 0.5
+    assert ours.gradient_clip_val == 0.5
+    if algorithm == "norm":  # the optimizer met gradients that Lightning had not clipped
+        assert ours.optimizers[0].last_step.grad_norm > 0.6
+
+
+def stateful():
+    return StatefulDataLoader(DATA, 4, shuffle=True)
+
+
+@pytest.mark.parametrize(
+    ("kill", "options"),
+    [
+        (5, {}),
+        (9, {"net": {"state_bits": 8}, "accumulate_grad_batches": 1}),
+        (6, {"saving": {"every_n_train_steps": 1}, "loader": stateful}),
+        (8, {"loader": partial(StatefulDataLoader, DATA, 4)}),
+        (8, {"saving": {"every_n_train_steps": 4}}),
+        (8, {"saving": {"every_n_train_steps": 4}, "limit_val_batches": 0}),
+        (9, {"saving": {"save_on_train_epoch_end": False}}),
+    ],
+)
+def test_a_killed_run_resumes_exactly(tmp_path, kill, options):
+    unbroken = fit(tmp_path / "unbroken", **options)
+    with pytest.raises(KilledError):
+        fit(tmp_path / "run", kill=kill, **options)
+    assert_same_bits(weights(fit(tmp_path / "run", start="last", **options)), weights(unbroken))
+
+
+def test_damage_is_found_and_the_version_before_is_used(tmp_path):
+    unbroken = fit(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["epoch=2-step=12.ckpt", "last.ckpt"]
+    assert {p.suffix for p in tmp_path.glob("*/*/**/*.*")} == {".json", ".safetensors"}
+    file = tmp_path / "last.ckpt/checkpoint-12/model.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + b"\xff")
+    with pytest.warns(stepwell.StepwellWarning, match="resuming from checkpoint-8|set-aside"):
+        assert_same_bits(weights(fit(tmp_path, start="last")), weights(unbroken))
+
+
+def test_a_save_that_fails_leaves_the_path_as_it_was(tmp_path):
+    plugin, good = CheckpointIO(), {"global_step": 1, "state_dict": {"w": torch.ones(2)}}
+    bad = {**good, "global_step": 2, "mine": object()}
+    with pytest.raises(stepwell.CheckpointError, match=r"\['mine'\].*no pickles"):
+        plugin.save_checkpoint(bad, tmp_path / "last.ckpt")
+    assert not list(tmp_path.iterdir())
+    plugin.save_checkpoint(good, tmp_path / "last.ckpt")
+    with pytest.raises(stepwell.CheckpointError, match="no pickles"):
+        plugin.save_checkpoint(bad, tmp_path / "last.ckpt")
+    assert_same_bits(plugin.load_checkpoint(tmp_path / "last.ckpt"), good)
+
+
+def test_the_best_checkpoint_opens_in_lightning_and_in_our_tools(tmp_path):
+    run = fit(tmp_path / "run", saving={"monitor": "loss", "save_top_k": 2, "save_last": "link"})
+    saver = run.checkpoint_callback
+    assert len(list((tmp_path / "run").glob("epoch*"))) == 2
+    batches = torch.utils.data.DataLoader(DATA[:4], 2)
+    (metrics,) = run.validate(dataloaders=batches, ckpt_path="best", verbose=False)
+    assert metrics["loss"] == saver.best_model_score
+    loaded = load_from_checkpoint(Net, saver.best_model_path)
+    assert loaded.hparams.folder == Path("data")
+    assert_same_bits(dict(loaded.state_dict()), weights(run))
+    fresh = Net()
+    stepwell.Checkpoints(tmp_path / "new", {"model": fresh}).resume(
+        saver.best_model_path, weights_only=True
+    )
+    assert_same_bits(dict(fresh.state_dict()), weights(run))
+
+
+def test_a_run_goes_on_from_lightnings_own_file_and_replaces_it(tmp_path):
+    fit(tmp_path, stock=True, max_epochs=1)
+    assert (tmp_path / "last.ckpt").is_file()
+    with torch.serialization.safe_globals([type(Path())]):
+        run = fit(tmp_path, start="last", max_epochs=2, gradient_clip_val=0.25)
+    assert run.optimizers[0].param_groups[0]["max_grad_norm"] == 0.25
+    assert [each.step for each in stepwell.inspect_checkpoints(tmp_path / "last.ckpt")] == [8]
+    run = fit(tmp_path, start="last", gradient_clip_val=None)
+    assert not run.optimizers[0].param_groups[0]["max_grad_norm"]
+
+
+def test_the_plugin_writes_and_removes_in_a_bucket():
+    with stores.moto() as port:
+        url, options = f"{stores.new_url()}/last.ckpt", stores.s3_options(port)
+        plugin = CheckpointIO(keep=1, storage_options=options)
+        for step in (1, 2):
+            checkpoint = {"global_step": step, "state_dict": {"w": torch.ones(2) * step}}
+            plugin.save_checkpoint(checkpoint, url)
+        assert_same_bits(plugin.load_checkpoint(url), checkpoint)
+        plugin.remove_checkpoint(url)
+        with pytest.raises(stepwell.CheckpointError, match=r"last\.ckpt"):
+            plugin.load_checkpoint(url)
+
+
+def test_hyperparameters_of_common_classes_come_back(tmp_path):
+    kept = {"a": argparse.Namespace(b=Path("c")), "d": OmegaConf.create({"e": [1], "f": "${e}"})}
+    checkpoint = {"hyper_parameters": {**kept, "net": torch.nn.ReLU()}, "state_dict": {}}
+    with pytest.warns(stepwell.StepwellWarning, match="leave out the hyperparameter net"):
+        CheckpointIO().save_checkpoint(checkpoint, tmp_path / "a.ckpt")
+    assert CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")["hyper_parameters"] == kept
+
+
+def test_what_cannot_be_honoured_is_refused(tmp_path):
+    with pytest.raises(stepwell.TrainingError, match=r"max_grad_norm=2.*clips at 0\.5"):
+        fit(tmp_path, net={"max_grad_norm": 2})
+    with pytest.raises(stepwell.TrainingError, match="has the plugin AsyncCheckpointIO"):
+        fit(tmp_path, plugins=[lightning.pytorch.plugins.AsyncCheckpointIO()])
+    sharded = argparse.Namespace(strategy=lightning.pytorch.strategies.ModelParallelStrategy())
+    with pytest.raises(stepwell.TrainingError, match="writes checkpoints without any plugin"):
+        Stepwell().setup(sharded, Net(), "fit")
+
+
+ON_RANKS = """
+import os, signal, sys, torch
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning_runs import KilledError, fit, weights
+from support import assert_same_bits
+
+def run(out, **options):
+    ranks = {"devices": 2, "strategy": "ddp", "plugins": [TorchElasticEnvironment()]}
+    return weights(fit(out, **ranks, **options))
+
+if sys.argv[1] == "kill":
+    try:
+        run("run", kill=3)
+    except KilledError:
+        os.kill(os.getpid(), signal.SIGKILL)
+resumed, unbroken = run("run", start="last"), run("unbroken")
+assert_same_bits(resumed, unbroken)
+torch.testing.assert_close(run("stock", stock=True), unbroken, rtol=0, atol=1e-6)
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_exactly_and_give_the_stock_run(tmp_path):
+    env = {"GROUP_RANK": "0"}
+    killed = launch(2, "-c", ON_RANKS, "kill", cwd=tmp_path, env=env, check=False)
+    assert -9 in [code for code, _ in killed], killed
+    launch(2, "-c", ON_RANKS, "resume", cwd=tmp_path, env=env)
+    assert sorted(os.listdir(tmp_path / "run/last.ckpt")) == ["checkpoint-4", "checkpoint-6"]  # noqa: PTH208
