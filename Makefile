@@ -5,10 +5,12 @@ TRAINS := $(VENV)/.trains
 READY := $(VENV)/.ready
 MINIO := $(VENV)/minio/bin/minio
 S3FS := $(VENV)/s3fs
+LOWEST := $(VENV)/lowest
+VERL := $(VENV)/verl
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test test-all ptx minio lint format bench gpu
+.PHONY: setup demo test test-all test-versions ptx minio lint format bench gpu
 
 setup: $(READY)
 
@@ -39,8 +41,28 @@ $(MINIO): | $(TRAINS)
 $(S3FS): | $(TRAINS)
 	$(BIN)/python -m pip install --quiet --target $@ s3fs
 
-test-all: test ptx minio
+test-all: test ptx minio test-versions
 	$(BIN)/pytest -m slow
+
+# The main environment has the newest release of each dependency, and this one the oldest allowed.
+$(LOWEST)/.ready: pyproject.toml constraints.txt constraints-lowest.txt | $(TRAINS)
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints.txt \
+		--constraint constraints-lowest.txt --editable ".[trl,lora,lightning,cloud,hub]" \
+		pytest hypothesis omegaconf torchdata "moto[s3]" flask flask-cors
+	touch $@
+
+# verl pins an older transformers than the main environment has.
+$(VERL)/.ready: pyproject.toml constraints.txt | $(TRAINS)
+	$(PYTHON) -m venv --clear $(VERL)
+	$(VERL)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[verl]" \
+		"verl==0.9.1" pytest hypothesis
+	touch $@
+
+test-versions: $(LOWEST)/.ready $(VERL)/.ready
+	$(LOWEST)/bin/pytest -m "not slow" tests/integrations tests/recipe/test_loading.py \
+		tests/dialects/test_detection.py tests/cli/test_checkpoints.py
+	$(VERL)/bin/pytest tests/integrations/test_verl.py
 
 # The GPU kernels as they are compiled for an H100, executed on the CPU.
 ptx: $(READY)
