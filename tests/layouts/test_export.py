@@ -168,6 +168,18 @@ def test_best_is_refused_for_a_run_without_one(tmp_path):
         export_checkpoint(tmp_path / "run", tmp_path / "out", best=True)
 
 
+def test_checkpoints_of_different_models_are_not_averaged(published, tmp_path):
+    case = Case("dense", "adalora")
+    with Checkpoints(tmp_path / "run", {"model": (model := case.build(published))}) as checkpoints:
+        for step in (1, 2):
+            kept = [step == 1, step == 2, True, True]
+            layer = "model.layers.0.self_attn.q_proj.lora_E"
+            model.peft_config["default"].rank_pattern = {layer: kept}
+            checkpoints.save(step)
+    with pytest.raises(CheckpointError, match="differ in the adapter's rank_pattern"):
+        exported(tmp_path, tmp_path / "run", average=2)
+
+
 def test_an_average_with_a_damaged_checkpoint_is_refused(run, tmp_path):
     file = run[0] / "checkpoint-3/model.safetensors"
     file.write_bytes(file.read_bytes()[:-1] + b"!")

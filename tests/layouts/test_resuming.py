@@ -86,6 +86,20 @@ def test_an_ema_is_kept_and_an_unchanged_reference_is_left_out(tmp_path, kind):
     assert_same_bits(second["ema"].state_dict(), first["ema"].state_dict())
 
 
+def test_an_ema_that_is_first_seen_after_training_began_is_kept(tmp_path):
+    def state():
+        optimizer = torch.optim.Adam((model := net())[1].parameters())
+        return {"model": model, "ema": net().requires_grad_(False), "optimizer": optimizer}
+
+    first = state()
+    first["model"](torch.ones(64)).sum().backward()
+    first["optimizer"].step()
+    first["ema"][1].weight.lerp_(first["model"][1].weight.detach(), 0.1)
+    Checkpoints(tmp_path, first, trainable_only=True).save(1)
+    Checkpoints(tmp_path, second := state(), trainable_only=True).resume()
+    assert_same_bits(second["ema"].state_dict(), first["ema"].state_dict())
+
+
 def test_a_base_that_an_adapter_was_merged_into_resumes_and_its_export_says_so(published, tmp_path):
     case = Case("dense", "lora")
     with Checkpoints(tmp_path / "run", {"model": (model := case.build(published))}) as checkpoints:

@@ -125,8 +125,10 @@ def test_what_the_trainer_cannot_go_on_with_is_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_our_trainer_goes_on_from_the_stock_trainers_mixture_of_experts(published, tmp_path):
-    case = Case("experts")
+@pytest.mark.parametrize("case", CASES[1:], ids=str)
+def test_our_trainer_goes_on_from_the_stock_trainers_experts_and_adapters(
+    published, tmp_path, case
+):
     expected = trained(transformers.Trainer, case.build(published), tmp_path)
     shutil.rmtree(tmp_path / "checkpoint-6")
     resumed = trained(Trainer, case.build(published, 1), tmp_path, tmp_path / "checkpoint-3")

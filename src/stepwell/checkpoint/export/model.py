@@ -100,6 +100,8 @@ def averaged(models: Sequence[Model]) -> Model:
         other = [name for name in shapes | wanted if shapes.get(name) != wanted.get(name)]
         frozen, wanted = model.notes.get("frozen", {}), last.notes.get("frozen", {})
         other += [name for name in frozen if frozen[name] != wanted.get(name)]
+        if _pruned_ranks(model) != _pruned_ranks(last):
+            other.append("the adapter's rank_pattern")
         if other:
             raise CheckpointError(
                 f"{model.saved.folder} and {last.saved.folder} differ in {listing(other)}; average "
@@ -243,6 +245,11 @@ def _averages(model: Model) -> dict[str, LazyTensor]:
         elif "z" in state:  # in eval mode the model holds the average
             averages[key] = master
     return averages
+
+
+def _pruned_ranks(model: Model) -> object:
+    """AdaLoRA's matrices may have one shape, and yet hold different ranks."""
+    return json.loads(model.layout.companions.get(ADAPTER_CONFIG, "{}")).get("rank_pattern")
 
 
 def _with_values(model: Model, values: Mapping[str, LazyTensor]) -> Model:

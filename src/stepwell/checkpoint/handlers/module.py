@@ -47,11 +47,13 @@ class ModuleEntry:
     """Gives, for each optimizer and Stepper in the state, the names that it has for parameters."""
     topology: Topology | None = None
 
-    def watch(self) -> None:
+    def watch(self, *, has_begun: bool) -> None:
         """Note the frozen tensors as they are now, so that a save can tell which have changed."""
         if not is_watched(self.target) and self._leaves_out:
             with unflattened(self.target):
-                examine(ModuleState(self.target), self.topology)
+                state = ModuleState(self.target)
+                is_late = has_begun and not peft.adapters_of(state.module)
+                examine(state, self.topology, is_late=is_late)
 
     def files(self) -> Files:
         with unflattened(self.target):

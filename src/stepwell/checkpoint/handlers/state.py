@@ -86,9 +86,14 @@ def entries_of(
 
 def watch_frozen(state: Mapping[str, Stateful], trainable_only: bool | None, ranks: Ranks) -> None:
     """Note what is frozen in each module that is new, before training or a resume can change it."""
+    has_begun = any(
+        each.step_count if isinstance(each, Stepper) else each.state
+        for each in state.values()
+        if isinstance(each, Stepper | torch.optim.Optimizer)
+    )
     for entry in entries_of(state, trainable_only, ranks).values():
         if isinstance(entry, ModuleEntry):
-            entry.watch()
+            entry.watch(has_begun=has_begun)
 
 
 def files_of(entries: Mapping[str, Entry], rank: int) -> tuple[Files, Files]:

@@ -34,6 +34,7 @@ class _History:
     """Each frozen tensor's dtype and fingerprint when it was first seen."""
     trained: set[str] = field(default_factory=set)
     """The parameters that have taken gradients at any time since."""
+    changed: set[str] = field(default_factory=set)
 
 
 _HISTORIES: WeakKeyDictionary[nn.Module, _History] = WeakKeyDictionary()
@@ -51,8 +52,12 @@ def is_watched(target: nn.Module) -> bool:
     return _lasting(target) in _HISTORIES
 
 
-def examine(state: ModuleState, topology: Topology | None) -> Frozen:
-    """Compare the frozen tensors with how they were at the first call. All ranks call this."""
+def examine(state: ModuleState, topology: Topology | None, *, is_late: bool = False) -> Frozen:
+    """Compare the frozen tensors with how they were at the first call. All ranks call this.
+
+    `is_late` says that this is the first call, and that training has begun. A module with nothing
+    to train may then be an EMA that has moved already, so all of it counts as changed.
+    """
     history = _HISTORIES.setdefault(_lasting(state.target), _History())
     trained, frozen = _by_role(state)
     history.trained |= trained
@@ -60,17 +65,20 @@ def examine(state: ModuleState, topology: Topology | None) -> Frozen:
     marks = _marks(
         {name: state.tensors[name] for name in names if name not in state.aliases}, topology
     )
-    unchanged, changed = {}, set()
+    if is_late and not trained:
+        history.changed |= frozen
+    unchanged = {}
     for name in names:
         dtype, mark = state.tensors[name].dtype, marks[state.aliases.get(name, name)]
         first_dtype, first_mark = history.first.get(name, (None, UNCHECKED))
         if first_mark == UNCHECKED or first_dtype != dtype:  # loaded or cast since, by the script
             history.first[name] = dtype, mark
-        if history.first[name][1] == mark:
+        if history.first[name][1] != mark:
+            history.changed.add(name)
+        elif name not in history.changed:
             unchanged[name] = mark
-        else:
-            changed.add(name)
-    return Frozen(unchanged, changed, history.trained & state.tensors.keys())
+    live = state.tensors.keys()
+    return Frozen(unchanged, history.changed & live, history.trained & live)
 
 
 def _lasting(target: nn.Module) -> nn.Module:
