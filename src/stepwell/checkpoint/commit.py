@@ -1,13 +1,13 @@
 """The commit, the same on every store. Each rank writes its part, and rank 0 publishes it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from stepwell.checkpoint.draft import Draft
 from stepwell.checkpoint.format import history
 from stepwell.checkpoint.format.manifest import FileRecord, Manifest
 from stepwell.checkpoint.format.tensors import Files, serialised
-from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
 from stepwell.checkpoint.layouts.stored import LazyFiles, StoredModule
 from stepwell.checkpoint.ranks import Ranks
 from stepwell.checkpoint.readers.native import NativeReader
@@ -18,19 +18,6 @@ from stepwell.checkpoint.writer import Writer
 from stepwell.errors import CheckpointError
 
 Records = dict[str, FileRecord]
-
-
-@dataclass(frozen=True)
-class Draft:
-    """One rank's part of a checkpoint that is yet to be written."""
-
-    manifest: Manifest
-    """Without its files."""
-    files: Files
-    history: Sequence[bytes]
-    """The blocks of `trainer_state.json`, if this rank is to write it."""
-    engine: ZeroEntry | None
-    consolidate: bool
 
 
 def commit(draft: Draft, writer: Writer, ranks: Ranks, then: Callable[[], None]) -> None:

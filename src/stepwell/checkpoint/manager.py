@@ -1,8 +1,8 @@
 """`Checkpoints`: saving a run so that it survives a kill, and resuming it."""
 
-import operator
 import signal
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -10,16 +10,12 @@ from typing import Any, Self, SupportsFloat
 
 from stepwell.checkpoint.arguments import SaveArguments
 from stepwell.checkpoint.background import Background
-from stepwell.checkpoint.commit import Draft, commit
+from stepwell.checkpoint.commit import commit
+from stepwell.checkpoint.draft import Draft, Drafter
 from stepwell.checkpoint.format import history
-from stepwell.checkpoint.format.division import Description, Division, describe
-from stepwell.checkpoint.format.manifest import Manifest
-from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.handlers import half_loaded
 from stepwell.checkpoint.handlers.base import Stateful
-from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
-from stepwell.checkpoint.handlers.replicas import differences_file
-from stepwell.checkpoint.handlers.state import ENGINE, entries_of, files_of, restore, watch_frozen
+from stepwell.checkpoint.handlers.state import ENGINE, entries_of, restore, watch_frozen
 from stepwell.checkpoint.hub import Hub, Uploads
 from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
 from stepwell.checkpoint.policy import Cadence
@@ -114,11 +110,13 @@ class Checkpoints:
         self._history = history.History(keep_best)
         retention = Retention(keep, keep_best, keep_every)
         self._writer = Writer(run_store(self.root, lease_seconds), retention)
-        self._tokenizer_files = {} if tokenizer is None else tokenizer_files(tokenizer)
-        self._overwrite, self._consolidate = overwrite, consolidate or hub is not None
+        self._overwrite = overwrite
         topology = topology_of(state, topology)
         self._ranks = Ranks(topology, alone=self._ALONE, shared=True)
         watch_frozen(state, trainable_only, self._ranks)
+        beside = {} if tokenizer is None else tokenizer_files(tokenizer)
+        consolidate = consolidate or hub is not None
+        self._drafter = Drafter(state, self._ranks, trainable_only, consolidate, beside)
         self._background = Background() if background else None
         self._writing_ranks = Ranks(topology, alone=self._ALONE) if background else self._ranks
         self._uploads = Uploads(hub) if hub is not None and not self._ranks.rank else None
@@ -337,55 +335,29 @@ class Checkpoints:
         return self._path(draft.manifest.step)
 
     def _draft(self, step: int, metrics: Metrics, extra: Mapping[str, bytes]) -> Draft:
-        ranks = self._ranks
-        entries = entries_of(self._state, self._trainable_only, ranks)
-        shared: Files = {**self._tokenizer_files}
-        own: Files = {}
-
-        def gather() -> tuple[int, Description]:
-            number = self._checked_step(step)
-            half_loaded.check(self._state)
-            for files, more in zip((shared, own), files_of(entries, ranks.rank), strict=True):
-                files |= more
-            for name in extra:
-                shared.pop(name, None)
-            return number, describe(shared, ranks.topology, alone=ranks.size == 1)
-
-        numbers = history.as_numbers(metrics)
+        """What a save does before training may go on."""
+        ranks, numbers = self._ranks, history.as_numbers(metrics)
         if numbers and (best := self._best) and best.metric not in numbers:
             warn(
                 f"keep_best's metric {best.metric!r} is absent; {suggestion(best.metric, numbers)}"
             )
-        steps, descriptions = zip(*ranks.each(gather), strict=True)
-        if len(set(steps)) > 1:
-            raise CheckpointError(
-                f"the ranks are saving steps {list(steps)}; give all the same one"
-            )
-        if unfit := [name for name in extra if Path(name).name != name or name == "manifest.json"]:
-            raise CheckpointError(f"{unfit[0]!r} cannot name a file here; give a plain name")
-
-        division = Division(shared, descriptions, ranks.rank)
-        differences = differences_file(division, self._state, ranks)
+        draft = self._drafter.draft(step, self._step or 0, numbers, extra)
+        step = draft.manifest.step
 
         def make_room() -> bool:
             if self._uploads is not None:
-                self._uploads.report(wait=steps[0] in self._uploads.busy)
-            self._writer.make_room(steps[0], went_on_from=self._step or 0)
+                self._uploads.report(wait=step in self._uploads.busy)
+            self._writer.make_room(step, went_on_from=self._step or 0)
             return self._uploads is not None
 
         self._clear_once()
         self._uploading = ranks.first(make_room)
-        log = self._history.blocks(steps[0], numbers, self._cadence.stepper)
-        files = division.part | own | differences | ({} if ranks.rank else dict(extra))
+        log = self._history.blocks(step, numbers, self._cadence.stepper)
+        files = [draft.files]
         if (background := self._background) is not None:
-            copies: list[Files] = []
-            ranks.each(lambda: copies.append(background.copy(files)))
-            files = copies[0]
-        kinds = {name: entry.kind for name, entry in entries.items()}
-        engine = next((each for each in entries.values() if isinstance(each, ZeroEntry)), None)
-        manifest = Manifest(steps[0], numbers, kinds, {}, ranks.size)
+            ranks.each(lambda: files.append(background.copy(draft.files)))
         log = [] if ranks.rank or history.NAME in extra else log
-        return Draft(manifest, files, log, engine, self._consolidate)
+        return replace(draft, files=files[-1], history=log)
 
     def _commit(self, draft: Draft) -> None:
         step, uploads = draft.manifest.step, self._uploads
@@ -423,7 +395,10 @@ class Checkpoints:
             newest = "none" if self._step is None else self._path(self._step)
             warn(f"{cause}, and is not saved: {refusal}. Its newest checkpoint is {newest}")
             return
-        warn(f"{cause}. Its last whole step is saved as {self._path(self._boundary[0])}")
+        warn(
+            f"{cause}. Its last whole step is saved as {self._path(self._boundary[0])}; any batch "
+            "or random numbers that it drew after that step count as used"
+        )
         signals.pass_on(signals.take() | {signal.SIGTERM})
 
     def _close(self, *, ended: bool) -> None:
@@ -446,18 +421,6 @@ class Checkpoints:
                 self._signals.close()
         if ended and self._signals is not None:  # one that came after the last step
             self._signals.pass_on(self._signals.take())
-
-    def _checked_step(self, step: int) -> int:
-        try:
-            step = operator.index(step)
-        except TypeError:
-            raise CheckpointError(f"step={step!r} is not a whole number; give one") from None
-        if step < (self._step or 0):
-            raise CheckpointError(
-                f"cannot save step {step}, which is before step {self._step or 0}; "
-                "to go back, resume() an earlier checkpoint"
-            )
-        return step
 
 
 def _stepper_in(state: Mapping[str, Stateful]) -> Stepper | None:

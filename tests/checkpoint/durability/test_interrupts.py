@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 import writers
 from writers import Filled
 
@@ -20,14 +21,15 @@ from stepwell import CheckpointError, Checkpoints, StepwellWarning
 from stepwell.checkpoint.stores.paths import ChangedError
 
 slow = pytest.mark.slow
-_TRACED = str(Path(stepwell.__file__).with_name("checkpoint"))
 
 
-def traced(work, at_line):
-    """Run `work`, and call `at_line(place)` before each line of the checkpoint code."""
+def traced(work, at_line, within="checkpoint"):
+    """Run `work`, and call `at_line(place)` before each line in a folder of stepwell's."""
+
+    folder = str(Path(stepwell.__file__).parent / within)
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.startswith(_TRACED):
+        if not frame.f_code.co_filename.startswith(folder):
             return None
         if event == "line":
             at_line((frame.f_code.co_filename, frame.f_lineno))
@@ -111,6 +113,29 @@ def test_a_signal_handler_cannot_save_inside_a_save(disk):
     finally:
         signal.signal(signal.SIGUSR2, earlier)
     assert disk.resume() == (2, 2)
+
+
+def test_an_interrupted_optimizer_step_refuses_the_save_and_nothing_changes(disk):
+    model = Filled()
+    optimizer = stepwell.SGD([{"params": [each]} for each in model], lr=1, backend="reference")
+    for param in model:
+        param.grad = torch.ones_like(param)
+
+    def interrupt(place):
+        if model[0][0] != 0:
+            raise KeyboardInterrupt
+
+    state = {"model": model, "optimizer": optimizer}
+    with Checkpoints(disk.root, state, keep=1, background=True) as checkpoints:
+        checkpoints.save(1)
+        checkpoints.wait()
+        before = disk.contents()
+        with pytest.raises(KeyboardInterrupt):
+            traced(optimizer.step, interrupt, within="")
+        with pytest.raises(stepwell.OptimizerError, match="a step was interrupted"):
+            checkpoints.save(2)
+        assert disk.contents() == before
+        checkpoints.save(checkpoints.resume() + 1)
 
 
 class Loader:
