@@ -23,6 +23,7 @@ from stepwell.optim.adam import Adam
 from stepwell.runtime.named import load_named_state_dict, named_state_dict
 from stepwell.stepper.stepper import Stepper
 
+_FOR_EACH_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs"}
 _GENERATOR_KEYS = {
     "python": ("python", "random_state"),
     "numpy": ("numpy", "numpy_random_seed"),
@@ -64,15 +65,18 @@ def _prepare(saved: TrainingState, name: str, target: Stateful, model: nn.Module
     if isinstance(target, torch.optim.Optimizer):
         names = names_of(model)
         named = _with_moments(saved, target, named_state_dict(target, names), model)
-        if len(groups := saved.optimizer["param_groups"]) == len(named["param_groups"]):
-            for own, theirs in zip(named["param_groups"], groups, strict=True):
-                own |= {key: read_all(theirs[key]) for key in theirs.keys() & {"lr", "initial_lr"}}
+        for own, index in zip(
+            named["param_groups"], _their_groups(saved, target, model), strict=True
+        ):
+            theirs = saved.optimizer["param_groups"][index]
+            own |= {key: read_all(theirs[key]) for key in theirs.keys() & {"lr", "initial_lr"}}
         return lambda: load_named_state_dict(
             target, names, placed(for_holders(named, target, names), target, names), assign=True
         )
     state = None
     if isinstance(target, LRScheduler):
-        state = read_all(saved.schedule())
+        indices = _their_groups(saved, target.optimizer, model)
+        state = _regrouped(read_all(saved.schedule()), indices)
     elif isinstance(target, torch.amp.GradScaler):
         state = read_all(saved.scaler())
     elif "controller" in name and (state := saved.controller()) and "tau" in state:
@@ -83,6 +87,42 @@ def _prepare(saved: TrainingState, name: str, target: Stateful, model: nn.Module
             **state,
         }
     return partial(target.load_state_dict, state) if state else None
+
+
+def _their_groups(
+    saved: TrainingState, optimizer: torch.optim.Optimizer, model: nn.Module
+) -> list[int]:
+    """For each of the optimizer's groups, the index of the saved group that had its parameters.
+
+    The two may differ: for LoRA, the Trainer has an empty group for biases, and a recipe has none.
+    """
+    theirs, names = saved.optimizer, names_of(model)
+    groups = [group["params"] for group in optimizer.param_groups]
+    states = state_by_name(theirs, model, groups, by_trainer=saved.kind == "trainer")
+    index_of = {
+        id(theirs["state"][key]): index
+        for index, group in enumerate(theirs["param_groups"])
+        for key in group.get("params", ())
+        if key in theirs["state"]
+    }
+    indices = []
+    for own, params in enumerate(groups):
+        found = (index_of.get(id(states.get(names.get(param, "")))) for param in params)
+        fallback = min(own, len(theirs["param_groups"]) - 1)
+        indices.append(next((index for index in found if index is not None), fallback))
+    return indices
+
+
+def _regrouped(schedule: Any, indices: list[int]) -> Any:
+    """A scheduler's state with an item in its lists for each group of this run's optimizer."""
+    if not isinstance(schedule, dict):
+        return schedule
+    result = dict(schedule)
+    for key in result.keys() & _FOR_EACH_GROUP:
+        result[key] = [schedule[key][index] for index in indices]
+    if "_schedulers" in result:
+        result["_schedulers"] = [_regrouped(each, indices) for each in schedule["_schedulers"]]
+    return result
 
 
 def _for_stepper(saved: TrainingState, stepper: Stepper, model: nn.Module) -> Restore:
