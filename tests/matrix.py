@@ -20,7 +20,12 @@ RULES = {
     "Apollo": lambda params, **extras: stepwell.Apollo(
         params, 1e-2, rank=60, update_proj_gap=4, **extras
     ),
-    "Muon": lambda params, **extras: stepwell.Muon(params, 5e-2, adamw_lr=1e-2, **extras),
+    "Muon": lambda params, **extras: stepwell.Muon(
+        params, 5e-2, adamw_lr=1e-2, matrices="all", **extras
+    ),
+    "NorMuon": lambda params, **extras: stepwell.NorMuon(
+        params, 5e-2, adamw_lr=1e-2, matrices="stack", **extras
+    ),
     "Adafactor": lambda params, **extras: stepwell.Adafactor(
         params, 1e-2, beta1=0.9, relative_step=False, scale_parameter=False, **extras
     ),

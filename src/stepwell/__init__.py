@@ -23,6 +23,7 @@ from stepwell.optim.came import CAME
 from stepwell.optim.copies import MasterCopies
 from stepwell.optim.lion import Lion
 from stepwell.optim.muon import Muon
+from stepwell.optim.normuon import NorMuon
 from stepwell.optim.prodigy import Prodigy
 from stepwell.optim.schedule_free import ScheduleFreeAdamW
 from stepwell.optim.sgd import SGD
@@ -93,6 +94,7 @@ __all__ = [
     "Lion",
     "MasterCopies",
     "Muon",
+    "NorMuon",
     "Optimizer",
     "OptimizerError",
     "Prodigy",

@@ -154,6 +154,22 @@ class Batch(Protocol):
     def values(self, function: Callable[..., Tensor], /, **inputs: Input) -> Tensor:
         """Every value of `function`, as (parameters, *shape), for a `shaped` rule."""
 
+    def map_matrices(
+        self,
+        function: Callable[..., Tensor],
+        transform: Callable[[Tensor], Tensor],
+        /,
+        *,
+        stack_dims: int = 0,
+        rough: bool = False,
+    ) -> BroadcastInput:
+        """`transform` of the whole matrices of `function`'s values, as an input for a later pass.
+
+        A parameter's first `stack_dims` dimensions are a stack, the next has the rows, and the rest
+        are flattened. `transform` takes and gives (matrices, rows, columns), and treats each matrix
+        by itself: among several ranks, one does each. If `rough`, results may travel in bf16.
+        """
+
     def product(self, matrices: Tensor, *, transposed: bool, rough: bool) -> Tensor:
         """Each matrix times its parameter's gradient or the transpose, for a `shaped` rule.
 
@@ -213,6 +229,11 @@ class Rule(ABC):
     def sketch(self, shape: torch.Size) -> "tuple[Rule, torch.Size] | None":
         """A rule that it runs on a smaller stand-in for the gradient, and the stand-in's shape."""
         return None
+
+    def matrix_count(self, shape: torch.Size) -> int:
+        """How many matrices of a parameter it gives to `Batch.map_matrices`. A batch then gets
+        enough parameters for every rank to have a matrix."""
+        return 0
 
     def group_state(self) -> Mapping[str, float]:
         """The first values of the numbers that it keeps for a whole parameter group."""

@@ -131,7 +131,7 @@ RULES = {
     "SGD": {"momentum": 0.9},
     "StableAdamW": {},
     "CAME": {},
-    "Muon": {},
+    "Muon": {"matrices": "all"},
     "Apollo": {"rank": 4},
     "Apollo-svd": {"rank": 4, "proj": "svd", "proj_type": "reverse_std"},
     "Apollo-mini": {"rank": 1, "scale_type": "tensor"},

@@ -208,6 +208,7 @@ def test_muon(backend, options, monkeypatch):
     assert_close(*follow("Muon", backend, options, shapes=MATRICES), rtol=1e-9, atol=1e-11)
 
 
+@pytest.mark.filterwarnings("ignore:Muon leaves")
 def test_muon_runs_adamw_on_the_rest_and_one_scheduler_drives_both(backend):
     params = parameters(torch.float64, SHAPES[3:7])
     copies = wide_copies(params)

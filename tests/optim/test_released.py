@@ -14,6 +14,7 @@ def released():
     return torch.load(FIXTURE, weights_only=False)
 
 
+@pytest.mark.filterwarnings("ignore:Muon leaves")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_pickle_a_state_dict_and_a_new_run_go_on_as_before(released, case):
     unpickled, state_dict, (digest, sample) = released["runs"][str(case)]

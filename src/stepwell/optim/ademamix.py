@@ -32,7 +32,8 @@ class AdEMAMixRule(Rule):
 
     def state(self) -> Mapping[str, State]:
         # At a beta of 0.9999, 8 bits would collect more rounding noise than gradient.
-        return adam_state(self.betas[0]) | {"exp_avg_slow": State(beta=self.betas[2], min_bits=16)}
+        slow = State(beta=self.betas[2], divided_by="exp_avg_sq", min_bits=16)
+        return adam_state(self.betas[0]) | {"exp_avg_slow": slow}
 
     def update(self, e: Element) -> Update:
         (beta1, beta2, _), beta3 = self.betas, self._beta3(e.step)

@@ -18,6 +18,7 @@ from stepwell.distributed.shards import shape_of
 from stepwell.errors import OptimizerError
 from stepwell.kernels.uploads import is_capturing
 from stepwell.optim.adam import adam_state, adam_update, next_square
+from stepwell.optim.common.matrices import Matrices, MatrixView, convolution_options, has_matrices
 from stepwell.rule import (
     Batch,
     Beta,
@@ -59,35 +60,37 @@ class ApolloRule(Rule):
     scale: Positive = 1.0
     update_proj_gap: Annotated[int, Range(least=1)] = 200
     proj_type: Literal["std", "reverse_std", "left", "right"] = "std"
+    matrices: Matrices = "2d"
 
     def for_shape(self, shape: torch.Size) -> Rule:
-        if self.rank and len(shape) == 2 and shape.numel():
+        if self.rank and has_matrices(shape, self.matrices):
             return self
         return ApolloAdamWRule(self.lr, self.betas, self.eps, self.weight_decay, self.correct_bias)
 
     def statistics(self, shape: torch.Size) -> Mapping[str, tuple[int, ...]]:
-        projection = {"projection": self._projection_shape(shape)} if self.proj == "svd" else {}
-        return {"update_norm": (), **projection}
+        stack = MatrixView.of(shape, self.matrices).stack
+        projection = {"projection": (*stack, *self._projection_shape(shape))}
+        return {"update_norm": stack, **(projection if self.proj == "svd" else {})}
 
     def sketch(self, shape: torch.Size) -> tuple["SketchRule", torch.Size]:
-        """The sketch has a column for each channel."""
+        """The sketch has a column for each channel of each matrix."""
         rank, width = self._projection_shape(shape)
         return SketchRule(self.betas, self.eps), torch.Size([rank, shape.numel() // width])
 
     def apply(self, batch: Batch) -> None:
         by_row, (adam, _) = self._rows_are_channels(batch.shape), self.sketch(batch.shape)
-        sketch = batch.sketch(self._sketched(batch, self._projection(batch)))
-        before = adam.column_squares(sketch)
+        view, projection = MatrixView.of(batch.shape, self.matrices), self._projection(batch)
+        measure = self._measured if len(batch.shape) == 2 else self._measured_whole
+        sketched, squares = measure(batch, projection)
+        sketch, channels = batch.sketch(sketched), (len(sketched), *view.stack, -1)
+        before = adam.column_squares(sketch).view(channels)
         adam.apply(sketch)
-        after = adam.column_squares(sketch)
+        after = adam.column_squares(sketch).view(channels)
         if self.scale_type == "tensor":
-            before, after = before.sum(1, keepdim=True), after.sum(1, keepdim=True)
-            squares = batch.mean(self._square)[:, None].to(before) * batch.shape.numel()
-        else:
-            squares = batch.means(self._square)[not by_row] * batch.shape[by_row]
+            before, after = before.sum(-1, keepdim=True), after.sum(-1, keepdim=True)
         scales = after.sqrt() / (before.sqrt() + _TINY)
 
-        norm = (scales.square() * squares).sum(1).sqrt()
+        norm = (scales.square() * squares).sum(-1).sqrt()
         norm = norm * (math.sqrt(self.scale) if self.scale_front else 1)
         previous, limiter = batch.read("update_norm"), torch.ones_like(norm)
         if not self.disable_nl:
@@ -95,8 +98,11 @@ class ApolloRule(Rule):
             growth = (norm / (previous + _TINY) / _GROWTH).where(previous > 0, 1.0)
             limiter = 1 / growth.clamp(min=1)
         batch.write("update_norm", norm * limiter)
-        channels = scales.expand(-1, sketch.shape[1]).unsqueeze(2 if by_row else 1)
-        batch.update(self.update, channel_scale=BroadcastInput(channels), limiter=limiter)
+        if view.stack:  # each matrix has a limit of its own
+            scales, limiter = scales * limiter.unsqueeze(-1), limiter.new_ones(())
+        scales = scales.expand(*scales.shape[:-1], view.rows if by_row else view.columns)
+        spread = view.for_each_row if by_row else view.for_each_column
+        batch.update(self.update, channel_scale=spread(scales), limiter=limiter)
 
     def update(self, e: Element, channel_scale: Tensor, limiter: Tensor) -> Update:
         step_size = self.lr * self.scale**0.5 * limiter
@@ -105,6 +111,27 @@ class ApolloRule(Rule):
             step_size = step_size * (second.sqrt() / first)
         stepped = e.weight - step_size * (channel_scale * e.grad)
         return {"weight": (1 - self.lr * self.weight_decay) * stepped}
+
+    def _measured(self, batch: Batch, projection: Tensor) -> tuple[Tensor, Tensor]:
+        """The sketch, and the gradient's sum of squares for each channel or for the tensor."""
+        by_row, sketched = self._rows_are_channels(batch.shape), self._sketched(batch, projection)
+        if self.scale_type == "tensor":
+            return sketched, batch.mean(self._square)[:, None].to(sketched) * batch.shape.numel()
+        return sketched, batch.means(self._square)[not by_row] * batch.shape[by_row]
+
+    def _measured_whole(self, batch: Batch, projection: Tensor) -> tuple[Tensor, Tensor]:
+        """Likewise for more than two dimensions, from a copy of the gradients."""
+        grads = self._matrices(batch)
+        grads = grads.mT if self._rows_are_channels(batch.shape) else grads
+        if self.proj == "random":  # a stack's matrices share one
+            projection = projection.view(-1, *[1] * (grads.dim() - 3), *projection.shape[1:])
+        sketched = (projection.to(grads) @ grads).movedim(-2, 1).flatten(2)
+        squares = grads.square().sum(-2)
+        return sketched, squares.sum(-1, keepdim=True) if self.scale_type == "tensor" else squares
+
+    def _matrices(self, batch: Batch) -> Tensor:
+        stack = MatrixView.of(batch.shape, self.matrices).stack
+        return batch.values(self._gradient).flatten(2 + len(stack))
 
     def _sketched(self, batch: Batch, projection: Tensor) -> Tensor:
         by_row, step = self._rows_are_channels(batch.shape), batch.step
@@ -127,14 +154,17 @@ class ApolloRule(Rule):
     def _square(self, e: Element) -> Tensor:
         return e.grad.square()
 
-    def _rows_are_channels(self, shape: Sequence[int]) -> bool:
+    def _rows_are_channels(self, shape: torch.Size) -> bool:
         """The other dimension is the one that is projected away."""
-        tall = shape[0] >= shape[1]
+        view = MatrixView.of(shape, self.matrices)
+        tall = view.rows >= view.columns
         return {"std": tall, "reverse_std": not tall, "right": True, "left": False}[self.proj_type]
 
     def _projection_shape(self, shape: torch.Size) -> tuple[int, int]:
-        rank = min(self.rank or 0, *shape) if self.proj == "svd" else self.rank or 0
-        return rank, shape[self._rows_are_channels(shape)]
+        view = MatrixView.of(shape, self.matrices)
+        sides = view.rows, view.columns
+        rank = min(self.rank or 0, *sides) if self.proj == "svd" else self.rank or 0
+        return rank, sides[self._rows_are_channels(shape)]
 
     def _projection(self, batch: Batch) -> Tensor:
         """A matrix for each parameter, or one for all. Whether one is due makes the host wait."""
@@ -153,10 +183,10 @@ class ApolloRule(Rule):
         projection = batch.read("projection")
         unset = (~projection.flatten(1).any(1)).tolist()
         if due := [i for i, update in enumerate(updates) if update % gap == 0 or unset[i]]:
-            grads = batch.values(self._gradient).nan_to_num(0, 0, 0)  # a skipped step must not fail
+            grads = self._matrices(batch).nan_to_num(0, 0, 0)  # a skipped step must not fail
             for index in due:
                 left, _, right = torch.linalg.svd(grads[index], full_matrices=False)
-                projection[index] = (right if by_row else left.mT)[: size[0]]
+                projection[index] = (right if by_row else left.mT)[..., : size[0], :]
             batch.write("projection", projection)
         return projection
 
@@ -232,6 +262,7 @@ class Apollo(Optimizer):
             and "right" the columns.
         scale_front: Apply `scale` before the limit on the norm's growth.
         disable_nl: Turn that limit off.
+        matrices: What to make of more than two dimensions, as for `Muon`.
     """
 
     rule = ApolloRule
@@ -242,8 +273,13 @@ class Apollo(Optimizer):
             defaults["rank"] = 0 if any("rank" in group for group in groups) else _DEFAULT_RANK
 
     @classmethod
+    def _options_for_convolution(cls, options: Group, dimensions: int) -> Group:
+        return convolution_options(options, dimensions)
+
+    @classmethod
     def _why_pointless(cls, groups: Sequence[Group]) -> str | None:
-        if any(len(shape_of(p)) == 2 for g in groups if g["rank"] != 0 for p in g["params"]):
+        taken = (group for group in groups if group["rank"] != 0)
+        if any(has_matrices(shape_of(p), g["matrices"]) for g in taken for p in g["params"]):
             return None
         return (
             "would update no matrix, and leave everything to AdamW; set rank for some in a group, "

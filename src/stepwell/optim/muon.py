@@ -6,14 +6,16 @@ It has torch's arguments and defaults, and runs AdamW on what is not a matrix.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stepwell.distributed.shards import shape_of
-from stepwell.errors import OptimizerError
+from stepwell.errors import OptimizerError, listing, warn
 from stepwell.optim.adam import adam_state, adam_update
+from stepwell.optim.common.matrices import Matrices, MatrixView, convolution_options, has_matrices
 from stepwell.rule import (
     Batch,
     Beta,
@@ -21,14 +23,26 @@ from stepwell.rule import (
     Element,
     Finite,
     Positive,
+    Range,
     Rule,
     Scope,
     State,
     Update,
 )
+from stepwell.runtime.launches.passes import has_fast_bf16
+from stepwell.runtime.launches.planner import describe
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.options import Group, number
 from stepwell.runtime.registry import register_optimizer
+from stepwell.runtime.settings import Settings
+
+Coefficients = tuple[Finite, Finite, Finite]
+
+_USUAL_STEPS = 5
+_ELEMENTS_AT_ONCE = 2**23
+"""The iteration has temporaries of the size of its matrices, so a large stack goes in pieces."""
+_LEAST_FOR_BF16 = 128
+"""On a CPU, a matrix with a shorter side than this is cheap, and keeps full precision."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +54,14 @@ class MuonRule(Rule):
     weight_decay: float = 0.1
     momentum: Beta = 0.95
     nesterov: bool = True
-    ns_coefficients: tuple[Finite, Finite, Finite] = (3.4445, -4.775, 2.0315)
+    ns_coefficients: Coefficients | tuple[Coefficients, ...] = (3.4445, -4.775, 2.0315)
     eps: Positive = 1e-7
-    ns_steps: int = 5
+    ns_steps: int = _USUAL_STEPS
     adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None
     _: KW_ONLY
     use_muon: bool = True
+    matrices: Matrices = "2d"
+    split: tuple[Annotated[int, Range(least=1)], ...] | None = None
     adamw_lr: float = 3e-4
     adamw_betas: tuple[Beta, Beta] = (0.9, 0.95)
     adamw_eps: float = 1e-8
@@ -57,25 +73,43 @@ class MuonRule(Rule):
             raise OptimizerError(
                 "Muon was built with lr=0, so adamw_lr cannot follow it; build it at its peak rate"
             )
+        listed = len(self._iterations())
+        if not self.ns_coefficients or self.ns_steps not in (listed, _USUAL_STEPS):
+            raise OptimizerError(
+                f"ns_coefficients lists {listed} iterations, and ns_steps={self.ns_steps}; list "
+                "three numbers for each iteration, and leave ns_steps out"
+            )
 
     def state(self) -> Mapping[str, State]:
         return {"momentum_buffer": State(beta=self.momentum)}
 
     def for_shape(self, shape: torch.Size) -> Rule:
-        if self.use_muon and len(shape) == 2 and shape.numel():
+        if self.use_muon and has_matrices(shape, self.matrices):
             return self
         rates = self.lr, self.peak_lr or 1.0, self.adamw_lr
         return MuonAdamWRule(*rates, self.adamw_betas, self.adamw_eps, self.weight_decay)
 
+    def matrix_count(self, shape: torch.Size) -> int:
+        return math.prod(MatrixView.of(shape, self.matrices).stack)
+
     def rate(self, shape: torch.Size) -> float:
-        return float(self.lr) * self._adjustment(shape)
+        """For a fused weight, that of the part with the highest."""
+        view = MatrixView.of(shape, self.matrices)
+        return float(self.lr) * self._adjustment(max(self._parts(view)), view.columns)
 
     def apply(self, batch: Batch) -> None:
-        direction = BroadcastInput(self._orthogonalised(batch.values(self._direction)))
-        batch.update(self.update, direction=direction, adjustment=self._adjustment(batch.shape))
+        view = MatrixView.of(batch.shape, self.matrices)
+        parts = self._parts(view)
+        direction = batch.map_matrices(
+            self._direction,
+            lambda matrices: self._orthogonalised(matrices, parts),
+            stack_dims=len(view.stack),
+            rough=True,
+        )
+        batch.update(self.update, direction=direction, scale=self._scale(batch, view, direction))
 
-    def update(self, e: Element, direction: Tensor, adjustment: Tensor) -> Update:
-        weight = (1 - self.lr * self.weight_decay) * e.weight - self.lr * adjustment * direction
+    def update(self, e: Element, direction: Tensor, scale: Tensor) -> Update:
+        weight = (1 - self.lr * self.weight_decay) * e.weight - self.lr * scale * direction
         return {"weight": weight, "momentum_buffer": self._momentum(e)}
 
     def _momentum(self, e: Element) -> Tensor:
@@ -85,21 +119,52 @@ class MuonRule(Rule):
         beta, momentum = self.momentum, self._momentum(e)
         return beta * momentum + (1 - beta) * e.grad if self.nesterov else momentum
 
-    def _adjustment(self, shape: torch.Size) -> float:
-        rows, columns = shape
+    def _parts(self, view: MatrixView) -> list[int]:
+        """The row counts of the matrices that are fused in one."""
+        if self.split is not None and sum(self.split) != view.rows:
+            raise OptimizerError(
+                f"split={list(self.split)} adds up to {sum(self.split)} rows, but a matrix in its "
+                f"group has {view.rows}; give each kind of fused weight a group of its own"
+            )
+        return list(self.split or [view.rows])
+
+    def _scale(
+        self, batch: Batch, view: MatrixView, direction: BroadcastInput
+    ) -> float | BroadcastInput:
+        """The factor on the rate, which follows from the shape of each part."""
+        parts, steps = self._parts(view), batch.step
+        if len(set(parts)) == 1:
+            return self._adjustment(parts[0], view.columns)
+        scales = [steps.new_full([rows], self._adjustment(rows, view.columns)) for rows in parts]
+        return view.for_each_row(torch.cat(scales).expand(len(steps), *view.stack, -1))
+
+    def _adjustment(self, rows: int, columns: int) -> float:
         if self.adjust_lr_fn == "match_rms_adamw":  # Liu et al. 2025
             return 0.2 * math.sqrt(max(rows, columns))
         return math.sqrt(max(1, rows / columns))
 
-    def _orthogonalised(self, matrices: Tensor) -> Tensor:
+    def _iterations(self) -> Sequence[Any]:
+        given = self.ns_coefficients
+        is_one_triple = given and not isinstance(given[0], tuple)
+        return [given] * self.ns_steps if is_one_triple else given
+
+    def _orthogonalised(self, matrices: Tensor, parts: list[int]) -> Tensor:
+        results = torch.empty_like(matrices)
+        most = max(1, _ELEMENTS_AT_ONCE // matrices[0].numel())
+        for given, result in zip(matrices.split(most), results.split(most), strict=True):
+            for part, place in zip(given.split(parts, 1), result.split(parts, 1), strict=True):
+                place.copy_(self._newton_schulz(part))
+        return results
+
+    def _newton_schulz(self, matrices: Tensor) -> Tensor:
         """Each matrix with its singular values pushed towards 1."""
-        a, b, c = self.ns_coefficients
         tall = matrices.shape[1] > matrices.shape[2]
         x: Tensor = matrices.mT if tall else matrices
         x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=self.eps)
-        if x.is_cuda and x.dtype == torch.float32:
-            x = x.bfloat16()  # precise enough, as the authors found; but slow on most CPUs
-        for _ in range(self.ns_steps):
+        pays = has_fast_bf16(x.device) and (x.is_cuda or x.shape[1] >= _LEAST_FOR_BF16)
+        if pays and x.dtype == torch.float32:
+            x = x.bfloat16()  # precise enough, as the authors found
+        for a, b, c in self._iterations():
             gram = x @ x.mT
             x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
         return x.mT if tall else x
@@ -135,17 +200,42 @@ class Muon(Optimizer):
     Anything else, and all of a group with `use_muon=False`, gets AdamW. Its rate is `adamw_lr`
     while the group's `lr` is as it began, and follows that in proportion, so one scheduler drives
     both.
+
+    Args:
+        ns_coefficients: Three numbers for all `ns_steps` iterations, or a list of three for each.
+        matrices: What to make of more than two dimensions. "2d" leaves such tensors to AdamW.
+            "stack" takes the last two as matrices, as for experts. "flatten" joins all but the
+            first, as for convolutions. "all" is "stack" for three dimensions, else "flatten".
+        split: The row counts of the parts of a fused weight, each of which is a matrix by itself.
     """
 
     rule = MuonRule
     _NEEDS_STEP = False
     _PEAK_OPTIONS = ("peak_lr",)
+    _has_warned = False
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if self._has_warned or not param_group["use_muon"] or param_group["matrices"] != "2d":
+            return
+        if left := [p for p in _trained(param_group) if len(shape_of(p)) > 2]:
+            self._has_warned = True
+            names = listing((describe(self.param_groups, param) for param in left[:2]), most=2)
+            warn(
+                f"{type(self).__name__} leaves {len(left)} of a group's tensors to AdamW, since "
+                f'they have more than two dimensions, among them {names}; set matrices="all" to '
+                "take them, or use_muon=False in their group to keep it so"
+            )
 
     def _complete_group(self, group: Group) -> None:
         # A group's lr_scale is a factor on both rates. With a scale of 0 its lr says nothing.
         rate, scale = number("lr", group["lr"]), group.get("lr_scale", 1)
         if group["peak_lr"] is None:
             group["peak_lr"] = rate / scale if scale else float(self.defaults["lr"])
+        if group["split"] is not None:  # which must fit every matrix
+            own = Settings.of(self.rule, group).rule
+            for shape in map(shape_of, _trained(group)):
+                own.for_shape(shape).rate(shape)
 
     def _adopt_peak(self, group: Group, peak: float) -> None:
         group["peak_lr"] = peak
@@ -155,10 +245,19 @@ class Muon(Optimizer):
         return {"use_muon": False} if embedding or head else {}
 
     @classmethod
+    def _options_for_convolution(cls, options: Group, dimensions: int) -> Group:
+        return convolution_options(options, dimensions)
+
+    @classmethod
     def _why_pointless(cls, groups: Sequence[Group]) -> str | None:
-        if any(len(shape_of(p)) == 2 for g in groups if g["use_muon"] for p in g["params"]):
+        taken = (group for group in groups if group["use_muon"])
+        if any(has_matrices(shape_of(p), g["matrices"]) for g in taken for p in g["params"]):
             return None
         return (
             "would update no matrix, and leave everything to AdamW; set use_muon for some in a "
-            "group, or use adamw"
+            "group, set matrices to all, or use adamw"
         )
+
+
+def _trained(group: Group) -> list[Tensor]:
+    return [p for p in group.get("params", ()) if p.requires_grad and not is_lazy(p)]

@@ -115,6 +115,7 @@ def _options(model: nn.Module, recipe: Recipe) -> Callable[[GroupConfig, Tensor]
     """How a parameter's options differ from the optimizer's."""
     tables, outputs = roles.embeddings(model), roles.heads(model)
     exempt, depths = roles.not_decayed(model, recipe.no_decay), roles.depths(model)
+    kernels = roles.convolutions(model)
     scheduled = recipe.schedule.weight_decay_shape != "constant"
 
     def options_of(config: GroupConfig, param: Tensor) -> Options:
@@ -125,6 +126,9 @@ def _options(model: nn.Module, recipe: Recipe) -> Callable[[GroupConfig, Tensor]
         )
         options |= {"weight_decay": 0.0} if param in exempt else {}
         options |= config.options
+        if param in kernels and isinstance(own := recipe.optimizer, NativeConfig):
+            dimensions = len(shape_of(param))
+            options |= own.builds._options_for_convolution(own.options() | options, dimensions)
         return (
             options | {"scheduled_decay": "weight_decay" not in options} if scheduled else options
         )

@@ -17,6 +17,14 @@ def embeddings(model: nn.Module) -> set[Tensor]:
     return {table.weight for table in tables}
 
 
+def convolutions(model: nn.Module) -> set[Tensor]:
+    """Their kernels, and whatever stands for a kernel under a parametrization or a weight norm."""
+    kinds = nn.Conv1d | nn.Conv2d | nn.Conv3d
+    transposed = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+    layers = (module for module in model.modules() if isinstance(module, kinds | transposed))
+    return {param for layer in layers for param in layer.parameters() if len(shape_of(param)) > 2}
+
+
 def heads(model: nn.Module) -> set[Tensor]:
     """Linear layers outside the numbered blocks that are named as heads are, and the last linear
     layer if it has an output for each row of an embedding."""

@@ -95,6 +95,11 @@ class Optimizer(Stepping):
         return {}
 
     @classmethod
+    def _options_for_convolution(cls, options: Group, dimensions: int) -> Group:
+        """What a recipe changes in `options` for a convolution's kernel of so many dimensions."""
+        return {}
+
+    @classmethod
     def _why_pointless(cls, groups: Sequence[Group]) -> str | None:
         """Why a recipe with these groups, each with every option, must be a mistake."""
         return None

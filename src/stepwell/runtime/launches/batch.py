@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell.distributed.shards import local, shard_of
+from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError
 from stepwell.kernels.decision import Slot
 from stepwell.kernels.program import widest_float
@@ -33,6 +34,7 @@ class Batch:
         layout: The first parameter's. Unless the rule is shaped, only the shape differs.
         grads: For each parameter, whose state is ready, a tensor with its gradient's strides.
         keys: The key of each parameter's noise.
+        replicas: The ranks that make this same update, and can share its work.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Batch:
         grads: Mapping[Tensor, Tensor],
         keys: Sequence[int],
         states: States,
+        replicas: Topology | None,
     ) -> None:
         self.group, self.layout, self.params = group, layout, list(grads)
         self.device = device = local(self.params[0]).device
@@ -63,7 +66,7 @@ class Batch:
         launch = backend.prepare(layout.program, columns[: len(layout.program.fields)])
         counts = [max(1, param.numel()) for param in self.params]
         elements = torch.tensor(counts, dtype=widest_float(device), device=device)
-        self._launcher = Launcher(layout, backend, launch, elements, {})
+        self._launcher = Launcher(layout, backend, launch, elements, {}, replicas)
         self._settings = settings
         self._bind(settings)
 

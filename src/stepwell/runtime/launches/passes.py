@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError
 from stepwell.kernels.program import Extent, InputKind, Pass, Result, widest_float
 from stepwell.kernels.protocol import Arguments, Backend, Columns, Launch
@@ -15,6 +17,7 @@ from stepwell.kernels.reference import coefficients
 from stepwell.kernels.uploads import addresses_of
 from stepwell.precision.fields import as_matrix
 from stepwell.rule import BroadcastInput, Input, Rule, Update
+from stepwell.runtime.launches.owners import Transform, among_replicas, on_matrices
 from stepwell.runtime.launches.tracing import (
     NUMBER,
     UNWRAPPED,
@@ -48,6 +51,8 @@ class Launcher:
     elements: Tensor
     """How many each whole parameter has."""
     jobs: dict[Hashable, Pass]
+    replicas: Topology | None
+    """The ranks that are known to make this same update, if there are others."""
 
 
 @dataclass(slots=True)
@@ -92,6 +97,21 @@ class Passes:
     def values(self, function: Callable[..., Tensor], /, **inputs: Input) -> Tensor:
         (values,) = self._run(Result.VALUES, function, inputs)
         return values.view(len(values), *self.launcher.layout.block)
+
+    def map_matrices(
+        self,
+        function: Callable[..., Tensor],
+        transform: Transform,
+        /,
+        *,
+        stack_dims: int = 0,
+        rough: bool = False,
+    ) -> BroadcastInput:
+        values = Passes.values(self, function)  # only this rank's blocks
+        narrow = rough and values.is_cuda and values.dtype == torch.float32
+        dtype, matrices = torch.bfloat16 if narrow else values.dtype, values.flatten(0, stack_dims)
+        results = self._shared(partial(on_matrices, transform, dtype), dtype, stack_dims, matrices)
+        return BroadcastInput(results.reshape(values.shape))
 
     def product(self, matrices: Tensor, *, transposed: bool, rough: bool) -> Tensor:
         layout, device = self.launcher.layout, self.arguments.steps.device
@@ -153,6 +173,13 @@ class Passes:
             self.group_state,
             self.next_group_state,
         )
+
+    def _shared(
+        self, work: Transform, dtype: torch.dtype, stack_dims: int, matrices: Tensor
+    ) -> Tensor:
+        if (ranks := self.launcher.replicas) is None:
+            return work(matrices)
+        return among_replicas(work, ranks.gather, ranks.rank, ranks.size, matrices)
 
     def _margins(
         self, function: Callable[..., Tensor], inputs: Mapping[str, Input]

@@ -159,7 +159,10 @@ class Planner:
             names = [name for group in groups for name in group.get("param_names", ())]
             labels = names if len(names) == len(everything) else map(str, range(len(everything)))
             self._labels = dict(zip(everything, map(canonical, labels), strict=True))
-        batches = batches_of(members, settings, states, self._labels)
+        # Plain tensors do not show that their gradients were averaged, so it has to be stated.
+        are_replicas = stated is not None and topology.size > 1 and not topology.is_split
+        replicas = topology if are_replicas and ready is None else None
+        batches = batches_of(members, settings, states, self._labels, replicas)
         return Plan(settings, params, members, batches, states, topology)
 
     def _check_shapes(self, settings: Sequence[Settings], params: Sequence[Tensor]) -> None:

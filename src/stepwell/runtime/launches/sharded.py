@@ -9,6 +9,7 @@ from torch import Tensor
 from stepwell.distributed.shards import Shard
 from stepwell.kernels.program import Result
 from stepwell.rule import BroadcastInput, Input
+from stepwell.runtime.launches.owners import Transform, over_mesh
 from stepwell.runtime.launches.passes import Passes
 
 
@@ -53,6 +54,11 @@ class ShardedPasses(Passes):
         products[..., outer] = part
         return self.shard.add_up(products)
 
+    def _shared(
+        self, work: Transform, dtype: torch.dtype, stack_dims: int, matrices: Tensor
+    ) -> Tensor:
+        return over_mesh(work, dtype, self.shard, stack_dims, matrices)
+
     def _run(
         self, result: Result, function: Callable[..., Any], given: Mapping[str, Input]
     ) -> Sequence[Tensor]:
@@ -69,6 +75,7 @@ class ShardedPasses(Passes):
         return [own.steps.new_zeros((len(own.steps), *each), dtype=dtype) for each in shapes]
 
     def _own_part(self, value: Input) -> Input:
+        """An input that has the block's size already, as from `map_matrices`, stays as it is."""
         if not isinstance(value, BroadcastInput):
             return value
         sizes = zip(value.values.shape[1:], self.shape, self.shard.slices, strict=True)

@@ -10,7 +10,9 @@ import xxhash
 from torch import Tensor
 
 from stepwell.distributed.shards import local, shard_of
+from stepwell.distributed.topology import Topology
 from stepwell.kernels.backends import backend_for
+from stepwell.rule import Rule
 from stepwell.runtime.checks import check_idle, check_pair, readable_gradient
 from stepwell.runtime.launches.batch import Batch, States
 from stepwell.runtime.settings import Settings
@@ -71,6 +73,7 @@ def batches_of(
     settings: Sequence[Settings],
     states: States,
     labels: Mapping[Tensor, str],
+    replicas: Topology | None,
 ) -> list[Batch]:
     """Allocates whatever state is missing. `labels` seed each parameter's noise."""
     kinds: dict[Hashable, list[Member]] = {}
@@ -88,14 +91,23 @@ def batches_of(
     batches = []
     for alike in kinds.values():
         _, group, layout, like = alike[0]
-        each, size = settings[group], layout.shape.numel() if layout.program.shaped else 0
-        most = max(1, _SHAPED_ELEMENTS // max(1, size))
+        each = settings[group]
+        most = _batch_size(each.rule.for_shape(layout.shape), layout, replicas)
         for start in range(0, len(alike), most):
             likes = {member.param: member.like for member in alike[start : start + most]}
             keys = [_key(labels[param], each.extras.seed) for param in likes]
             backend = backend_for(each.extras.backend, like.device)
-            batches.append(Batch(group, each, layout, backend, likes, keys, states))
+            batches.append(Batch(group, each, layout, backend, likes, keys, states, replicas))
     return batches
+
+
+def _batch_size(rule: Rule, layout: Layout, replicas: Topology | None) -> int:
+    most = max(1, _SHAPED_ELEMENTS // max(1, layout.shape.numel() * layout.program.shaped))
+    ranks = layout.shard.mesh.size() if layout.shard else replicas.size if replicas else 1
+    if not (matrices := rule.matrix_count(layout.shape)):
+        return most
+    enough = -(-ranks // matrices)  # for a matrix on every rank
+    return -(-most // enough) * enough
 
 
 def _fit_states(members: Sequence[Member], states: States) -> None:
