@@ -206,6 +206,9 @@ class Rule(ABC):
     """Whether a huge gradient gives the update that a merely large one does. If so, a gradient
     whose squares could overflow in a sum is scaled down first."""
 
+    def __post_init__(self) -> None:  # noqa: B027
+        """Check the options against each other, and raise `OptimizerError` if they conflict."""
+
     def state(self) -> Mapping[str, State]:
         """Its state tensors of the parameter's shape, by name."""
         return {}

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from array import array
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_same_bits, parameters, run, set_gradients, snapshot, wide_copies
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing._internal.two_tensor import TwoTensor
 
 import stepwell
 from stepwell import OptimizerError
-from stepwell.compat import tensor_facts
+from stepwell.compat.tensor_facts import EMPTY, Fact, Facts
 from stepwell.runtime.launches import planner
 
 
@@ -190,16 +192,35 @@ def test_an_option_that_is_edited_in_place_is_checked_and_used():
 def test_the_native_facts_are_pythons():
     base = torch.ones(6, 4, dtype=torch.bfloat16)
     tensors = [base[2:], base.t(), nn.Parameter(torch.ones(3).double()), torch.ones(())]
-    rows = tensor_facts.facts_of_some([*tensors, None])
-    assert rows[:4, tensor_facts.NUMEL :].tolist() == [
-        [
+    facts = Facts(tensors)
+    assert list(zip(*map(facts.column, list(Fact)[Fact.NUMEL :]), strict=True)) == [
+        (
             t.numel(),
             t.is_contiguous(),
             t.storage_offset(),
             t.untyped_storage().nbytes(),
             t.data_ptr(),
-        ]
+        )
         for t in tensors
     ]
-    assert len(set(rows[:4, tensor_facts.DTYPE])) == 3
-    assert not rows[4].any()
+    assert len(set(facts.column(Fact.DTYPE))) == 3
+    assert facts.hold_for(tuple(tensors))
+    assert not any(facts.hold_for((*tensors[:3], other)) for other in (None, 1.0, torch.ones(())))
+    like, sizes = Facts([torch.ones(0), torch.ones(2), torch.ones(2)]), array("q", [4] * 3)
+    found = like.addresses_of((torch.ones(0), None, moved := torch.ones(2)), sizes)
+    assert list(found) == [EMPTY, 0, moved.data_ptr()]
+
+
+def test_hooks_the_profiler_and_an_overriding_subclass_each_see_a_step_once():
+    class Overriding(stepwell.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    for kind in (stepwell.SGD, Overriding):
+        optimizer, calls = kind(parameters()), []
+        with register_optimizer_step_post_hook(lambda *_, calls=calls: calls.append("global")):
+            run(optimizer, [0])
+        with torch.profiler.profile() as profile:
+            run(optimizer, [1])
+        names = [event.name for event in profile.events() if event.name.startswith("Optimizer.")]
+        assert (calls, names) == (["global"], [f"Optimizer.step#{kind.__name__}.step"])

@@ -1,6 +1,5 @@
 """Unscale, clip, and update or skip: in one pass with our optimizers, in turn with any other."""
 
-import inspect
 from typing import Protocol
 
 import torch
@@ -26,8 +25,7 @@ def update_for(optimizer: torch.optim.Optimizer, clip: ClipConfig, topology: Top
         return ForeignUpdate(optimizer, clip, topology)
     optimizer.topology = topology
     _fold_in(optimizer, clip)
-    is_ours = inspect.unwrap(type(optimizer).step) is inspect.unwrap(Optimizer.step)
-    return FusedUpdate(optimizer) if is_ours else OverriddenUpdate(optimizer)
+    return FusedUpdate(optimizer) if optimizer._has_own_step() else OverriddenUpdate(optimizer)
 
 
 class FusedUpdate:

@@ -40,7 +40,8 @@ class CompiledBackend(ABC):
         if overlap(columns[1]) or not all(map(program.can_walk, zip(*columns, strict=True))):
             return self._launch_copies
         shapes = [_walked_shape(program, weight.shape) for weight in columns[1]]
-        return partial(_zero_where_missing, self._launch(program, columns, shapes))
+        launch = self._launch(program, columns, shapes)
+        return partial(_zero_where_missing, launch) if program.shaped else launch
 
     def _measure_copies(self, grads: Sequence[Tensor | None], addresses: Tensor) -> Tensor:
         sizes = addresses.new_zeros((len(grads), 2), dtype=torch.float64)

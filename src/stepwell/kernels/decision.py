@@ -1,10 +1,11 @@
 """From the gradients' sizes to a decision: the factor that clips them, and whether to skip."""
 
 import math
+from array import array
+from ctypes import c_double
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,8 +38,13 @@ class Limits(NamedTuple):
 
     def numbers(self) -> list[Tensor | float]:
         """The fields in order, with a neutral number for each None."""
-        neutral = math.inf, 1.0, math.inf, math.nan
-        return [alone if each is None else each for each, alone in zip(self, neutral, strict=True)]
+        max_norm, scale, limit, loss = self
+        return [
+            max_norm,
+            1.0 if scale is None else scale,
+            math.inf if limit is None else limit,
+            math.nan if loss is None else loss,
+        ]
 
 
 def decided(squares: Any, peak: Any, culprit: Any, limits: list[Any], one: Any) -> list[Any]:
@@ -62,16 +68,18 @@ def decide_on_device(table: Tensor, limits: Limits) -> Tensor:
 
 
 def decide_on_host(table: Tensor, limits: Limits) -> Tensor:
-    """The same for a table on the CPU, where each torch operation costs more than all of this."""
+    """The same for a table on the CPU, where one torch operation costs more than all of this."""
     max_norm, scale, spike_limit, loss = map(float, limits.numbers())
-    columns = table.numpy().T
-    with np.errstate(all="ignore"):  # infinity and NaN are results here
-        squares = float(columns[0].cumsum()[-1])  # in order, so the same on every processor
-    culprit, peak = columns[0].argmax(), float(columns[1, columns[1].argmax()])
+    cells = (c_double * table.numel()).from_address(table.data_ptr())[:]
+    squares, peaks, culprit = cells[::2], cells[1::2], 0
+    try:
+        total, peak = math.fsum(squares), max(peaks)
+    except OverflowError:  # from fp64 gradients above 1e154
+        total, peak = math.inf, max(peaks)
+    if not math.isfinite(total):
+        culprit, peak = int(table[:, 0].argmax()), float(table[:, 1].amax())  # NaN ranks highest
     scale = scale or math.nan  # a GradScaler's can underflow
-    norm = math.sqrt(squares) / scale
+    norm = math.sqrt(total) / scale
     clip = min(max_norm / (norm + _CLIP_EPS), 1.0) if max_norm < math.inf else 1.0
-    skip = not norm < spike_limit
-    return torch.from_numpy(
-        np.array([norm, peak / scale, skip, clip / scale, culprit, loss, scale])
-    )
+    numbers = norm, peak / scale, not norm < spike_limit, clip / scale, culprit, loss, scale
+    return torch.frombuffer(array("d", numbers), dtype=torch.float64)

@@ -63,7 +63,7 @@ class Arguments(NamedTuple):
 
 Measure = Callable[[Sequence[Tensor | None], Tensor], Tensor]
 """From gradients and their addresses to `Arguments.sizes`. NaN is the largest magnitude of all, and
-a missing gradient gives zeros."""
+a missing gradient gives zeros. The next call may rewrite the result."""
 
 Launch = Callable[[Pass, Columns, Arguments], Sequence[Tensor]]
 """Runs a pass. Gives nothing, the totals, the row sums and the column sums, or the matrices."""

@@ -1,6 +1,7 @@
 """Tables on their way from the host to a device, with no wait, and inside CUDA graphs too."""
 
 import ctypes
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-EMPTY = 16
-"""The address of a gradient without elements. Address 0 says that there is no gradient."""
+from stepwell.compat.tensor_facts import EMPTY
 
+_CPU = torch.device("cpu")  # comparing with it is quicker than asking for a type
 _DTYPES = {"int64": torch.int64, "int32": torch.int32}
 
 _replayed: list[Tensor] = []
@@ -20,7 +21,7 @@ it is gone. Each is a few kilobytes."""
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device != _CPU and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def uploaded(values: ArrayLike, device: torch.device) -> Tensor:
@@ -37,22 +38,21 @@ class AddressTable:
     """Gradients' addresses, in a tensor that stays in place and is rewritten when they move."""
 
     def __init__(self, count: int, device: torch.device) -> None:
-        self._host = torch.zeros(count, dtype=torch.int64, device="cpu")
-        self._view = self._host.numpy()
+        self._held: array[int] | None = None
+        self._table = torch.zeros(count, dtype=torch.int64, device=device)
         self._device, self._is_replayed = device, False
-        self._table = (
-            self._host if device.type == "cpu" else self._host.new_zeros(count, device=device)
-        )
 
-    def holding(self, addresses: NDArray[np.int64]) -> Tensor:
-        if self._table is self._host:
-            self._view[:] = addresses
-            return self._table
+    def holding(self, addresses: "array[int]") -> Tensor:
         self._is_replayed |= is_capturing(self._device)  # a replay rewrites the table unseen
-        if self._is_replayed or (self._view != addresses).any():
-            self._view[:] = -1  # until the copy is queued, as an interrupt may come first
-            self._table.copy_(_source(addresses, self._device), non_blocking=True)
-            self._view[:] = addresses
+        if self._is_replayed or addresses != self._held:
+            self._held = None  # until the copy is queued, as an interrupt may come first
+            if self._table.is_cpu:
+                ctypes.memmove(
+                    self._table.data_ptr(), addresses.buffer_info()[0], 8 * len(addresses)
+                )
+            else:
+                self._table.copy_(_source(np.asarray(addresses), self._device), non_blocking=True)
+            self._held = addresses
         return self._table
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, ClassVar, cast, overload
+from typing import Any, ClassVar, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT, StateDict
 
+from stepwell.compat import step_wrappers
 from stepwell.distributed.shards import local, shape_of
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError, warn
@@ -27,6 +28,8 @@ from stepwell.runtime.settings import Settings, all_options, check_together
 from stepwell.runtime.state import averages, fitting, placement
 from stepwell.runtime.state.layout import Layout, layout_of
 from stepwell.runtime.stepping import Stepping
+
+Result = TypeVar("Result")
 
 
 class Optimizer(Stepping):
@@ -147,12 +150,35 @@ class Optimizer(Stepping):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @_disable_dynamo  # torch.compiler.disable would import the compiler along with stepwell
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Measure the gradients, then update in one pass. `.grad` is left as it is.
 
         With `gradient_release`, backward has done that already, and this only takes stock.
         """
+        if step_wrappers.are_needed(self):
+            arguments = [] if closure is None else [closure]
+            return self._wrapped(Optimizer._step, *arguments, with_hooks=self._has_own_step())
+        return self._step(closure)
+
+    vars(step)["hooked"] = True  # so that torch puts no wrapper of its own around it
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none or step_wrappers.are_needed(self):
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+
+    @classmethod
+    def _has_own_step(cls) -> bool:
+        """False for a subclass that overrides `step`. torch runs the hooks around that one."""
+        return cls.step is Optimizer.step
+
+    @_disable_dynamo  # torch.compiler.disable would import the compiler along with stepwell
+    def _wrapped(self, step: Callable[..., Result], *arguments: object, with_hooks: bool) -> Result:
+        return (self.profile_hook_step(step) if with_hooks else step)(self, *arguments)
+
+    def _step(self, closure: Callable[[], float] | None = None) -> float | None:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -166,15 +192,16 @@ class Optimizer(Stepping):
             self._skips.add(outcome, self._warn_of_skip if scale is None else None)
         return loss
 
-    @_disable_dynamo
     def _step_under(self, controls: Controls) -> Outcome:
         """A step, hooks and all, for a Stepper, which counts the outcome itself."""
 
-        def step(optimizer: Optimizer, closure: None = None) -> Outcome:
+        def step(optimizer: "Optimizer", closure: None = None) -> Outcome:
             optimizer._last_step = outcome = optimizer._update(controls)
             return outcome
 
-        return self.profile_hook_step(step)(self)
+        if step_wrappers.are_needed(self):
+            return self._wrapped(step, with_hooks=self._has_own_step())
+        return step(self)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

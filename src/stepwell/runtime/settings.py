@@ -1,8 +1,10 @@
 """A group's options, checked when they change rather than at every step."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from operator import is_, itemgetter
+from itertools import compress, islice
+from operator import is_not, itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -39,12 +41,14 @@ class Settings:
         given = fetch(group)
         if earlier is None:
             suspects: Sequence[int] = range(len(options))
-        elif all(map(is_, given, earlier._given)):
-            if not (suspects := earlier._mutable):
-                return earlier
         else:
-            pairs = enumerate(map(is_, given, earlier._given))
-            suspects = [index for index, same in pairs if not same] + earlier._mutable
+            edited = compress(range(len(given)), map(is_not, given, earlier._given))
+            if not (suspects := [*edited, *earlier._mutable]):
+                return earlier
+            is_rate = len(suspects) == 1 and options[suspects[0]].name == "lr"
+            if is_rate and not earlier._mutable and (settings := earlier._at_rate(group["lr"])):
+                settings._given = given
+                return settings
             if group["capturable"] != earlier.extras.capturable:
                 suspects = range(len(options))
 
@@ -61,6 +65,21 @@ class Settings:
         settings._given = given
         settings._mutable = sorted({index for index in suspects if _is_mutable(given[index])})
         return settings
+
+    def _at_rate(self, lr: object) -> "Settings | None":
+        """A short way for what a scheduler does at every step: one positive rate for another."""
+        old = self.rule.lr
+        if not (type(lr) is type(old) is float and 0 < lr < math.inf and old > 0):
+            return None
+        if lr == old:
+            return self
+        new = Settings()
+        new.rule = rule = object.__new__(type(self.rule))
+        vars(rule).update(islice(self._values.items(), len(options_of(type(rule)))), lr=lr)
+        rule.__post_init__()
+        new.extras, new.form, new.variant = self.extras, self.form, self.variant
+        new._values, new._mutable = {**self._values, "lr": lr}, self._mutable
+        return new
 
     @classmethod
     def _changed(

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from stepwell.compat.autograd import backward_id
+from stepwell.compat.step_wrappers import set_grad_enabled
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError
 from stepwell.kernels.decision import Slot
@@ -58,18 +59,25 @@ class Stepping(torch.optim.Optimizer):
     def _update(self, controls: Controls) -> Outcome:
         """One step. The caller counts its outcome."""
         self._check_whole("step")
-        with torch.no_grad():
+        was_enabled = torch.is_grad_enabled()
+        try:
+            set_grad_enabled(False)
             if self._release is not None:
                 return self._take_stock(self._release, controls)
-            step = self._planner.step(self, self._topology)
-            plan, extras = step.plan, step.settings[0].extras
-            if extras.gradient_release:  # turned on since the last step
-                self._hook_parameters()
-            measured = step.measure()
-            stats, controls = measured.stats.over_ranks(plan.topology, plan.replicas, controls)
-            decision = stats.decide(extras.max_grad_norm, controls, extras.backend)
-            step.apply(measured, decision, self._progress)
-            self._progress.unfinished = False
+            return self._update_all(controls)
+        finally:
+            set_grad_enabled(was_enabled)
+
+    def _update_all(self, controls: Controls) -> Outcome:
+        step = self._planner.step(self, self._topology)
+        plan, extras = step.plan, step.settings[0].extras
+        if extras.gradient_release:  # turned on since the last step
+            self._hook_parameters()
+        measured = step.measure()
+        stats, controls = measured.stats.over_ranks(plan.topology, plan.replicas, controls)
+        decision = stats.decide(extras.max_grad_norm, controls, extras.backend)
+        step.apply(measured, decision, self._progress)
+        self._progress.unfinished = False
         return Outcome(decision, stats.params, live=extras.capturable)
 
     def _hook_parameters(self) -> None:
@@ -103,7 +111,7 @@ class Stepping(torch.optim.Optimizer):
             stats, _ = stats.over_ranks(step.plan.topology, step.plan.replicas, NO_CONTROLS)
             decision = stats.decide(None, NO_CONTROLS, step.settings[0].extras.backend)
         self._transitions = step.apply(measured, decision, self._progress, self._transitions)
-        self._released.append(stats)
+        self._released.append(stats._replace(sizes=stats.sizes.clone()))
 
     def _end_backward(self) -> None:
         self._progress.unfinished = False

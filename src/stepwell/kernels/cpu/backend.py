@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 from ctypes import memmove
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,25 +55,28 @@ class _Chunks:
         stop = np.minimum(start + across[of], width[of])
         forwards = np.stack([of, width[of], top, bottom, start, stop], axis=1)
         self._orders = array("q", forwards.tobytes()), array("q", forwards[::-1].tobytes())
+        self._starts = [order.buffer_info()[0] for order in self._orders]
         self.count = len(of)
         self._threads = max(1, int((height * width).sum()) // _PER_THREAD)
 
-    def run(self, kernel: Kernel, tables: Tables, *, backwards: bool = False) -> None:
-        job = array("q", [0, self.count, _address(self._orders[backwards]), *tables])
-        run_together(kernel, _address(job), self._threads)
+    def run(self, kernel: Kernel, tables: Sequence[int], *, backwards: bool = False) -> None:
+        """`tables` has the fields of `Tables`."""
+        job = array("q", [0, self.count, self._starts[backwards], *tables])
+        run_together(kernel, job.buffer_info()[0], self._threads)
 
 
 class _Measure:
     def __init__(self, chunks: _Chunks, kernel: Kernel) -> None:
         self._chunks, self._kernel = chunks, kernel
+        self._by_chunk = torch.empty(chunks.count, 2, dtype=torch.float64, device="cpu")
+        self._results = self._by_chunk.data_ptr(), *[0] * (len(Tables._fields) - 2)
 
     def __call__(self, grads: Sequence[Tensor | None], addresses: Tensor) -> Tensor:
         chunks = self._chunks
-        by_chunk = torch.from_numpy(rows := np.empty((chunks.count, 2)))
-        chunks.run(self._kernel, Tables(addresses.data_ptr(), by_chunk.data_ptr()))
+        chunks.run(self._kernel, (addresses.data_ptr(), *self._results))
         if chunks.count == len(grads):
-            return by_chunk
-        sizes = np.empty((len(grads), 2))
+            return self._by_chunk
+        rows, sizes = self._by_chunk.numpy(), np.empty((len(grads), 2))
         with np.errstate(all="ignore"):  # infinity and NaN are results here
             sizes[:, 0] = np.add.reduceat(rows[:, 0], chunks.firsts)
             sizes[:, 1] = np.maximum.reduceat(rows[:, 1], chunks.firsts)
@@ -87,6 +89,7 @@ class _Launch:
         rows = zip(*columns[1:], strict=True)
         self._fields = array("q", [tensor.data_ptr() for row in rows for tensor in row])
         self._next_steps = array("f", [0]) * len(columns[1])
+        self._own_tables = self._fields.buffer_info()[0], self._next_steps.buffer_info()[0]
 
     def __call__(self, job: Pass, columns: Columns, arguments: Arguments) -> Sequence[Tensor]:
         kind, weights, chunks = job.result, columns[1], self._chunks
@@ -94,8 +97,7 @@ class _Launch:
             # Backwards, because the gradients that were read last are still in the cache.
             self._run(job, arguments, arguments.broadcasts, backwards=True)
             if arguments.advance:
-                counts = self._next_steps
-                memmove(arguments.steps.data_ptr(), _address(counts), counts.itemsize * len(counts))
+                memmove(arguments.steps.data_ptr(), self._own_tables[1], 4 * len(weights))
             return []
         dtype = torch.float64 if kind is Result.TOTAL else job.program.weights.dtype
         shapes = kind.shapes(weights[0].shape)
@@ -124,26 +126,17 @@ class _Launch:
         backwards: bool = False,
     ) -> None:
         """`others` have a first dimension with an entry for each parameter."""
-        spans = [(each.data_ptr(), each.nbytes // len(each)) for each in others]
-        rows = range(len(self._next_steps) if spans else 0)
-        places = array("q", [start + row * size for row in rows for start, size in spans])
-        numbers = array("d", arguments.numbers)
-        inputs = array("q", map(Tensor.data_ptr, arguments.inputs))
-        tables = Tables(
-            arguments.addresses.data_ptr() + 8 * arguments.first,
-            results,
-            _address(self._fields),
-            _address(places),
-            _address(self._next_steps),
-            _address(inputs),
-            arguments.sizes.data_ptr() + 16 * arguments.first,
-            arguments.decision.data_ptr(),
-            arguments.steps.data_ptr(),
-            arguments.keys.data_ptr(),
-            _address(numbers),
+        # The addresses of the inputs come first in `places`, and then a row for each tensor.
+        places = array("q", map(Tensor.data_ptr, arguments.inputs))
+        if others:
+            spans = [(each.data_ptr(), each.nbytes // len(each)) for each in others]
+            rows = range(len(self._next_steps))
+            places.extend([start + row * size for row in rows for start, size in spans])
+        numbers, inputs = array("d", arguments.numbers), places.buffer_info()[0]
+        addresses, sizes, first, decision, steps, keys = arguments[:6]
+        tables = (
+            *(addresses.data_ptr() + 8 * first, results, *self._own_tables),
+            *(inputs, inputs + 8 * len(arguments.inputs), sizes.data_ptr() + 16 * first),
+            *(decision.data_ptr(), steps.data_ptr(), keys.data_ptr(), numbers.buffer_info()[0]),
         )
         self._chunks.run(pass_kernel(job), tables, backwards=backwards)
-
-
-def _address(values: "array[Any]") -> int:
-    return values.buffer_info()[0]

@@ -21,22 +21,22 @@ _compiled: list[object] = []  # a function pointer does not keep its code alive
 class Tables(NamedTuple):
     grads: Any
     """Each tensor's gradient's address, which is 0 if it has none."""
-    results: Any = 0
+    results: Any
     """A row for each chunk."""
-    fields: Any = 0
+    fields: Any
     """A row for each tensor: the addresses of its weight and its state."""
-    others: Any = 0
-    """A row for each tensor: the addresses of its broadcast inputs, and then of any output."""
-    next_steps: Any = 0
+    next_steps: Any
     """Written for each tensor: its count of updates after this pass."""
-    inputs: Any = 0
+    inputs: Any
     """The address of each of `Arguments.inputs`."""
-    sizes: Any = 0
+    others: Any
+    """A row for each tensor: the addresses of its broadcast inputs, and then of any output."""
+    sizes: Any
     """This one and the rest are the addresses of those of `Arguments`."""
-    decision: Any = 0
-    steps: Any = 0
-    keys: Any = 0
-    numbers: Any = 0
+    decision: Any
+    steps: Any
+    keys: Any
+    numbers: Any
 
 
 def compile_kernel(emit_chunk: Callable[[Chunk, Any, Tables], None]) -> Kernel:

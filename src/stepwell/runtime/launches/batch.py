@@ -73,7 +73,8 @@ class Batch:
     def tensors(self, states: Sequence[StateDict]) -> list[list[Any]]:
         """The weights, and a list for each kind of state. A missing tensor is None."""
         columns: list[list[Any]] = [self.params]
-        columns += [list(map(dict.get, states, repeat(name))) for name in self._names]
+        for name in self._names:
+            columns.append(list(map(dict.get, states, repeat(name))))
         if self.layout.shard is not None:
             cut = 1 + len(self.layout.program.state)
             columns[:cut] = [list(map(local, column)) for column in columns[:cut]]
@@ -88,6 +89,10 @@ class Batch:
             dtypes = program.weight_dtype, program.grad_dtype
             if layout_for(settings, layout.shape, *dtypes, layout.shard) != layout:
                 return False
+        elif self._rule is self._settings.rule and _are_rates(self._rule.lr, settings.rule.lr):
+            self._settings, self._rule = settings, settings.rule
+            self._options = self._options.at_rate(settings.rule.lr)
+            return True
         self._bind(settings)
         return True
 
@@ -155,6 +160,11 @@ class Batch:
                 )
         self._wrapping, self._numbers = Wrapping.of(settings.extras)
         self._settings = settings
+
+
+def _are_rates(old: object, new: object) -> bool:
+    """Whether one positive float has replaced another, for which the same trace serves."""
+    return type(old) is float and type(new) is float and old > 0 and new > 0
 
 
 def _start(param: Tensor) -> int:

@@ -196,12 +196,12 @@ class Passes:
         if not isinstance(function, MethodType) or not isinstance(rule := function.__self__, Rule):
             raise OptimizerError(f"a pass takes a method of a rule, not {function!r}")
         options = self.options if rule is self.rule else RuleOptions.of(rule)
-        launcher, own, broadcasts = self.launcher, self.arguments, list[Tensor]()
+        launcher, own = self.launcher, self.arguments
+        broadcasts: list[Tensor] = []
         numbers, inputs = [*own.numbers, *options.numbers], [*own.inputs, *options.tensors]
-        kinds = tuple(
-            (name, self._sorted(name, value, numbers, inputs, broadcasts))
-            for name, value in given.items()
-        )
+        kinds: tuple[tuple[str, Kind], ...] = ()
+        for name, value in given.items():
+            kinds += ((name, self._sorted(name, value, numbers, inputs, broadcasts)),)
         key = function.__func__, options.signature, self.wrapping, result, kinds
         if (job := launcher.jobs.get(key)) is None:
             program = launcher.layout.program

@@ -4,14 +4,13 @@ A plan covers every parameter that has state. One without a gradient is a zero i
 experts that come and go need no new plan.
 """
 
+from array import array
 from collections.abc import Container, Sequence
-from itertools import accumulate, chain, groupby, pairwise, repeat
+from itertools import accumulate, chain, compress, groupby, pairwise, repeat
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from stepwell.distributed.shards import local, settled_gradient
@@ -33,9 +32,9 @@ _GRAD = attrgetter("grad")
 class Tensors(NamedTuple):
     """One step's tensors, checked against the plan."""
 
-    grads: list[Any]
+    grads: tuple[Any, ...]
     """This rank's part of each gradient, or None."""
-    addresses: NDArray[np.int64]
+    addresses: "array[int]"
     fixed: list[list[list[Tensor]]]
     """For each batch, its weights and then each kind of state."""
 
@@ -62,6 +61,8 @@ class Plan:
         states: States,
         topology: Topology,
     ) -> None:
+        self._positions: list[list[int]] = []
+        self._owners: list[Tensor] = []
         self._forms, self.topology = [each.form for each in settings], topology
         self._lengths, self._all = list(map(len, groups)), list(chain(*groups))
         likes = {id(member.param): member.like for member in members}
@@ -130,11 +131,14 @@ class Plan:
         fixed = self._fixed(states)
         if not self._fixed_guard.holds(_flattened(fixed)):
             return None
-        grads: list[Any] = list(map(settled_gradient if self._has_shards else _GRAD, self.params))
+        grads: tuple[Any, ...]
         if self._has_shards:
-            grads = list(map(local, grads))
+            grads = tuple(local(settled_gradient(param)) for param in self.params)  # type: ignore[arg-type]
+        else:
+            grads = tuple(map(_GRAD, self.params))
         if ready is not None:
-            grads = [g if id(p) in ready else None for p, g in zip(self.params, grads, strict=True)]
+            pairs = zip(self.params, grads, strict=True)
+            grads = tuple(grad if id(param) in ready else None for param, grad in pairs)
         addresses = self._gradient_guard.addresses(grads)
         return None if addresses is None else Tensors(grads, addresses, fixed)
 
@@ -153,8 +157,8 @@ class Plan:
         for batch, fixed, (meter, first) in zip(
             self.batches, tensors.fixed, self._places, strict=True
         ):
-            grads = tensors.grads[self._rows[batch]]
-            if not all(map(is_, grads, repeat(None))):
+            grads = tensors.grads[rows := self._rows[batch]]
+            if any(tensors.addresses[rows]):
                 tables = measured.tables[meter]
                 passes = batch.passes([grads, *fixed], *tables, first, decision, progress)
                 result.append((batch, passes))
@@ -162,18 +166,28 @@ class Plan:
 
     def mark_written(self, tensors: Tensors) -> None:
         """Autograd cannot see a write through a raw pointer. No graph holds the state."""
-        written = [
-            p for p, grad in zip(self.params, tensors.grads, strict=True) if grad is not None
-        ]
+        written = list(compress(self.params, tensors.addresses))
         if self._has_shards:
             written += map(local, written[:])
         torch.autograd.graph.increment_version(written)
 
     def _fixed(self, states: States) -> list[list[list[Tensor]]]:
-        return [
-            batch.tensors(list(map(states.get, batch.params, repeat({})))) for batch in self.batches
-        ]
+        if len(states) > 2 * len(self.params):  # as for one bucket of many
+            entries = [list(map(states.get, b.params, repeat({}))) for b in self.batches]
+            return list(map(Batch.tensors, self.batches, entries))
+        # A tensor's hash is a Python method, so the entries are found by their places instead.
+        if (
+            len(states) != len(self._owners)
+            or not self._positions
+            or not all(map(is_, states, self._owners))
+        ):
+            self._owners = list(states)
+            places = {id(param): index for index, param in enumerate(self._owners)}
+            self._positions = [[places.get(id(p), -1) for p in b.params] for b in self.batches]
+        entry_at = [*states.values(), {}].__getitem__
+        entries = [list(map(entry_at, positions)) for positions in self._positions]
+        return list(map(Batch.tensors, self.batches, entries))
 
 
-def _flattened(fixed: list[list[list[Tensor]]]) -> list[Tensor]:
-    return list(chain.from_iterable(chain.from_iterable(fixed)))
+def _flattened(fixed: list[list[list[Tensor]]]) -> tuple[Tensor, ...]:
+    return tuple(chain.from_iterable(chain.from_iterable(fixed)))

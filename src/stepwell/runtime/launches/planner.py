@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
-from operator import is_
+from operator import attrgetter, is_
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,8 @@ from stepwell.runtime.launches.plan import Measured, Plan, Tensors
 from stepwell.runtime.launches.sorting import batches_of, members_of
 from stepwell.runtime.options import Group
 from stepwell.runtime.settings import Settings, check_together
+
+_EXTRAS = attrgetter("extras")
 
 
 class Step(NamedTuple):
@@ -87,9 +89,7 @@ class Planner:
             for group in groups:
                 group.update({**defaults, **group})
             now = [Settings.of(self._kind, group) for group in groups]
-        if known is not earlier or not all(
-            map(is_, (each.extras for each in now), (each.extras for each in earlier))
-        ):
+        if known is not earlier or not all(map(is_, map(_EXTRAS, now), map(_EXTRAS, earlier))):
             check_together(now)
         self._settings = now
         return now

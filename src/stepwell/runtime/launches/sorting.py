@@ -63,7 +63,9 @@ def members_of(
             dtype = (param.grad_dtype or param.dtype) if grad is None else grad.dtype
             layout = layouts(param.shape, param.dtype, dtype, shard_of(param))
             if (problem := misfit(layout, states.get(param, {}))) is None:
-                yield Member(param, index, layout, local(param if grad is None else grad))
+                yield Member(
+                    param, index, layout, local(param).detach() if grad is None else local(grad)
+                )
             elif grad is not None:
                 require(param, f"{problem}; delete its entry in optimizer.state")
 

@@ -32,6 +32,13 @@ class RuleOptions(NamedTuple):
     signature: Hashable
     numbers: list[float]
     tensors: list[Tensor]
+    rate_at: int
+    """The place of `lr` among the numbers, if it is one."""
+
+    def at_rate(self, lr: float) -> "RuleOptions":
+        numbers = self.numbers[:]
+        numbers[self.rate_at] = lr
+        return RuleOptions(self.signature, numbers, self.tensors, self.rate_at)
 
     @classmethod
     def of(cls, rule: Rule) -> "RuleOptions":
@@ -49,7 +56,12 @@ class RuleOptions(NamedTuple):
                 return InputKind(value.dtype, False)
             return value
 
-        return cls((type(rule), *map(sort, _values(rule))), numbers, tensors)
+        signature: list[Hashable] = [type(rule)]
+        rate_at = 0
+        for name in _names(type(rule)):
+            rate_at = len(numbers) if name == "lr" else rate_at
+            signature.append(sort(vars(rule)[name]))
+        return cls(tuple(signature), numbers, tensors, rate_at)
 
 
 class Wrapping(NamedTuple):
