@@ -99,7 +99,7 @@ def test_hooks_follow_unfreezing_and_end_with_their_optimizer():
                 {"clip": {"norm": 1}},
                 optimizer=stepwell.SGD(m.parameters(), gradient_release=True),
             ),
-            "clip.norm needs",
+            "clip by value",
         ),
     ],
 )

@@ -76,9 +76,10 @@ class Store:
         for stream, moment in sorted(numbered, key=lambda item: item[1].signed):
             value = values[moment.name]
             if (unit := self._unit(moment, stored)) is not None:
+                value = value.to(torch.float32) / unit
+            if (square := moment.divided_by) in values and self.by_name[str(square)].bits <= 8:
                 # An infinite second moment stops an element, but a code is finite and would not.
-                square = values[str(moment.divided_by)].to(torch.float32)
-                value = (value.to(torch.float32) / unit).where(square < math.inf, 0)
+                value = value.where(values[str(square)].to(torch.float32) < math.inf, 0)
             encoded = self._codec(moment).encode(value, partial(noise, stream))
             stored.update(zip(moment.field_names, encoded, strict=True))
         return stored

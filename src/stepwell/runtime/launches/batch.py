@@ -16,6 +16,7 @@ from stepwell.errors import OptimizerError
 from stepwell.kernels.decision import Slot
 from stepwell.kernels.program import widest_float
 from stepwell.kernels.protocol import Arguments, Backend, Columns
+from stepwell.rule import Rule
 from stepwell.runtime.launches.adaptive_clip import adaptive_clip
 from stepwell.runtime.launches.passes import Launcher, Passes, Progress
 from stepwell.runtime.launches.sharded import ShardedPasses
@@ -36,6 +37,9 @@ class Batch:
         keys: The key of each parameter's noise.
         replicas: The ranks that make this same update, and can share its work.
     """
+
+    _rule: Rule
+    _options: RuleOptions
 
     def __init__(
         self,

@@ -122,7 +122,7 @@ class Planner:
         if plan.batches and is_capturing(plan.batches[0].device):
             if not settings[0].extras.capturable:
                 raise OptimizerError("a CUDA graph is being captured; pass capturable=True")
-            self._captured[plan] = tensors._replace(grads=[])
+            self._captured[plan] = tensors._replace(grads=())
         return Step(plan, tensors, settings, groups or [optimizer.defaults])
 
     def _note_stale(self, plan: Plan | None) -> None:
