@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from gpu.workloads import recipe
-from matrix import RULES, build, masters, small_weights
+from matrix import build, masters, small_weights
 from support import TinyModel, assert_same_bits, run, set_gradients, snapshot
 from torch import nn
 
@@ -198,11 +198,3 @@ def test_released_gradients_give_the_bits_of_kept_ones():
             optimizer.zero_grad()
         results.append(snapshot(optimizer))
     assert_same_bits(*results)
-
-
-@pytest.mark.parametrize("rule", RULES)
-def test_every_rules_kernels_pass_their_trials(rule):
-    for dtype, bits in [(torch.float32, 32), (torch.bfloat16, 4)]:
-        params = small_weights(dtype, [(64, 96), (600, 8), (5,)], "cuda")
-        optimizer = run(build(rule, params, state_bits=bits, master_bits=16), [0])
-        assert masters(optimizer).isfinite().all()  # and no warning, which would be an error

@@ -5,13 +5,16 @@ from pathlib import Path
 import pytest
 import torch
 from custom_rules import Transcendental
-from matrix import CASES, build, masters, small_weights
+from hypothesis import given
+from hypothesis import strategies as st
+from matrix import CASES, RULES, build, masters, small_weights
 from support import DTYPES, assert_same_bits, python, run, set_gradients, snapshot, wide_copies
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import stepwell
 from stepwell.kernels import backends
+from stepwell.kernels.decision import Limits, Slot, decide_on_device, decide_on_host
 from stepwell.kernels.gpu import backend as gpu
 from stepwell.kernels.reference import ReferenceBackend
 from stepwell.kernels.trial import Tried
@@ -243,6 +246,40 @@ def test_auto_takes_each_kernel_once_it_has_passed_its_trial(device, rule, reque
     expected = two_steps(device, rule, backend="triton")
     request.getfixturevalue("tried")
     assert_same_bits(two_steps(device, rule), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", RULES)
+def test_no_rules_kernels_fail_their_trials(device, tried, rule):
+    """A failure would be a warning, which is an error here."""
+    params = small_weights(torch.bfloat16, [(64, 96)], device)
+    optimizer = run(build(rule, params, state_bits=4, master_bits=16, ema_decay=0.9), [0])
+    assert optimizer.state[params[0]]["step"] == 1
+
+
+@given(
+    squares=st.lists(
+        st.floats(0, 1e30) | st.sampled_from([math.inf, math.nan]), min_size=1, max_size=4
+    ),
+    max_norm=st.sampled_from([math.inf, 0.5]),
+    scale=st.sampled_from([None, 1024.0]),
+    limit=st.sampled_from([None, 10.0]),
+)
+def test_every_backend_decides_alike(squares, max_norm, scale, limit):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    sizes = torch.tensor([[each, each**0.5] for each in squares], dtype=torch.float64)
+    numbers = [each and torch.tensor(each, device=device) for each in (scale, limit, 3.0)]
+    limits, table = Limits(max_norm, *numbers), sizes.to(device)
+    expected = decide_on_host(sizes, limits)
+    for decision in (decide_on_device(table, limits), gpu.TritonBackend().decide(table, limits)):
+        if expected[Slot.SKIP]:  # then there is no factor, and any row at fault will do
+            assert (
+                expected[Slot.NORM].isfinite()
+                or not sizes[int(decision[Slot.CULPRIT]), 0].isfinite()
+            )
+            decision[Slot.FACTOR] = expected[Slot.FACTOR]
+        decision[Slot.CULPRIT] = expected[Slot.CULPRIT]
+        torch.testing.assert_close(decision.cpu(), expected, equal_nan=True)
 
 
 def out_of_order(*_):

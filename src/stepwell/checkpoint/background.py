@@ -15,7 +15,7 @@ def allocate(sources: Sequence[Tensor]) -> list[Tensor]:
     """A host buffer for each of `sources`. Those for CUDA tensors are pinned, in one slab."""
     with Slab(sum(each.nbytes + ALIGNMENT for each in sources)) as slab:
         return [
-            slab.zeros(each.shape, each.dtype, pinned=True)
+            slab.zeros(each.shape, each.dtype, user=each.device)
             if each.is_cuda
             else torch.empty(each.shape, dtype=each.dtype, device="cpu")
             for each in sources

@@ -8,6 +8,7 @@ in one call at the end. The slab is unpinned and unmapped when the last of its t
 import ctypes
 import mmap
 import os
+import sys
 from collections.abc import Sequence
 from math import prod
 from types import TracebackType
@@ -27,14 +28,18 @@ _PORTABLE = 1  # cudaHostRegisterPortable: every device may use it
 class _Mapping(mmap.mmap):
     pinned_by: int | None = None
     """The process that pinned it."""
+    devices: frozenset[torch.device] = frozenset()
+    """Those whose kernels or copies may use it."""
 
     @property
     def address(self) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(self))
 
     def __del__(self) -> None:
-        if self.pinned_by is not None and self.pinned_by == os.getpid():
-            torch.cuda.cudart().cudaHostUnregister(self.address)  # it waits for running kernels
+        if not sys.is_finalizing() and self.pinned_by == os.getpid():
+            for device in self.devices:
+                torch.cuda.synchronize(device)
+            torch.cuda.cudart().cudaHostUnregister(self.address)
 
 
 class Slab:
@@ -48,19 +53,28 @@ class Slab:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._mapping: _Mapping | None = None
-        self._pin, self.used = False, 0
+        self.used = 0
 
     def zeros(
-        self, size: Sequence[int], dtype: torch.dtype, stride: Sequence[int] = (), *, pinned: bool
+        self,
+        size: Sequence[int],
+        dtype: torch.dtype,
+        stride: Sequence[int] = (),
+        *,
+        user: torch.device,
     ) -> Tensor:
-        """A dense tensor with a storage of its own, as `torch.save` needs for mixed dtypes."""
+        """A dense tensor with a storage of its own, as `torch.save` needs for mixed dtypes.
+
+        It is pinned if `user`, the device that reads and writes it, is a CUDA device.
+        """
         if not (count := prod(size)):
             return torch.empty(tuple(size), dtype=dtype, device="cpu")
         if self._mapping is None:
             self._mapping = _Mapping(-1, self._capacity)
         flat = torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=self.used)
         self.used += -(-flat.nbytes // ALIGNMENT) * ALIGNMENT
-        self._pin |= pinned
+        if user.type == "cuda":
+            self._mapping.devices |= {user}
         return flat.as_strided(size, stride) if stride else flat.view(size)
 
     def __enter__(self) -> Self:
@@ -70,7 +84,7 @@ class Slab:
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
         mapping, self._mapping = self._mapping, None
-        if mapping is None or not self._pin or kind is not None:
+        if mapping is None or not mapping.devices or kind is not None:
             return
         runtime = torch.cuda.cudart()
         if int(code := runtime.cudaHostRegister(mapping.address, self.used, _PORTABLE)):

@@ -128,7 +128,7 @@ def _pass_results(
         state = [tensor.contiguous() for tensor in state]
         if offloaded:
             with Slab(sum(tensor.nbytes + ALIGNMENT for tensor in state)) as slab:
-                state = [slab.zeros(t.shape, t.dtype, pinned=True).copy_(t) for t in state]
+                state = [slab.zeros(t.shape, t.dtype, user=device).copy_(t) for t in state]
         columns = [[tensor] for tensor in (grad, weights[0], *state)]
         results += backend.prepare(program, columns)(job, columns, _arguments(job, numbers, grad))
         if job.result is Result.STORED:

@@ -41,6 +41,8 @@ class AddressTable:
         self._held: array[int] | None = None
         self._table = torch.zeros(count, dtype=torch.int64, device=device)
         self._device, self._is_replayed = device, False
+        self._spare: Tensor | None = None
+        """Pinned memory for the next capture, during which CUDA may forbid allocating any."""
 
     def holding(self, addresses: "array[int]") -> Tensor:
         self._is_replayed |= is_capturing(self._device)  # a replay rewrites the table unseen
@@ -51,15 +53,24 @@ class AddressTable:
                     self._table.data_ptr(), addresses.buffer_info()[0], 8 * len(addresses)
                 )
             else:
-                self._table.copy_(_source(np.asarray(addresses), self._device), non_blocking=True)
+                self._upload(np.asarray(addresses))
             self._held = addresses
         return self._table
 
+    def _upload(self, addresses: NDArray[Any]) -> None:
+        spare = None
+        if is_capturing(self._device):
+            spare, self._spare = self._spare, None
+        elif self._spare is None and self._device.type == "cuda":
+            self._spare = _source(addresses, self._device)
+        self._table.copy_(_source(addresses, self._device, spare), non_blocking=True)
 
-def _source(values: NDArray[Any], device: torch.device) -> Tensor:
+
+def _source(values: NDArray[Any], device: torch.device, source: Tensor | None = None) -> Tensor:
     """From pinned memory a copy is queued, and torch keeps that memory until the copy is done."""
     dtype, pinned = _DTYPES[values.dtype.name], device.type == "cuda"
-    source = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=pinned)
+    if source is None:
+        source = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=pinned)
     ctypes.memmove(source.data_ptr(), values.tobytes(), values.nbytes)
     if is_capturing(device):
         _replayed.append(source)

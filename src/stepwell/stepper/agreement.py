@@ -11,6 +11,7 @@ from stepwell.errors import listing, warn
 from stepwell.kernels.backends import backend_for
 from stepwell.names import names_of
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.state.placement import wait_for_kernels
 
 
 def agree_on_backend(optimizer: torch.optim.Optimizer, group: SideGroup) -> None:
@@ -32,6 +33,7 @@ def agree_on_backend(optimizer: torch.optim.Optimizer, group: SideGroup) -> None
 def check_replicas(engine: Engine, group: SideGroup, *, frozen: bool) -> dict[str, Sides]:
     """Compare the weights and the optimizer's state, and warn of any difference."""
     names = {p: name for p, name in names_of(engine.model).items() if frozen or p.requires_grad}
+    wait_for_kernels(names)
     if found := differing(*with_state(names, [engine.optimizer]), engine.topology, group):
         warn(describe(found))
     return found

@@ -15,6 +15,7 @@ from stepwell.checkpoint.readers.own_view import DIFFERENCES
 from stepwell.distributed.replicas import describe, differing, with_state
 from stepwell.errors import warn
 from stepwell.names import names_of
+from stepwell.runtime.state.placement import wait_for_kernels
 from stepwell.stepper.stepper import Stepper
 
 
@@ -30,6 +31,7 @@ def differences_file(division: Division, state: Mapping[str, object], ranks: Ran
 
     def compare() -> list[str]:
         with closing(topology.side_group()) as group:
+            wait_for_kernels(names)
             if found := differing(*with_state(names, optimizers), topology, group):
                 warn(f"{describe(found)}. Each rank's values are saved")
         return list(found)

@@ -113,7 +113,7 @@ def _fitted(
         fits = not (tensor is None or copy or (tensor.dtype, tensor.stride()) != (dtype, stride))
         if tensor is None or not (fits and _is_at_home(tensor, part.device, on_host=on_host)):
             if on_host and 0 not in size:
-                place = slab.zeros(size, dtype, stride, pinned=part.is_cuda)
+                place = slab.zeros(size, dtype, stride, user=part.device)
             else:
                 place = torch.empty_strided(
                     size, stride, dtype=dtype, device="cpu" if on_host else part.device

@@ -41,7 +41,7 @@ def move(states: Mapping[Tensor, dict[str, Any]], device: torch.device) -> None:
             part, shard = local(state[name]), shard_of(state[name])
             if to_host:
                 stride = torch.empty_like(part, device="meta").stride()
-                part = slab.zeros(part.shape, part.dtype, stride, pinned=part.is_cuda).copy_(part)
+                part = slab.zeros(part.shape, part.dtype, stride, user=part.device).copy_(part)
             else:
                 part = part.to(device)
             state[name] = part if shard is None else shard.wrap(part)
