@@ -14,9 +14,11 @@ NAMES = (
     "family",
     "scale",
     "sharded",
+    "owners",
     "memory",
     "checkpoints",
     "kills",
+    "drift",
     "quality",
     "finetune",
 )

@@ -1,5 +1,6 @@
 """Clipping and one update of each optimizer, beside its original, on the same fp32 tensors."""
 
+import argparse
 import os
 from collections.abc import Callable
 
@@ -14,10 +15,13 @@ from benchmarks.harness import (
     parameters,
     side_by_side,
     table,
-    timing_options,
 )
 
 Build = Callable[[list[Tensor]], torch.optim.Optimizer]
+PEERS = (
+    *("bitsandbytes", "torch-optimi", "came-pytorch", "apollo-torch", "prodigyopt"),
+    *("transformers", "schedulefree", "pytorch-optimizer"),
+)
 
 
 def contests() -> list[tuple[str, Build, str, Build, str]]:
@@ -27,6 +31,10 @@ def contests() -> list[tuple[str, Build, str, Build, str]]:
     import bitsandbytes
     import came_pytorch
     import optimi
+    import prodigyopt
+    import pytorch_optimizer
+    import schedulefree
+    import transformers.optimization
 
     def ours(kind: Callable[..., torch.optim.Optimizer], **options: object) -> Build:
         return lambda params: kind(params, lr=1e-4, max_grad_norm=1.0, **options)
@@ -47,7 +55,24 @@ def contests() -> list[tuple[str, Build, str, Build, str]]:
         pair = ours(stepwell.Apollo), peer(apollo_torch.APOLLOAdamW)
         return name, apollo(pair[0], **keys), "apollo-torch", apollo(pair[1], **keys), "1.5x"
 
-    bnb = bitsandbytes.optim
+    def hidden_layers(build: Build) -> Build:
+        """All that torch's Muon is meant for: the matrices, without the embedding."""
+        return lambda params: build(
+            [{"params": [p for p in params[1:] if p.dim() == 2], "use_muon": True}]
+        )
+
+    def schedule_free(params: list[Tensor]) -> torch.optim.Optimizer:
+        optimizer = peer(schedulefree.AdamWScheduleFree)(params)
+        optimizer.train()
+        return optimizer
+
+    def then_lerp(params: list[Tensor]) -> torch.optim.Optimizer:
+        optimizer, averages = ours(stepwell.AdamW)(params), [p.detach().clone() for p in params]
+        weights = [param.detach() for param in params]
+        optimizer.register_step_post_hook(lambda *_: torch._foreach_lerp_(averages, weights, 1e-3))
+        return optimizer
+
+    bnb, fixed = bitsandbytes.optim, {"relative_step": False, "scale_parameter": False}
     return [
         (
             "AdamW, 8-bit",
@@ -73,21 +98,73 @@ def contests() -> list[tuple[str, Build, str, Build, str]]:
         ("CAME", ours(stepwell.CAME), "came-pytorch", peer(came_pytorch.CAME), "3x"),
         apollos("Apollo, rank 256", rank=256, scale_type="channel", scale=1),
         apollos("APOLLO-Mini", rank=1, scale_type="tensor", scale=128),
+        (
+            "Prodigy",
+            ours(stepwell.Prodigy),
+            "prodigyopt",
+            peer(prodigyopt.Prodigy),
+            "2x",
+        ),
+        (
+            "Adafactor",
+            ours(stepwell.Adafactor, **fixed),
+            "transformers",
+            peer(transformers.optimization.Adafactor, **fixed),
+            "2x",
+        ),
+        ("AdEMAMix", ours(stepwell.AdEMAMix), "bitsandbytes", peer(bnb.AdEMAMix), "2x"),
+        ("Schedule-free", ours(stepwell.ScheduleFreeAdamW), "schedulefree", schedule_free, "2x"),
+        (
+            "AdamW with ema_decay",
+            ours(stepwell.AdamW, ema_decay=0.999),
+            "stepwell, then _foreach_lerp_",
+            then_lerp,
+            "1x",
+        ),
+        (
+            "Muon",
+            hidden_layers(ours(stepwell.Muon)),
+            "torch",
+            hidden_layers(peer(torch.optim.Muon)),
+            "1x",
+        ),
+        (
+            "NorMuon",
+            hidden_layers(ours(stepwell.NorMuon)),
+            "pytorch-optimizer",
+            hidden_layers(peer(pytorch_optimizer.NorMuon)),
+            "2x",
+        ),
     ]
 
 
 def main() -> None:
-    options, shapes = timing_options(__doc__, rounds=12), llama_shapes()
-    rows = []
-    for name, ours, peer_name, peer, target in contests():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="the rows to measure")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    shapes, rows, every = llama_shapes(options.layers), [], contests()
+    if unknown := set(options.only or ()) - {name for name, *_ in every}:
+        parser.error(f"no row is called {min(unknown)!r}")
+    for name, ours, peer_name, peer, target in every:
+        if options.only and name not in options.only:
+            continue
+        rival = peer(parameters(shapes, torch.float32))
         ways = {
             "ours": ours(parameters(shapes, torch.float32)).step,
-            "peer": clip_then_step(peer(parameters(shapes, torch.float32))),
+            "peer": rival.step if isinstance(rival, stepwell.Optimizer) else clip_then_step(rival),
         }
-        mine, theirs = side_by_side(ways, options.rounds).values()
+        # Without bf16 instructions, one step of a peer's Muon can take minutes.
+        rounds = min(options.rounds, 3) if name.endswith("Muon") else options.rounds
+        mine, theirs = side_by_side(ways, rounds).values()
         rows.append([name, mine, peer_name, theirs, f"{theirs.median / mine.median:.1f}x", target])
-    print(machine("torch", "bitsandbytes", "torch-optimi", "came-pytorch", "apollo-torch"), "\n")
+    print(machine("torch", *PEERS), "\n")
     table(["Optimizer", "ms", "Peer", "Its ms", "Ratio", "Target"], rows)
+    if options.only:
+        return
 
     ways = {
         f"{state}/{master}": stepwell.AdamW(

@@ -1,0 +1,53 @@
+"""Muon on two ranks of one thread each, beside the same with every rank doing every matrix."""
+
+import os
+import tempfile
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import stepwell
+from benchmarks.harness import (
+    llama_shapes,
+    machine,
+    parameters,
+    side_by_side,
+    table,
+    timing_options,
+)
+from benchmarks.sharded import RANKS, sharded
+
+
+def muon(params: list[Tensor], topology: stepwell.Topology | None = None) -> stepwell.Muon:
+    groups = [{"params": params[:1], "use_muon": False}, {"params": params[1:]}]
+    return stepwell.Muon(groups, max_grad_norm=1.0, topology=topology)
+
+
+def on_rank(rank: int, store: str, rounds: int) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
+    ways = {
+        "repeated": muon(parameters(llama_shapes(), torch.float32)).step,
+        "Replicas, as under DDP": muon(
+            parameters(llama_shapes(), torch.float32), stepwell.Topology()
+        ).step,
+        "FSDP2": muon(sharded()).step,
+    }
+    times = side_by_side(ways, rounds)
+    if not rank:
+        repeated = times.pop("repeated")
+        rows = [
+            [name, each, repeated, f"{repeated.median / each.median:.2f}x", "1.6x"]
+            for name, each in times.items()
+        ]
+        print(machine("torch"), "\n")
+        table(["Muon", "ms", "Repeated, ms", "Speed", "Target"], rows)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = f"{folder}/store", timing_options(__doc__, rounds=4).rounds
+        torch.multiprocessing.spawn(on_rank, arguments, RANKS)
