@@ -7,9 +7,11 @@ import pytest
 import torch
 from support import TinyModel, assert_same_bits, snapshot, train
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import stepwell
 from stepwell import OptimizerError, Stepper, TrainingError
+from stepwell.runtime import release as buckets
 
 
 def recipe(name="adamw", release=True, **sections):
@@ -128,3 +130,43 @@ def test_a_bare_optimizer_reports_accumulation_at_its_step():
         model(torch.arange(4)).backward()
     with pytest.raises(OptimizerError, match="updated more than once"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("bucket_bytes", [2**20, 100])
+def test_a_failed_backward_is_harmless_unless_it_has_updated_something(monkeypatch, bucket_bytes):
+    def fail(_):
+        raise MemoryError
+
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", bucket_bytes)
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(4)))
+    optimizer = stepwell.SGD(model.parameters(), gradient_release=True)
+    with pytest.raises(MemoryError), model[0].weight.register_hook(fail):
+        model(torch.ones(4)).sum().backward()
+    optimizer.zero_grad()
+    model[:2](torch.ones(4)).sum().backward()
+    if bucket_bytes == 100:
+        with pytest.raises(OptimizerError, match="a step was interrupted"):
+            optimizer.state_dict()
+        optimizer.accept_interrupted_step()
+    optimizer.step()
+    assert len(optimizer.state_dict()["state"]) == (4 if bucket_bytes == 100 else 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_experts_and_checkpointed_blocks_get_the_same_bits_in_small_buckets(monkeypatch, reentrant):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 600)
+    results = []
+    for releases in (True, False):
+        torch.manual_seed(0)
+        layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(9))
+        optimizer = stepwell.AdamW(layers.parameters(), gradient_release=releases)
+        for _ in range(8):
+            x = layers[0](torch.randn(2, 8))
+            for index in torch.randperm(8)[:5]:
+                x = checkpoint(layers[1 + index], x, use_reentrant=reentrant)
+            x.sum().backward()
+            assert not releases or all(param.grad is None for param in layers.parameters())
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(snapshot(optimizer))
+    assert_same_bits(*results)

@@ -333,7 +333,7 @@ class Optimizer(Stepping):
         self._planner.forget_plans()
         self._skips, self._progress = SkipCounter(skipped_steps), Progress()
         self._last_step = None
-        self._released, self._transitions = [], ()
+        self.accept_interrupted_step()
 
     def _group_state_names(self) -> list[str]:
         """The keys of a group that say where the run has got to, and are no options."""

@@ -52,9 +52,15 @@ class Release:
         self._waiting_bytes = self._limit = 0
         self._backward: int | None = None
         self._lock = threading.RLock()  # each device's backward runs on a thread of its own
+        self.start_afresh()
+        weakref.finalize(self, _remove, self._handles)
+
+    def start_afresh(self) -> None:
+        """Forget what backward passes have done since the last step."""
         self._updated: set[int] = set()
         self._repeated: Tensor | None = None
-        weakref.finalize(self, _remove, self._handles)
+        self._unfinished: set[int | None] = set()
+        """The backward passes that have updated something, and have not come to their end."""
 
     def hook(self, groups: Sequence[Group], *, one_by_one: Callable[[], bool]) -> bool:
         """Hook every parameter that can get a gradient, and say whether those have changed."""
@@ -87,6 +93,8 @@ class Release:
         """Take a parameter whose gradient is whole."""
         with self._lock:
             bucket, size = self._buckets[key := id(param)]
+            if (backward := autograd.backward_id()) != self._backward:
+                self._begin(backward)
             if key in self._updated:
                 self._repeated = param
             if key not in bucket.ready:
@@ -96,10 +104,6 @@ class Release:
                 self._waiting_bytes += size
             if bucket.device.type == "cuda":
                 bucket.streams.add(autograd.raw_stream(param.device))
-            if (backward := autograd.backward_id()) != self._backward:
-                self._backward = backward
-                if backward is not None:
-                    autograd.after_backward(self._after_backward)
             if len(bucket.ready) == bucket.count:
                 self._release(bucket)
             while self._waiting_bytes > self._limit:
@@ -117,17 +121,32 @@ class Release:
                 if param.grad is not None and id(param) in self._buckets:  # as if set by hand
                     self.add(param)
         self.flush()
-        repeated, self._repeated, self._updated = self._repeated, None, set()
+        repeated = self._repeated
+        self.start_afresh()
         return repeated
 
-    def _after_backward(self) -> None:
+    def _begin(self, backward: int | None) -> None:
+        """A failed pass may have left parameters waiting, whose gradients were then cleared."""
+        for bucket in self._waiting:
+            for key in [key for key, param in bucket.ready.items() if param.grad is None]:
+                del bucket.ready[key]
+                bucket.ready_bytes -= (size := self._buckets[key][1])
+                self._waiting_bytes -= size
+        self._backward = backward
+        if backward is not None:
+            autograd.after_backward(partial(self._end, backward))
+
+    def _end(self, backward: int) -> None:
+        self._backward = backward  # a reentrant pass may have run inside it
         self.flush()
-        if (finish := self._finish()) is not None:
+        self._unfinished.discard(backward)
+        if not self._unfinished and (finish := self._finish()) is not None:
             finish()
 
     def _release(self, bucket: Bucket) -> None:
         # torch orders a gradient only with the work on its own stream.
         crosses = bool(bucket.streams) and bucket.streams != {autograd.raw_stream(bucket.device)}
+        self._unfinished.add(self._backward)
         try:
             if crosses:
                 torch.cuda.synchronize(bucket.device)

@@ -42,6 +42,9 @@ class Stepping(torch.optim.Optimizer):
     def accept_interrupted_step(self) -> None:
         """Go on after a step was interrupted, though some parameters have missed its update."""
         self._progress.unfinished = False
+        self._released, self._transitions = [], ()
+        if self._release is not None:
+            self._release.start_afresh()
 
     def _settings(self) -> list[Settings]:
         return self._planner.settings(self.param_groups, self.defaults)
