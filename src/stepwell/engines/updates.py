@@ -24,7 +24,7 @@ def update_for(optimizer: torch.optim.Optimizer, clip: ClipConfig, topology: Top
     if not isinstance(optimizer, Optimizer):
         return ForeignUpdate(optimizer, clip, topology)
     optimizer.topology = topology
-    _fold_in(optimizer, clip)
+    fold_clip(optimizer, norm=clip.norm, value=clip.value, whose="the recipe")
     return FusedUpdate(optimizer) if optimizer._has_own_step() else OverriddenUpdate(optimizer)
 
 
@@ -92,14 +92,17 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def _fold_in(optimizer: Optimizer, clip: ClipConfig) -> None:
+def fold_clip(
+    optimizer: Optimizer, *, norm: float | None, value: float | None, whose: str = "the trainer"
+) -> None:
+    """Hand a clip to one of stepwell's optimizers, which does it within the update."""
     groups = [optimizer.defaults, *optimizer.param_groups]
-    limits = {"max_grad_norm": clip.norm, "max_grad_value": clip.value}
+    limits = {"max_grad_norm": norm, "max_grad_value": value}
     limits = {name: limit for name, limit in limits.items() if limit}
     for name, limit in limits.items():
         if others := {group[name] for group in groups if group[name]} - {limit}:
             raise TrainingError(
-                f"the optimizer has {name}={others.pop()}, but the recipe clips at {limit}; "
+                f"the optimizer has {name}={others.pop()}, but {whose} clips at {limit}; "
                 "set it in one place"
             )
     for group in groups:

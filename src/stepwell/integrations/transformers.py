@@ -28,8 +28,8 @@ from stepwell.checkpoint.stores.paths import Location, StorePath
 from stepwell.checkpoint.stores.urls import Address, locate, scheme_of
 from stepwell.compat.trainers import check_hooks
 from stepwell.engines import deepspeed
+from stepwell.engines.updates import fold_clip
 from stepwell.errors import TrainingError, listing, warn
-from stepwell.integrations.clipping import fold_clip
 from stepwell.integrations.staging import download, upload
 from stepwell.loading import Source, load_recipe
 from stepwell.recipe.building import build_optimizer

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer, plugins, strategies
 
 from stepwell.checkpoint.handlers.generators import Generators
+from stepwell.engines.updates import fold_clip
 from stepwell.errors import TrainingError, warn
-from stepwell.integrations.clipping import fold_clip
 from stepwell.integrations.lightning.io import CheckpointIO
 from stepwell.runtime.optimizer import Optimizer
 
