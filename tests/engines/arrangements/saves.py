@@ -397,14 +397,15 @@ def all_ranks_wait_for_rank_0s_upload():
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         patch.setattr("huggingface_hub.constants.ENDPOINT", url)
         patch.setenv("NO_PROXY", "127.0.0.1")
-        threading.Thread(target=server.handle_request, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         hub = None if RANK else stepwell.Hub("me/model", token="t", endpoint=url, attempts=1)
         with (
             nullcontext() if RANK else pytest.warns(StepwellWarning, match="not uploaded"),
             Checkpoints("uploading", {"model": Net()}, hub=hub) as checkpoints,
         ):
             checkpoints.save(1)
-    assert Path("upload-ended").exists()
+        assert Path("upload-ended").exists()
+        server.shutdown()
 
 
 @scenario()
