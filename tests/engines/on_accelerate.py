@@ -1,4 +1,7 @@
-"""Scenarios under Accelerate, on the engine that the argument names. Every rank runs this file."""
+"""Scenarios under Accelerate, on the engine that the argument names. Every rank runs this file.
+
+Further arguments choose scenarios by a part of their names.
+"""
 
 import errno
 import os
@@ -296,4 +299,5 @@ else:
         partial(our_optimizer_survives_prepare_save_state_and_load_state),
         partial(a_run_goes_on_from_save_state),
     ]
-run_scenarios({"-".join(map(str, [each.func.__name__, *each.args])): each for each in chosen})
+named = {"-".join(map(str, [each.func.__name__, *each.args])): each for each in chosen}
+run_scenarios({n: each for n, each in named.items() if any(p in n for p in sys.argv[2:] or [""])})
