@@ -14,6 +14,7 @@ NAMES = (
     "family",
     "scale",
     "sharded",
+    "accumulation",
     "owners",
     "memory",
     "checkpoints",

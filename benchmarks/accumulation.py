@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import stepwell
 from benchmarks.harness import machine, table
 
-LAYERS, WIDTH = 16, 1024
+LAYERS, WIDTH = 8, 1024
 
 
 def build() -> nn.Module:
@@ -32,10 +32,10 @@ def held(recipe: stepwell.Recipe) -> int:
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     with stepwell.Stepper(model, recipe) as stepper:
-        for _ in range(2):  # the first window warms up
+        for length in (1, 2):  # the first window warms up
             stepper.zero_grad()
             before = resident()
-            for batch in stepper.accumulate([torch.ones(1, WIDTH)] * 3):
+            for batch in stepper.accumulate([torch.ones(1, WIDTH)] * length):
                 growth = resident() - before
                 stepper.backward(model(batch).sum())
     return growth
@@ -58,7 +58,7 @@ def on_rank(rank: int, size: int, store: str, rows: "torch.multiprocessing.Simpl
 if __name__ == "__main__":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors leave the process
-    queue, sizes = torch.multiprocessing.get_context("spawn").SimpleQueue(), (1, 2, 4)
+    queue, sizes = torch.multiprocessing.get_context("spawn").SimpleQueue(), (2, 4)
     with tempfile.TemporaryDirectory() as folder:
         for size in sizes:
             torch.multiprocessing.spawn(on_rank, (size, f"{folder}/store{size}", queue), size)
