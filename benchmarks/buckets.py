@@ -64,6 +64,7 @@ def timings(state: dict[str, Any], url: str, port: int, rounds: int) -> dict[str
                     start = time.perf_counter()
                     ways[name]()
                     seconds[name].append(time.perf_counter() - start)
+                    print(f"{name}: {seconds[name][-1]:.2f} s", file=sys.stderr)
     return {name: Timing(each) for name, each in seconds.items()}
 
 
@@ -80,9 +81,13 @@ def costs(state: dict[str, Any], port: int, layers: int) -> tuple[float, int]:
     return proxy.fetched / info.bytes, int(peak)
 
 
+def spread(timing: Timing) -> str:
+    return f"{timing.median:.2f} ({min(timing.seconds):.2f}-{max(timing.seconds):.2f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="0 leaves out the timings")
+    parser.add_argument("--rounds", type=int, default=3, help="0 leaves out the timings")
     parser.add_argument("--layers", type=int, default=22)
     parser.add_argument("--no-costs", action="store_true", help="leave out bytes and memory")
     parser.add_argument("--s3fs", default=Path(sys.prefix) / "s3fs", help="where it is installed")
@@ -102,7 +107,7 @@ def main() -> None:
     with stores.minio(".") as port:
         if options.rounds:
             times = timings(state, stores.new_url(), port, options.rounds)
-            table(["Way", "ms, median (quartiles)"], times.items())
+            table(["Way", "s, median (range)"], [(n, spread(t)) for n, t in times.items()])
             saved, *dcp_saves, resumed, loaded = (each.median for each in times.values())
             rows += [
                 [
