@@ -18,6 +18,7 @@ NAMES = (
     "owners",
     "memory",
     "checkpoints",
+    "buckets",
     "kills",
     "drift",
     "quality",
