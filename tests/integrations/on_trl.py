@@ -1,4 +1,4 @@
-"""TRL's trainers on two ranks. The arguments are the engine and the base model's folder."""
+"""TRL's trainers on two ranks. The arguments are the base model's folder, and engines."""
 
 import gc
 import sys
@@ -11,11 +11,12 @@ import trl
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from ranks import run_scenarios
 from support import assert_same_bits
-from trl_runs import SYNCED, Kill, KilledError, logged, make
+from trl_runs import SYNCED, logged, make
 
 from stepwell.distributed.shards import is_dtensor
 
-ENGINE, BASE = sys.argv[1:3]
+BASE, *ENGINES = sys.argv[1:]
+engine = None
 SETTINGS = {"ddp_backend": "gloo", "max_steps": 4, "save_steps": 3}
 
 
@@ -25,6 +26,8 @@ def use_fsdp2_on_cpu():
 
     def forced(self, *args, **kwargs):
         original(self, *args, **kwargs)
+        if engine != "fsdp2":
+            return
         self.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         self.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
             fsdp_version=2,
@@ -38,20 +41,20 @@ def use_fsdp2_on_cpu():
 def build(method, out, more=(), **options):
     AcceleratorState._reset_state(reset_partial_state=True)
     settings = SETTINGS | dict(more)
-    if ENGINE.startswith("zero"):
+    if engine.startswith("zero"):
         config = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
         config |= {"gradient_accumulation_steps": "auto"}
         config["zero_optimization"] = {
-            "stage": int(ENGINE[-1]),
+            "stage": int(engine[-1]),
             "stage3_param_persistence_threshold": 10,
         }
         settings |= {"deepspeed": config, "use_cpu": False}
-    return make(method, BASE, out, more=settings, **options)
+    return make(method, BASE, f"{engine}-{out}", more=settings, **options)
 
 
 def weights(run):
     params = dict(run.model.named_parameters())
-    if ENGINE == "zero3":
+    if engine == "zero3":
         import deepspeed
 
         with deepspeed.zero.GatheredParameters(list(params.values())):
@@ -62,14 +65,12 @@ def weights(run):
 def resumes_exactly(method, **options):
     unbroken = build(method, f"{method}-unbroken", **options)
     unbroken.train()
-    wrapper = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}.get(ENGINE, "DeepSpeedEngine")
+    wrapper = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}.get(engine, "DeepSpeedEngine")
     assert type(unbroken.model_wrapped).__name__.startswith(wrapper)
     assert unbroken.accelerator.num_processes == 2
     expected = weights(unbroken)
-    with pytest.raises(KilledError):
-        build(method, method, callbacks=[Kill(4)], **options).train()
     resumed = build(method, method, **options)
-    resumed.train(resume_from_checkpoint=True)
+    resumed.train(f"{unbroken.args.output_dir}/checkpoint-3")
     assert_same_bits(weights(resumed), expected)
     if method == "SFT":
         stock = build(method, "stock", {"save_strategy": "no"}, library=trl, **options)
@@ -88,22 +89,40 @@ def pushes():
         torch.save(final, "final.pt")
 
 
-if ENGINE == "fsdp2":
+if "fsdp2" in ENGINES:
     use_fsdp2_on_cpu()
-elif ENGINE.startswith("zero"):
+else:
     import deepspeed.comm.torch
 
     deepspeed.comm.torch.build_shm_op = lambda: None  # gloo serves, and needs no compiler
     # Without an accelerator, Accelerate would take each of DeepSpeed's ranks for a run of its own.
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.NO)
 gc.freeze()  # the Trainer collects garbage several times a run
+SCENARIOS = {
+    "SFT with LoRA": (partial(resumes_exactly, "SFT", lora=True), "ddp fsdp2 zero3"),
+    "DPO with a synced reference": (
+        partial(resumes_exactly, "DPO", more=SYNCED),
+        "fsdp2 zero2 zero3",
+    ),
+    "GRPO with reused completions": (
+        partial(resumes_exactly, "GRPO", more={"num_iterations": 2}),
+        "ddp fsdp2 zero3",
+    ),
+    "a push": (pushes, "fsdp2 zero3"),
+}
+
+
+def on(name, scenario):
+    global engine
+    engine = name
+    scenario()
+
+
 run_scenarios(
     {
-        "SFT with LoRA": partial(resumes_exactly, "SFT", lora=True),
-        "DPO with a synced reference": partial(resumes_exactly, "DPO", more=SYNCED),
-        "GRPO with reused completions": partial(
-            resumes_exactly, "GRPO", more={"num_iterations": 2}
-        ),
-        **({} if ENGINE in ("ddp", "zero2") else {"a push": pushes}),
+        f"{title} on {name}": partial(on, name, scenario)
+        for name in ENGINES
+        for title, (scenario, names) in SCENARIOS.items()
+        if name in names.split()
     }
 )

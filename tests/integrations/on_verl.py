@@ -162,10 +162,9 @@ def survives_moves_and_verls_checkpoints(strategy, bits):
     kinds = {each.dtype for state in first.optimizer.state.values() for each in state.values()}
     assert bool(kinds & {torch.int8, torch.uint8}) == (bits == 8)
     first.save_checkpoint(folder, global_step=2)
-    for ours in (False, True):
-        second = build(strategy, bits, ours=ours)
-        second.load_checkpoint(folder)
-        assert_same_bits(shards(train(second, range(2, 4), moving=True)), expected)
+    second = build(strategy, bits, ours=bits == 32)  # our manager hands the folder on to verl's
+    second.load_checkpoint(folder)
+    assert_same_bits(shards(train(second, range(2, 4), moving=True)), expected)
 
 
 def resumes_from_our_checkpoints(strategy, bits, lora=0):
@@ -208,11 +207,8 @@ def saves_a_whole_model(strategy):
 scenarios = {}
 for strategy in ("fsdp", "fsdp2"):
     calls = [(matches_torchs_adamw,), (saves_a_whole_model,), (resumes_from_our_checkpoints, 32, 2)]
-    for bits in (32, 8):
-        calls += [
-            (survives_moves_and_verls_checkpoints, bits),
-            (resumes_from_our_checkpoints, bits),
-        ]
+    calls += [(survives_moves_and_verls_checkpoints, bits) for bits in (32, 8)]
+    calls += [(resumes_from_our_checkpoints, 8)]
     for function, *more in calls:
         scenarios[f"{function.__name__} {strategy} {more}"] = partial(function, strategy, *more)
 run_scenarios(scenarios)

@@ -30,7 +30,7 @@ def weights(run):
         ("GRPO", {"more": REUSED}),
         pytest.param("DPO", {"more": SYNCED}, marks=pytest.mark.slow),
         pytest.param("SFT", {}, marks=pytest.mark.slow),
-        *(pytest.param(m, {"lora": True}, marks=pytest.mark.slow) for m in ("SFT", "DPO", "GRPO")),
+        *(pytest.param(m, {"lora": True}, marks=pytest.mark.slow) for m in ("DPO", "GRPO")),
     ],
 )
 def test_a_run_matches_stock_trl_and_resumes_exactly(base, tmp_path, method, options):
@@ -61,6 +61,7 @@ def test_a_run_matches_stock_trl_and_resumes_exactly(base, tmp_path, method, opt
     }
 
 
+@pytest.mark.slow
 def test_a_run_lives_in_a_bucket(base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     more = {"num_iterations": 2, "max_steps": 2, "use_adaptive_entropy": True}

@@ -48,29 +48,29 @@ def hub():
         server.shutdown()
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
-def test_trl_on_two_ranks(tmp_path, hub, subtests, engine):
+@pytest.mark.parametrize("engines", ["ddp fsdp2", "zero2 zero3"])
+def test_trl_on_two_ranks(tmp_path, hub, subtests, engines):
     env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
     env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
     script = Path(__file__).with_name("on_trl.py")
-    launch(2, script, engine, save_base(tmp_path / "base"), cwd=tmp_path, env=env)
+    launch(2, script, save_base(tmp_path / "base"), *engines.split(), cwd=tmp_path, env=env)
     for rank in range(2):
         assert_all_pass(json.loads((tmp_path / f"outcomes{rank}.json").read_text()), subtests)
-    if engine in ("fsdp2", "zero3"):
-        assert len(hub.commits) == 2  # the checkpoint's push, and the last one
-        for files in hub.commits:
-            pushed = safetensors.torch.load(files["model.safetensors"])
-            final = torch.load(tmp_path / "final.pt")
-            assert_same_bits({name: pushed[name] for name in final}, final)
+    assert len(hub.commits) == 2  # the checkpoint's push, and the last one
+    for files in hub.commits:
+        pushed = safetensors.torch.load(files["model.safetensors"])
+        final = torch.load(tmp_path / "final.pt")
+        assert_same_bits({name: pushed[name] for name in final}, final)
 
 
 def test_a_killed_process_resumes_exactly(tmp_path):
     program = """
-        import os, signal, sys
+        import gc, os, signal, sys
         from support import assert_same_bits
         from trl_runs import SYNCED, Kill, make
 
         base, out = sys.argv[1:]
+        gc.freeze()
         die = lambda: os.kill(os.getpid(), signal.SIGKILL)
         runs = {"SFT": {}, "DPO": SYNCED, "GRPO": {"num_iterations": 2, **SYNCED}}
         runs = {method: {"max_steps": 5, "save_steps": 3, **more} for method, more in runs.items()}
@@ -79,9 +79,10 @@ def test_a_killed_process_resumes_exactly(tmp_path):
                 make(method, base, f"{out}/{method}", more=more, callbacks=[Kill(5, die)]).train()
             assert os.waitpid(child, 0)[1] == signal.SIGKILL
         for method, more in runs.items():
-            folders = f"{out}/{method}", f"{out}/{method}-unbroken"
-            resumed, unbroken = (make(method, base, each, more=more) for each in folders)
-            resumed.train(f"{out}/{method}/checkpoint-3"), unbroken.train()
+            (unbroken := make(method, base, f"{out}/{method}-unbroken", more=more)).train()
+            (resumed := make(method, base, f"{out}/{method}", more=more)).train(
+                f"{out}/{method}/checkpoint-3"
+            )
             assert_same_bits(dict(resumed.model.state_dict()), dict(unbroken.model.state_dict()))
             print("same")
     """
