@@ -11,12 +11,14 @@ from matplotlib.figure import Figure
 
 NAMES = (
     "update",
+    "host",
     "family",
     "scale",
     "sharded",
     "accumulation",
     "owners",
     "memory",
+    "instructions",
     "checkpoints",
     "buckets",
     "kills",
