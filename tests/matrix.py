@@ -40,10 +40,13 @@ STATE_BITS, MASTER_BITS = [32, 16, 8, 4], [32, 24, 16]
 WEIGHTS = [(torch.bfloat16, bits) for bits in MASTER_BITS] + [
     (dtype, bits) for dtype, bits in zip(DTYPES[:2] + DTYPES[3:], MASTER_BITS, strict=True)
 ]
+# Every kernel takes half a second to compile, so these rules take three kinds of weight each.
+THINNED = {"NorMuon", "Adafactor", "AdEMAMix", "Prodigy", "ScheduleFreeAdamW"}
 CASES = [("AdamW", *weight, bits) for weight in WEIGHTS for bits in STATE_BITS] + [
     (rule, *weight, STATE_BITS[(row + column) % 4])
     for row, rule in enumerate(list(RULES)[1:])
     for column, weight in enumerate(WEIGHTS)
+    if rule not in THINNED or column in (0, 1, 3 + row % 3)
 ]
 
 

@@ -6,6 +6,7 @@ import io
 import pytest
 import schedulefree
 import torch
+from safetensors.torch import load_file
 from support import TinyModel, assert_same_bits, parameters, run, snapshot, train, wide_copies
 from torch.testing import assert_close
 
@@ -92,6 +93,20 @@ def test_a_checkpoint_resumes_in_either_mode(tmp_path, mode):
         return snapshot(stepper.optimizer)
 
     assert_same_bits(session(), session())
+
+
+@pytest.mark.parametrize(("mode", "ema"), [("train", True), ("eval", False)])
+def test_an_export_has_every_bit_of_the_average(tmp_path, mode, ema):
+    model = TinyModel(torch.bfloat16)
+    stepper = stepwell.Stepper(model, {"optimizer": {"name": "schedule_free_adamw"}})
+    with stepwell.Checkpoints(tmp_path / "run", {"model": model, "stepper": stepper}) as saves:
+        train(stepper, 4)
+        expected = {name: stepper.optimizer.average(p) for name, p in model.named_parameters()}
+        getattr(stepper.optimizer, mode)()
+        saves.save(4)
+    stepwell.export_checkpoint(tmp_path / "run", tmp_path / "out", dtype=torch.float32, ema=ema)
+    exported = load_file(tmp_path / "out" / "model.safetensors")
+    assert_same_bits({name: exported[name] for name in expected}, expected)
 
 
 def test_gradient_release_gives_the_same_run_and_updates_nothing_in_eval_mode():
