@@ -42,7 +42,7 @@ $(S3FS): | $(TRAINS)
 	$(BIN)/python -m pip install --quiet --target $@ s3fs
 
 test-all: test ptx minio test-versions
-	$(BIN)/pytest -m slow
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # The main environment has the newest release of each dependency, and this one the oldest allowed.
 $(LOWEST)/.ready: pyproject.toml constraints.txt constraints-lowest.txt | $(TRAINS)
