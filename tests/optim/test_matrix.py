@@ -50,8 +50,10 @@ def test_backends_agree_skip_and_resume_bit_for_bit(rule, dtype, master_bits, st
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_layout_and_size_do_not_change_the_result(backend, rule):
+def test_layout_and_size_do_not_change_the_result(backend, rule, monkeypatch):
     """Tensors larger than a chunk or a tile, walked directly and through copies."""
+    # An iteration in bf16 would magnify last-place differences, on processors that run one.
+    monkeypatch.setattr("stepwell.optim.muon.has_fast_bf16", lambda device: False)
     shapes = [(300, 1001), (40, 50, 3, 3), *([(2, 270_003)] if rule != "Apollo" else [])]
     ends = []
     for layout in (torch.clone, lambda t: t.mT.contiguous().mT):
