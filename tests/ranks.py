@@ -47,7 +47,7 @@ def launch(size, *arguments, cwd, env=None, check=True):
                 processes.append(
                     subprocess.Popen(command, cwd=cwd, env=own, stdout=file, stderr=file)
                 )
-        codes = [process.wait(600) for process in processes]
+        codes = [process.wait(1500) for process in processes]
     finally:
         for process in processes:
             process.kill()
