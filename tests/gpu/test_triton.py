@@ -1,5 +1,6 @@
 import copy
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -21,13 +22,19 @@ from stepwell.kernels.trial import Tried
 
 # Whole tiles and a part; an odd width; and some too small to pack.
 SHAPES = [(65, 64), (33, 125), (3, 5), (0, 4)]
+# The interpreter is slow, so it takes a sample. `make ptx` and `make gpu` take the whole matrix.
+INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
+SAMPLE = [("AdamW", torch.bfloat16, 24, 8), ("AdamW", torch.float16, 32, 4)] + [
+    (rule, torch.float32, 32, 32) for rule in ("SGD", "StableAdamW", "Muon")
+]
+MATRIX = SAMPLE if INTERPRETED else CASES
 
 
 def moved(params, device):
     return [nn.Parameter(param.detach().to(device, copy=True)) for param in params]
 
 
-@pytest.mark.parametrize(("rule", "dtype", "master_bits", "state_bits"), CASES, ids=str)
+@pytest.mark.parametrize(("rule", "dtype", "master_bits", "state_bits"), MATRIX, ids=str)
 def test_it_agrees_skips_and_resumes_bit_for_bit_by_way_of_the_cpu(
     device, rule, dtype, master_bits, state_bits
 ):
@@ -248,7 +255,7 @@ def test_auto_takes_each_kernel_once_it_has_passed_its_trial(device, rule, reque
     assert_same_bits(two_steps(device, rule), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.skipif(INTERPRETED, reason="left to make ptx")
 @pytest.mark.parametrize("rule", RULES)
 def test_no_rules_kernels_fail_their_trials(device, tried, rule):
     """A failure would be a warning, which is an error here."""

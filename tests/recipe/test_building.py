@@ -76,8 +76,8 @@ def test_the_optimizer_is_the_recipes_with_its_clip():
 
 @pytest.mark.parametrize("name", stepwell.list_optimizers())
 def test_a_recipes_defaults_are_the_optimizers(name):
-    config = stepwell.load_recipe({"optimizer": {"name": name, "lr": 0.1}}).optimizer
-    direct = config.builds(TinyModel().parameters(), lr=0.1).defaults
+    config = stepwell.load_recipe({"optimizer": {"name": name, "lr": 1.0}}).optimizer
+    direct = config.builds(TinyModel().parameters(), lr=1.0).defaults
     built = config.builds(TinyModel().parameters(), **config.options()).defaults
     assert built == direct
 

@@ -69,14 +69,18 @@ class Graph(NamedTuple):
         self, leaf: Callable[[Leaf, Any], Any], rounded: Callable[[Any], Any] | None = None
     ) -> list[Any]:
         """The outputs, on tensors or on a backend's stand-ins for them."""
-        values: list[Any] = []
-        for operation, operands, key in self.nodes:
+        values: dict[int, Any] = {}
+        last_use = {each: index for index, node in enumerate(self.nodes) for each in node.operands}
+        for index, (operation, operands, key) in enumerate(self.nodes):
             if isinstance(operation, Leaf):
-                values.append(leaf(operation, float(key) if operation is Leaf.CONSTANT else key))
-            else:
-                function = rounded if operation == ROUNDED else _OPERATIONS[operation]
-                assert function is not None
-                values.append(function(*(values[index] for index in operands)))
+                values[index] = leaf(operation, float(key) if operation is Leaf.CONSTANT else key)
+                continue
+            function = rounded if operation == ROUNDED else _OPERATIONS[operation]
+            assert function is not None
+            values[index] = function(*(values[each] for each in operands))
+            for each in set(operands).difference(self.outputs):
+                if last_use[each] == index:  # on tensors, temporaries would otherwise pile up
+                    del values[each]
         return [values[index] for index in self.outputs]
 
 

@@ -77,7 +77,9 @@ _FOREIGN: dict[str, Known] = {
     ),
     "ao_adamw_fp8": Known("torchao.optim.AdamWFp8", _ADAMW, instead=_ADAMW_8),
     "adamw_apex_fused": Known("apex.optimizers.FusedAdam", instead="{name: adamw}"),
-    "adafactor": Known("transformers.optimization.Adafactor", {}, frozenset(), "{name: stepwell.Adafactor}"),
+    "adafactor": Known(
+        "transformers.optimization.Adafactor", {}, frozenset(), "{name: stepwell.Adafactor}"
+    ),
     "adagrad": Known("torch.optim.Adagrad", shares=frozenset()),
     "rmsprop": Known("torch.optim.RMSprop", shares=frozenset()),
 }
