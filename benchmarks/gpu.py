@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -136,6 +137,7 @@ def rows_for(
             share = f"{way.offloaded * count / timing.median / link:.0%} of the link"
         ratio = f"{medians[way.against] / timing.median:.2f}x {way.against}" if way.against else ""
         rows.append([model, name, timing, memory, share, ratio, way.target])
+        print(*rows[-1], sep="; ", file=sys.stderr, flush=True)  # a run cut short keeps its rows
     return rows
 
 
