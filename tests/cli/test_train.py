@@ -140,10 +140,15 @@ def test_a_different_run_is_not_resumed(cli, train, change, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--data", "[red]absent[/red].txt"], "cannot read [red]absent[/red].txt: No such file"),
+        (["--data", "[red]absent[/red].txt"], "no file matches --data [red]absent[/red].txt"),
+        (["--data", "absent.txt"], "cannot read absent.txt: No such file"),
         (["--data", "empty.txt"], "empty.txt has no text"),
         (["--data", "short.txt"], "only 3 tokens"),
-        (["--data", "."], "Is a directory"),
+        (["--data", "s3://bucket/a.txt"], "no URL"),
+        (["--data", "nobody/nothing"], "nobody/nothing is no local path, and cannot be loaded"),
+        (["--data-split", "test"], "--data-split is for a folder or a Hub name"),
+        (["--data-config", "en"], "--data-config is for a Hub name"),
+        (["--chat-template", "absent.jinja"], "cannot read absent.jinja"),
         (["--recipe", "absent.yaml"], "cannot read absent.yaml"),
         (["--recipe", "endless.yaml"], "give --steps"),
         (["--set", "optimizer.lrr=1"], "did you mean 'lr'"),

@@ -1,1 +1,1 @@
-"""`stepwell train`: a causal language model, from text to checkpoints."""
+"""`stepwell train`: a causal language model, from data to checkpoints."""

@@ -13,8 +13,10 @@ from stepwell import StepwellError
 from stepwell.cli.console import console, say
 from stepwell.cli.extras import require
 from stepwell.cli.options import AsJSON, Dialect, DType, Host, Overrides, Section
-from stepwell.cli.train.corpus import builtin_documents, read_documents
+from stepwell.cli.train.corpus import Corpus
 from stepwell.cli.train.settings import DEFAULT_STEPS, Engine, Settings, choose_recipe
+from stepwell.cli.train.sources import find
+from stepwell.text import read_text
 
 
 def train(
@@ -22,7 +24,11 @@ def train(
         str | None, Option(help="A Hub name or a folder.  [default: a new byte-level Llama]")
     ] = None,
     data: Annotated[
-        Path | None, Option(help="Text, or JSON Lines (.jsonl).  [default: Python's own manual]")
+        str | None,
+        Option(
+            help="A file (text, JSON, CSV or Parquet, compressed or not), a folder, a quoted "
+            "pattern or a Hub name.  [default: Python's own manual]"
+        ),
     ] = None,
     recipe: Annotated[
         Path | None, Option(help="In any dialect.  [default: AdamW, cosine, clip at 1]")
@@ -62,10 +68,20 @@ def train(
     tokenizer: Annotated[
         str | None, Option(help="A Hub name, a folder, or 'bytes'.  [default: the model's]")
     ] = None,
-    text_field: Annotated[str, Option(help="The key of the text in JSON Lines.")] = "text",
+    text_field: Annotated[
+        str | None,
+        Option(help="The column of the text or the messages.  [default: text, else messages]"),
+    ] = None,
     prompt: Annotated[str, Option(help="How the sample begins.")] = "The",
     sample_tokens: Annotated[int, Option(min=0, help="The sample's length; 0 for none.")] = 200,
     as_json: AsJSON = False,
+    data_config: Annotated[str | None, Option(help="A Hub dataset's configuration.")] = None,
+    data_split: Annotated[
+        str | None, Option(help="Of a Hub dataset or a folder.  [default: train]")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, Option(help="A Jinja file, for conversations.  [default: the tokenizer's]")
+    ] = None,
 ) -> None:
     """Train a causal language model. Run it again to resume, after any kill."""
     is_first = os.environ.get("RANK", "0") == "0"
@@ -90,7 +106,12 @@ def train(
         )
     for note in chosen.notes:
         say(f"note: {note}")
-    documents = builtin_documents() if data is None else read_documents(data, text_field)
+    template = read_text(chat_template.expanduser(), StepwellError) if chat_template else None
+    corpus = None
+    if data is not None:
+        corpus = Corpus(data, find(data, data_config, data_split), text_field)
+    elif data_config or data_split:
+        raise StepwellError("--data-config and --data-split choose a part of --data; give --data")
     require("transformers", "stepwell train")
     if tensorboard:
         require("tensorboard", "--tensorboard")
@@ -99,6 +120,7 @@ def train(
     settings = Settings(
         model=model,
         tokenizer=tokenizer,
+        chat_template=template,
         dtype=dtype,
         device=device,
         engine=engine,
@@ -117,7 +139,7 @@ def train(
         sample_tokens=sample_tokens,
     )
     try:
-        result = run(settings, chosen, documents)
+        result = run(settings, chosen, corpus)
     except KeyboardInterrupt:
         say("interrupted; run the same command to go on from the last checkpoint")
         raise typer.Exit(130) from None

@@ -6,17 +6,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stepwell import Stepper
 from stepwell.cli.train.models import context_length, forward
-from stepwell.cli.train.tokens import count_tokens
+from stepwell.cli.train.tokens import count_tokens, inputs_and_labels
 
 _TEMPERATURE = 0.7
 
 
 def mean_loss(stepper: Stepper, batch: Tensor) -> Tensor:
     """Padding is only ever at the end, where causal attention keeps it from mattering."""
-    labels = batch.to(next(stepper.model.parameters()).device, torch.int64)
-    loss: Tensor = forward(
-        stepper, input_ids=labels.clamp(min=0), labels=labels, use_cache=False
-    ).loss
+    device = next(stepper.model.parameters()).device
+    inputs, labels = inputs_and_labels(batch.to(device, torch.int64))
+    loss: Tensor = forward(stepper, input_ids=inputs, labels=labels, use_cache=False).loss
     return loss
 
 

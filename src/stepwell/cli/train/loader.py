@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepwell import CheckpointError
 from stepwell.cli.train.engines import World
-from stepwell.cli.train.tokens import IGNORED
+from stepwell.cli.train.tokens import IGNORED, Sequences, count_tokens, inputs_and_labels
 
 
 class Loader:
@@ -20,17 +20,20 @@ class Loader:
     """
 
     def __init__(
-        self, sequences: Tensor, batch_size: int, seed: int, model: str | None, world: World
+        self, sequences: Sequences, batch_size: int, seed: int, model: str | None, world: World
     ) -> None:
         self._rank, self._ranks = world.rank, world.size
         self._sequences, self._batch_size, self._seed = sequences, batch_size, seed
         digest = xxhash.xxh3_64()
-        for part in sequences.split(4096):
+        self.token_count = self.highest_token = 0
+        for part in sequences.scan():
             digest.update(part.contiguous().numpy().data)
+            self.token_count += count_tokens(part)
+            self.highest_token = max(self.highest_token, int(inputs_and_labels(part)[0].max()))
         self._identity = {
             "--model": model,
             "--seed": seed,
-            "--seq-len": sequences.shape[1],
+            "--seq-len": sequences.length,
             "--data or --tokenizer": f"tokens that hash to {digest.hexdigest()}",
         }
         self._start(epoch=0, position=0)
@@ -45,9 +48,14 @@ class Loader:
             self._start(self._epoch + 1, position=0)
         rows = self._order[self._position :][: size * self._batch_size * self._ranks]
         self._position += len(rows)
-        batches = list(self._sequences[rows].split(self._batch_size))
-        blank = torch.full_like(batches[0][:1], IGNORED)  # so that no rank's window is shorter
-        return [*batches, *[blank] * (-len(batches) % self._ranks)][self._rank :: self._ranks]
+        starts = range(0, len(rows), self._batch_size)
+        batches = [
+            self._sequences.batch(rows[start : start + self._batch_size].tolist())
+            for start in starts[self._rank :: self._ranks]
+        ]
+        if len(batches) * self._ranks < len(starts):  # so that no rank's window is shorter
+            batches.append(torch.full_like(self._sequences.batch([0]), IGNORED))
+        return batches
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "position": self._position, "identity": self._identity}
@@ -63,5 +71,6 @@ class Loader:
 
     def _start(self, epoch: int, position: int) -> None:
         self._epoch, self._position = epoch, position
-        generator = np.random.default_rng([self._seed, epoch])
-        self._order = torch.from_numpy(generator.permutation(len(self._sequences)))
+        count = len(self._sequences)
+        self._order = np.arange(count, dtype=np.min_scalar_type(count))
+        np.random.default_rng([self._seed, epoch]).shuffle(self._order)

@@ -36,6 +36,8 @@ def load(
             dtype = settings.dtype.torch or "auto"
             model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
         tokenizer = _tokenizer(settings.tokenizer or _own_tokenizer(name, model))
+    if settings.chat_template is not None:
+        tokenizer.chat_template = settings.chat_template
     if (limit := context_length(model)) is not None and settings.seq_len > limit:
         raise StepwellError(
             f"--seq-len {settings.seq_len} is more than the model's {limit} positions; lower it"

@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stepwell import Checkpoints, Recipe, Stepper, StepwellError
 from stepwell.cli.console import say
 from stepwell.cli.train import engines, models
+from stepwell.cli.train.cache import tokens_of
+from stepwell.cli.train.chat import Template, is_chat, split_conversations
+from stepwell.cli.train.corpus import Corpus, builtin_documents
 from stepwell.cli.train.inference import evaluate, mean_loss, sample
 from stepwell.cli.train.loader import Loader
 from stepwell.cli.train.metrics import Log, as_json, logging_to
 from stepwell.cli.train.progress import progress
 from stepwell.cli.train.settings import Settings
-from stepwell.cli.train.tokens import count_tokens, split, tokenise
+from stepwell.cli.train.tokens import Stream, count_tokens, inputs_and_labels, split, tokenise
 
 
 @dataclass(frozen=True)
@@ -46,24 +50,41 @@ class Result:
         return "\n".join(lines)
 
 
-def run(settings: Settings, recipe: Recipe, documents: list[str]) -> Result:
+def run(settings: Settings, recipe: Recipe, corpus: Corpus | None) -> Result:
     world = engines.join(settings.engine, settings.device)
     transformers.set_seed(settings.seed)
     model, tokenizer = models.load(settings, world.device)
-    tokens = tokenise(documents, tokenizer)
-    training, held_out = split(tokens, settings.seq_len)
-    if (highest := int(tokens.max())) >= (size := models.vocabulary_size(model)):
+    if corpus is None:
+        tokens = tokenise(builtin_documents(), tokenizer)
+        return _train(settings, recipe, world, model, tokenizer, tokens)
+    with tokens_of(corpus, tokenizer) as stream:
+        return _train(settings, recipe, world, model, tokenizer, stream)
+
+
+def _train(
+    settings: Settings,
+    recipe: Recipe,
+    world: engines.World,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    tokens: Stream,
+) -> Result:
+    chat = is_chat(tokens)
+    training, held_out = (split_conversations if chat else split)(tokens, settings.seq_len)
+    model_name = settings.model and Path(settings.model).resolve().name  # a folder may be moved
+    loader = Loader(training, settings.batch_size, settings.seed, model_name, world)
+    highest = max(loader.highest_token, int(inputs_and_labels(held_out)[0].max()))
+    if highest >= (size := models.vocabulary_size(model)):
         raise StepwellError(
             f"the tokenizer gives token {highest}, but the model has only {size}; "
             "name the model's own with --tokenizer"
         )
     say(
         f"{model.num_parameters():,} parameters in {str(model.dtype).removeprefix('torch.')} on "
-        f"{model.device}; {count_tokens(training):,} tokens, {count_tokens(held_out):,} held out"
+        f"{model.device}; {loader.token_count:,} {'assistant ' * chat}tokens, "
+        f"{count_tokens(held_out):,} held out"
     )
     model = models.with_lora(model, settings.lora) if settings.lora else model
-    model_name = settings.model and Path(settings.model).resolve().name  # a folder may be moved
-    loader = Loader(training, settings.batch_size, settings.seed, model_name, world)
     stepper = world.stepper(model.train(), recipe, batches_per_epoch=len(loader))
     if world.rank:  # for its own dropout
         transformers.set_seed((settings.seed + world.rank) % 2**32)
@@ -89,7 +110,8 @@ def run(settings: Settings, recipe: Recipe, documents: list[str]) -> Result:
 
     text, is_whole = None, stepper.engine in ("local", "ddp")
     if settings.sample_tokens and math.isfinite(eval_loss) and is_whole and not world.rank:
-        text = sample(model, tokenizer, settings.prompt, settings.sample_tokens)
+        opening = Template(tokenizer).prompt(settings.prompt) if chat else settings.prompt
+        text = sample(model, tokenizer, opening, settings.sample_tokens)
     engines.leave()
     return Result(
         step=stepper.step_count,

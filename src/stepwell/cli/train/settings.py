@@ -27,6 +27,7 @@ class Engine(StrEnum):
 class Settings:
     model: str | None
     tokenizer: str | None
+    chat_template: str | None
     dtype: DType
     device: str
     engine: Engine

@@ -1,64 +1,147 @@
-"""From documents to sequences of tokens."""
+"""From documents to a stream of tokens, and from the stream to sequences.
+
+Streams and batches are tensors of int32. A token that the model reads but is not trained to write,
+such as one of a prompt, is stored as `as_context(token)`, which is below `IGNORED`.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from stepwell import StepwellError
+from stepwell.cli.train.corpus import Document
 
 IGNORED = -100
-"""The label that transformers' losses leave out. It pads the last sequence."""
+"""The label that transformers' losses leave out. It pads a sequence."""
+HELD_OUT_SHARE = 0.05
+HELD_OUT_MOST = 2**14
+BLOCK = 2**18
+"""How many characters are tokenised, or tokens scanned, at a time."""
 
-_HELD_OUT_SHARE = 0.05
-_HELD_OUT_MOST = 2**14
 _FEWEST_TOKENS = 40
 _PIECE = 2**16
 _WORD_END = re.compile(r"(?<=\S)\s")
 
 
-def tokenise(documents: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> Tensor:
+class Stream(Protocol):
+    """A flat tensor, or a file that is read like one."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, span: slice, /) -> Tensor: ...
+
+
+class Sequences(Protocol):
+    """The rows to train on, of at most `length` tokens each."""
+
+    @property
+    def length(self) -> int: ...
+    def __len__(self) -> int: ...
+
+    def batch(self, rows: Iterable[int]) -> Tensor:
+        """Padded at the end."""
+
+    def scan(self) -> Iterator[Tensor]:
+        """All the rows in order, as batches of a bounded size."""
+
+
+def as_context(tokens: Tensor) -> Tensor:
+    """Its own inverse."""
+    return IGNORED - 1 - tokens
+
+
+def inputs_and_labels(batch: Tensor) -> tuple[Tensor, Tensor]:
+    is_context = batch < IGNORED
+    inputs = torch.where(is_context, as_context(batch), batch.clamp(min=0))
+    return inputs, batch.masked_fill(is_context, IGNORED)
+
+
+def count_tokens(batch: Tensor) -> int:
+    """How many tokens a batch predicts."""
+    return int((batch[:, 1:] >= 0).sum())
+
+
+def tokenise(documents: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> Tensor:
+    return torch.cat(list(document_tokens(([text] for text in documents), tokenizer)))
+
+
+def document_tokens(
+    documents: Iterable[Document], tokenizer: PreTrainedTokenizerBase
+) -> Iterator[Tensor]:
     """One stream, with the tokenizer's end-of-text token after each document."""
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    pieces, parts = _pieces(documents), []
-    while batch := list(islice(pieces, 64)):
+    for batch in _batches(piece for document in documents for piece in _pieces(document)):
         texts = [text for text, _ in batch]
         rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         ids = [i for row, (_, last) in zip(rows, batch, strict=True) for i in row + end * last]
-        parts.append(torch.tensor(ids, dtype=torch.int32))
-    return torch.cat(parts)
+        yield torch.tensor(ids, dtype=torch.int32)
 
 
-def _pieces(documents: Sequence[str]) -> Iterator[tuple[str, bool]]:
-    """A tokenizer needs many times its text's size, so long documents are cut between words."""
-    for document in documents:
-        start = 0
-        while cut := _WORD_END.search(document, start + _PIECE):
-            yield document[start : cut.start()], False
-            start = cut.start()
-        yield document[start:], True
+def _pieces(document: Document) -> Iterator[tuple[str, bool]]:
+    """A tokenizer needs many times its text's size, so long documents are cut between words.
+
+    The cuts are part of a run's data: moving them would keep saved runs from resuming.
+    """
+    text, start, was_cut = "", 0, False
+    for block in document:
+        searched = len(text) - start
+        text, start = text[start:] + block, 0
+        while cut := _WORD_END.search(text, max(start + _PIECE, searched)):
+            yield text[start : cut.start()], False
+            start, was_cut = cut.start(), True
+    if was_cut or text.strip():
+        yield text[start:], True
 
 
-def split(tokens: Tensor, length: int) -> tuple[Tensor, Tensor]:
+def _batches(pieces: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        if (size := size + len(piece[0])) >= BLOCK:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The stream's first `count` tokens, cut into sequences.
+
+    Neighbours share a token, so that every token but the first is predicted once.
+    """
+
+    tokens: Stream
+    count: int
+    length: int
+
+    def __len__(self) -> int:
+        return -(-(self.count - 1) // (self.length - 1))
+
+    def batch(self, rows: Iterable[int]) -> Tensor:
+        return torch.cat([self._run(row, 1) for row in rows])
+
+    def scan(self) -> Iterator[Tensor]:
+        rows = max(1, BLOCK // self.length)
+        return (self._run(first, rows) for first in range(0, len(self), rows))
+
+    def _run(self, first: int, rows: int) -> Tensor:
+        stride = self.length - 1
+        tokens = self.tokens[first * stride : min((first + rows) * stride + 1, self.count)]
+        padded = torch.nn.functional.pad(tokens, (0, -(len(tokens) - 1) % stride), value=IGNORED)
+        return padded.unfold(0, self.length, stride)
+
+
+def split(tokens: Stream, length: int) -> tuple[Packed, Tensor]:
     """The sequences to train on, and those held out from the stream's end."""
     if len(tokens) < _FEWEST_TOKENS:
         raise StepwellError(
             f"the data has only {len(tokens)} tokens; give --data at least {_FEWEST_TOKENS}"
         )
-    held = min(int(len(tokens) * _HELD_OUT_SHARE), _HELD_OUT_MOST)
-    return _sequences(tokens[:-held], length), _sequences(tokens[-held:], length)
-
-
-def _sequences(tokens: Tensor, length: int) -> Tensor:
-    """Neighbours share a token, so that every token but the first is predicted once."""
-    padding = -(len(tokens) - 1) % (length - 1)
-    padded = torch.nn.functional.pad(tokens, (0, padding), value=IGNORED)
-    return padded.unfold(0, length, length - 1)
-
-
-def count_tokens(batch: Tensor) -> int:
-    """How many tokens a batch predicts."""
-    return int((batch[:, 1:] != IGNORED).sum())
+    held = min(int(len(tokens) * HELD_OUT_SHARE), HELD_OUT_MOST)
+    held_out = Packed(tokens[len(tokens) - held :], held, length)
+    return Packed(tokens, len(tokens) - held, length), torch.cat(list(held_out.scan()))
