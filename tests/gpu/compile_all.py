@@ -43,7 +43,7 @@ def main(arch, every):
                 continue
             seen.add(elements)
             numbers = "*fp64" if job.program.weights.dtype == torch.float64 else "*fp32"
-            results = {Result.STORED: "*i64", Result.TOTAL: "*fp64"}.get(result, numbers)
+            results = {Result.STORED: "*i64", Result.VALUES: numbers}.get(result, "*fp64")
             tiling = kernels.tiling_for(job.program, 96)
             name, kernel = (
                 f"{rule} {dtype} {state_bits}/{master_bits}",

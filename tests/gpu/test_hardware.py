@@ -145,13 +145,15 @@ def test_a_captured_stepper_goes_on_as_an_eager_one(options):
             accumulate(stepper, window)
             return stepper.step()
 
-        reports = [eager()]
+        reports = [eager()]  # every other step is monitored, and so is eager too
         step = stepper.capture(partial(accumulate, stepper, window)) if captures else eager
         for index, batches in enumerate(data[1:]):
             window.copy_(batches)
-            reports.append(eager() if index == 4 else step())
+            reports.append(eager() if index == 3 else step())
         state = stepper.state_dict()
-        results.append(([r.to_dict() for r in reports], state, snapshot(stepper.optimizer)))
+        results.append(
+            ([{**r.to_dict(), **r.parameters} for r in reports], state, snapshot(stepper.optimizer))
+        )
     assert_same_bits(*results)
 
 

@@ -224,6 +224,26 @@ def test_a_capturable_step_makes_no_host_read_and_no_new_table(device, monkeypat
     assert_same_bits(snapshot(optimizer), before)
 
 
+@pytest.mark.parametrize(("state_bits", "master_bits"), [(32, 32), (8, 24)])
+def test_a_monitored_step_gives_the_norms_and_the_same_bits(device, state_bits, master_bits):
+    results = []
+    for every in (None, 1):
+        model = nn.ParameterList(small_weights(torch.bfloat16, SHAPES, device))
+        bits = {"state_bits": state_bits, "master_bits": master_bits}
+        optimizer = build("AdamW", list(model), backend="triton", **bits)
+        stepper = stepwell.Stepper(model, {"monitor": {"every": every}}, optimizer=optimizer)
+        before = list(map(optimizer.master, model))
+        set_gradients(0, model)
+        model[2].grad = None
+        report = stepper.step()
+        results.append(snapshot(optimizer))
+    assert_same_bits(*results)
+    for stats, param, old in zip(report.parameters.values(), model, before, strict=True):
+        new = optimizer.master(param)
+        expected = [new.norm().item(), (new - old).norm().item()]
+        assert [stats.weight_norm, stats.update_norm] == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_copy_of_an_optimizer_goes_on_alike(device):
     optimizer = run(
         stepwell.AdamW(small_weights(torch.float32, SHAPES, device), backend="triton"), [0]

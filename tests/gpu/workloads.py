@@ -17,6 +17,7 @@ def recipe(**optimizer):
         "schedule": {"name": "cosine", "total_steps": 12, "warmup_steps": 2},
         "clip": {"norm": 1.0},
         "skip": {"spike_sigmas": 6},
+        "monitor": {"every": 2},
     }
 
 

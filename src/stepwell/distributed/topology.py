@@ -145,7 +145,12 @@ class Topology:
     @property
     def is_split(self) -> bool:
         """Whether no rank holds all the parameters, so that a global norm needs the other ranks."""
-        return self.size > 1 and (self._has_shards or bool(self._parts) or self.stages > 1)
+        return self.size > 1 and (self._has_shards or self.has_own_parts)
+
+    @property
+    def has_own_parts(self) -> bool:
+        """Whether ranks hold different modules, as pipeline stages or their own experts."""
+        return bool(self._parts) or self.stages > 1
 
     def kind(self, tensor: Tensor) -> Kind:
         """Whether the ranks that have `tensor` hold all of it, a shard, or each their own."""
@@ -191,16 +196,22 @@ class Topology:
         they go over the gloo side group.
         """
         rows = vector.to(self._device or vector.device)[None]
-        handles = [group.handle for group in self._span.groups]
-        if all(f"{rows.device.type}:" in dist.get_backend_config(each) for each in handles):
-            for handle in reversed(handles):
-                own, rows = rows, rows.new_empty((handle.size(), *rows.shape))
-                dist.all_gather(list(rows.unbind()), own.contiguous(), group=handle)
-                rows = rows.flatten(0, 1)
-        else:
-            self._side = self._side or self.side_group()  # kept for the rest of the run
-            rows = self._side.gather(vector.cpu())
+        if (handles := self._carriers(rows.device)) is None:
+            return self._gather_on_host(vector)
+        for handle in reversed(handles):
+            own, rows = rows, rows.new_empty((handle.size(), *rows.shape))
+            dist.all_gather(list(rows.unbind()), own.contiguous(), group=handle)
+            rows = rows.flatten(0, 1)
         return rows.to(vector.device)
+
+    def add_up(self, vector: Tensor) -> Tensor:
+        """The sum of every rank's `vector`. It travels as in `gather`."""
+        total = vector.to(self._device or vector.device, copy=True)
+        if (handles := self._carriers(total.device)) is None:
+            return self._gather_on_host(vector).sum(0)
+        for handle in handles:
+            dist.all_reduce(total, group=handle)
+        return total.to(vector.device)
 
     def side_group(self, *, private: bool = False) -> SideGroup:
         """The run's gloo group, with the timeout of the run's own group.
@@ -228,6 +239,16 @@ class Topology:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._settle()
+
+    def _carriers(self, device: torch.device) -> list[dist.ProcessGroup] | None:
+        """The groups that reach the whole run, if they take tensors on `device`."""
+        handles = [group.handle for group in self._span.groups]
+        takes = all(f"{device.type}:" in dist.get_backend_config(each) for each in handles)
+        return handles if takes else None
+
+    def _gather_on_host(self, vector: Tensor) -> Tensor:
+        self._side = self._side or self.side_group()  # kept for the rest of the run
+        return self._side.gather(vector.cpu()).to(vector.device)
 
     def _observe(self, part: Part) -> None:
         if isinstance(part, nn.Module):

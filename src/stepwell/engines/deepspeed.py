@@ -103,10 +103,14 @@ class DeepSpeed(Engine):
 def check_recipe(recipe: Recipe, stage: int) -> None:
     if not stage:
         raise TrainingError("DeepSpeed without ZeRO is not supported; use stage 1, or DDP")
-    wanted = {"clip.value": recipe.clip.value, "skip.spike_sigmas": recipe.skip.spike_sigmas}
+    wanted = {
+        "clip.value": recipe.clip.value,
+        "skip.spike_sigmas": recipe.skip.spike_sigmas,
+        "monitor.every": recipe.monitor.every,
+    }
     if asked := [key for key, value in wanted.items() if value]:
         raise TrainingError(
-            f"DeepSpeed clips and skips by itself, and has no {asked[0]}; remove it, or use FSDP2"
+            f"DeepSpeed runs the update by itself, and has no {asked[0]}; remove it, or use FSDP2"
         )
 
 

@@ -68,7 +68,7 @@ class CompiledBackend(ABC):
                 results = self.prepare(job.program, copies)(job, copies, own)
                 for output, (result,) in zip(outputs, results, strict=True):
                     output[index] += result
-                if job.result is Result.STORED:
+                if job.result.stores:
                     for tensor, (copy,) in zip(part[1:], copies[1:], strict=True):
                         tensor.copy_(copy)
         if arguments.advance:

@@ -70,10 +70,22 @@ class Result(Enum):
     """What becomes of a function's values."""
 
     STORED = auto()
+    MONITORED = auto()
+    """Stored, with two sums of squares: of the new masters, and of their change. Both are 0 for a
+    parameter that is left alone."""
     TOTAL = auto()
     MARGINS = auto()
     """Sums along each row and down each column."""
     VALUES = auto()
+
+    @property
+    def stores(self) -> bool:
+        return self is Result.STORED or self is Result.MONITORED
+
+    @property
+    def is_summed(self) -> bool:
+        """Whether each parameter's output is a sum over all its elements."""
+        return self is Result.TOTAL or self is Result.MONITORED
 
     def shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
         """The shapes of the outputs for one parameter of `shape`."""
@@ -81,6 +93,8 @@ class Result(Enum):
         match self:
             case Result.STORED:
                 return []
+            case Result.MONITORED:
+                return [(2,)]
             case Result.TOTAL:
                 return [()]
             case Result.MARGINS:
@@ -102,6 +116,13 @@ class InputKind(NamedTuple):
     per_parameter: bool
 
 
+class Evaluated(NamedTuple):
+    fields: Mapping[int, Any]
+    """The next value of each field that changes, by its index."""
+    values: Sequence[Any]
+    """The terms of the outputs."""
+
+
 class Elementwise(NamedTuple):
     """The part of a pass that runs on every element."""
 
@@ -118,11 +139,10 @@ class Elementwise(NamedTuple):
         inputs: Callable[[Leaf, Any], Any],
         noise: Noise,
         padded: Callable[[Any], Any],
-    ) -> Mapping[int, Any]:
+    ) -> Evaluated:
         """Run on blocks of `program.fields`. `padded` zeroes whatever lies past a row's end.
 
-        `inputs` gives constants, coefficients and broadcast inputs. The result has the next value
-        of each field that changes, by its index, or else the function's one value under 0.
+        `inputs` gives constants, coefficients and broadcast inputs.
         """
         program, weights = self.program, self.program.weights
         state = dict(zip(program.state, tensors[2:], strict=True))
@@ -138,12 +158,16 @@ class Elementwise(NamedTuple):
             return inputs(kind, key)
 
         first, *rest = self.graph.evaluate(leaf, lambda w: weights.load(weights.store(w, noise)))
-        if self.result is not Result.STORED:
-            return {0: padded(first)}
+        if not self.result.stores:
+            return Evaluated({}, [padded(first)])
         values = dict(zip(self.stored, map(padded, rest) if program.blocked else rest, strict=True))
         places = {name: index for index, name in enumerate(program.state, 2)}
         moments = {places[name]: each for name, each in program.store.store(values, noise).items()}
-        return dict(enumerate(weights.store(first, noise), 1)) | moments
+        stored, terms = weights.store(first, noise), []
+        if self.result is Result.MONITORED:
+            after = weights.load(stored) if weights.noisy else first
+            terms = [padded(each * each) for each in (after, after - leaf(Leaf.WEIGHT, None))]
+        return Evaluated(dict(enumerate(stored, 1)) | moments, terms)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,12 +190,12 @@ class Pass:
 
     @property
     def noisy(self) -> bool:
-        return self.program.noisy and self.result is Result.STORED
+        return self.program.noisy and self.result.stores
 
     def zeros(self, count: int, weight: Tensor) -> list[Tensor]:
         """Outputs for `count` parameters like `weight`."""
         dtype = self.program.weights.dtype
-        if self.result is Result.TOTAL:
+        if self.result.is_summed:
             dtype = widest_float(weight.device)
         shapes = self.result.shapes(weight.shape)
         return [weight.new_zeros((count, *shape), dtype=dtype) for shape in shapes]

@@ -66,7 +66,7 @@ Measure = Callable[[Sequence[Tensor | None], Tensor], Tensor]
 a missing gradient gives zeros. The next call may rewrite the result."""
 
 Launch = Callable[[Pass, Columns, Arguments], Sequence[Tensor]]
-"""Runs a pass. Gives nothing, the totals, the row sums and the column sums, or the matrices."""
+"""Runs a pass, and gives the outputs that `Result.shapes` lists."""
 
 
 class Backend(Protocol):

@@ -1,6 +1,6 @@
 """The backend in plain torch. It runs on any device and never waits for it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from stepwell.kernels.decision import Limits, Slot, decide_on_device, decide_on_host
 from stepwell.kernels.graph import Graph, Leaf
 from stepwell.kernels.layout import in_memory_order, pieces
-from stepwell.kernels.program import Pass, Program, Result, widest_float
+from stepwell.kernels.program import Evaluated, Pass, Program, Result, widest_float
 from stepwell.kernels.protocol import Arguments, Columns, Launch, Measure
 from stepwell.precision.fields import BLOCK, as_matrix, from_blocks, to_blocks
 from stepwell.precision.rounding import Dither, Noise, nearest, step_keys
@@ -97,14 +97,17 @@ def _run(job: Pass, tensors: Sequence[Tensor], inputs: _Inputs, outputs: list[Te
     device, (_, width) = tensors[1].device, as_matrix(tensors[1].shape)
     for tile in _tiles(job.program, tensors):
         views = [view.to(device) for view in tile.views]  # the state may be on the host
-        results = _evaluate(job, tile, views, inputs, width)
-        if job.result is Result.STORED:
-            for index, blocks in results.items():
-                old = views[index]
-                new = from_blocks(blocks, old.numel() // tile.shape[0]).reshape(old.shape)
-                tile.views[index].copy_(new.where(inputs.moving, old))  # 0 * NaN would be NaN
+        fields, terms = _evaluate(job, tile, views, inputs, width)
+        for index, blocks in fields.items():
+            old = views[index]
+            new = from_blocks(blocks, old.numel() // tile.shape[0]).reshape(old.shape)
+            tile.views[index].copy_(new.where(inputs.moving, old))  # 0 * NaN would be NaN
+        if job.result is Result.MONITORED:
+            sums = torch.stack([_sum(each.to(outputs[0]).flatten()) for each in terms])
+            outputs[0] += sums.where(inputs.moving, 0)
+        if job.result.stores:
             continue
-        values = from_blocks(results[0], tile.shape[1])
+        values = from_blocks(terms[0], tile.shape[1])
         if job.result is Result.TOTAL:
             outputs[0] += _sum(values.to(outputs[0]).flatten())
         elif job.result is Result.MARGINS:
@@ -116,7 +119,7 @@ def _run(job: Pass, tensors: Sequence[Tensor], inputs: _Inputs, outputs: list[Te
 
 def _evaluate(
     job: Pass, tile: _Tile, views: Sequence[Tensor], inputs: _Inputs, width: int
-) -> Mapping[int, Tensor]:
+) -> Evaluated:
     blocks = [
         to_blocks(view.reshape(tile.shape[0], -1).contiguous(), field.per)
         for view, field in zip(views, job.program.fields, strict=True)

@@ -14,7 +14,7 @@ from stepwell.distributed.shards import world_size
 from stepwell.errors import OptimizerError, warn
 from stepwell.kernels.decision import Limits
 from stepwell.kernels.pinned import ALIGNMENT, Slab
-from stepwell.kernels.program import Extent, Pass, Program, Result
+from stepwell.kernels.program import Extent, Pass, Program
 from stepwell.kernels.protocol import Arguments, Backend, Columns, Launch, Measure
 from stepwell.kernels.reference import ReferenceBackend
 from stepwell.kernels.uploads import addresses_of, is_capturing
@@ -131,7 +131,7 @@ def _pass_results(
                 state = [slab.zeros(t.shape, t.dtype, user=device).copy_(t) for t in state]
         columns = [[tensor] for tensor in (grad, weights[0], *state)]
         results += backend.prepare(program, columns)(job, columns, _arguments(job, numbers, grad))
-        if job.result is Result.STORED:
+        if job.result.stores:
             state = [tensor.to(device) for tensor in state]
             hidden, stored = len(weights) - 1, dict(zip(program.state, state, strict=True))
             after = program.weights.load([weights[0], *state[:hidden]])

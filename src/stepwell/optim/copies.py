@@ -39,8 +39,7 @@ class MasterCopies(torch.optim.Optimizer):
 
     def master(self, param: Tensor) -> Tensor:
         """A copy of the full-precision value of `param`."""
-        self._adopt()
-        return self._masters.get(param, param).detach().clone()
+        return self._current([param])[0].detach().clone()
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -93,6 +92,11 @@ class MasterCopies(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "inner": self.inner, "_masters": self._masters}
+
+    def _current(self, params: list[Tensor]) -> list[Tensor]:
+        """The full-precision tensor behind each of `params`."""
+        self._adopt()
+        return [self._masters.get(param, param) for param in params]
 
     def _stepped(self) -> Iterator[Tensor]:
         return (param for group in self.inner.param_groups for param in group["params"])

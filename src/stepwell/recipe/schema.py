@@ -60,6 +60,11 @@ class SkipConfig(Section):
     spike_window: Annotated[Count, Field(ge=2)] = 128
 
 
+class MonitorConfig(Section):
+    every: PositiveCount | None = None
+    """The steps between reports of each parameter's weight norm and update norm."""
+
+
 class AccumulationConfig(Section):
     fp32: bool = False
     """Keep the gradients of 16-bit weights in fp32."""
@@ -84,6 +89,7 @@ class Recipe(Section):
     loss_scale: LossScaleConfig = Field(default_factory=LossScaleConfig)
     skip: SkipConfig = Field(default_factory=SkipConfig)
     accumulation: AccumulationConfig = Field(default_factory=AccumulationConfig)
+    monitor: MonitorConfig = Field(default_factory=MonitorConfig)
 
     _dialect: str = PrivateAttr("stepwell")
     _reading_notes: tuple[str, ...] = PrivateAttr(())
@@ -203,7 +209,7 @@ class Recipe(Section):
     def differences(self, earlier: Mapping[str, Any]) -> list[str]:
         """Each setting that is not as in `earlier`, the `to_dict` of another recipe."""
         then, now = dict(_flattened(earlier)), dict(_flattened(self.to_dict()))
-        del now["schedule.keep_saved"]
+        del now["schedule.keep_saved"], now["monitor.every"]  # neither changes an update
         return [
             f"{key}: {then[key]} -> {now[key]}"
             for key in then

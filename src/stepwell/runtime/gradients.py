@@ -1,6 +1,6 @@
 """The norm of any parameters' gradients, and clipping them in place, for any optimizer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -26,25 +26,38 @@ def examine(
 ) -> tuple[Outcome, list[Tensor]]:
     """Check and measure the gradients of `params`. Gives the decision, and this rank's parts."""
     params = list(dict.fromkeys([params] if isinstance(params, Tensor) else params))
-    kinds: dict[tuple[torch.device, torch.dtype, bool], dict[Tensor, Tensor]] = {}
+    grads = {}
     for index, param in enumerate(params):
         if (grad := readable_gradient(param)) is not None:
             if problem := check_gradient(grad):
                 raise OptimizerError(f"parameter {index} (shape {list(param.shape)}) {problem}")
-            grad = local(grad)
-            kinds.setdefault((grad.device, grad.dtype, is_walkable([grad])), {})[param] = grad
-    parts = []
-    for (device, dtype, _), alike in kinds.items():
-        grads = list(alike.values())
-        measure = backend_for("auto", device).prepare_measure(grads, dtype)
-        parts.append(measure(grads, addresses_of(grads, device)))
-    stats = GradStats.of([param for alike in kinds.values() for param in alike], parts)
+            grads[param] = local(grad)
+    stats = own = measured(grads)
     if world_size() > 1:
         topology = (topology or Topology()).including(params)
         replicas = replicas_of(stats.params, topology, stats.sizes.device)
         stats, controls = stats.over_ranks(topology, replicas, controls)
-    outcome = Outcome(stats.decide(max_norm, controls), stats.params, live=True)
-    return outcome, [grad for alike in kinds.values() for grad in alike.values()]
+    return Outcome(stats.decide(max_norm, controls), own, live=True), list(grads.values())
+
+
+def measured(
+    tensors: Mapping[Tensor, Tensor], wanted: Callable[[list[Tensor]], Tensor] | None = None
+) -> GradStats:
+    """The sizes of a plain tensor for each parameter.
+
+    `wanted` says on the device which of some parameters matter. The others may be left unread.
+    """
+    kinds: dict[tuple[torch.device, torch.dtype, bool], dict[Tensor, Tensor]] = {}
+    for param, tensor in tensors.items():
+        kinds.setdefault((tensor.device, tensor.dtype, is_walkable([tensor])), {})[param] = tensor
+    parts = []
+    for (device, dtype, _), alike in kinds.items():
+        values = list(alike.values())
+        addresses = addresses_of(values, device)
+        if wanted is not None:
+            addresses = addresses.where(wanted(list(alike)).to(device), 0)
+        parts.append(backend_for("auto", device).prepare_measure(values, dtype)(values, addresses))
+    return GradStats.of([param for alike in kinds.values() for param in alike], parts)
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from stepwell.rule import Rule
 from stepwell.runtime.grad_stats import NO_CONTROLS, Controls, GradStats
 from stepwell.runtime.launches.group_state import Transition
 from stepwell.runtime.launches.passes import Progress
-from stepwell.runtime.launches.planner import Planner, describe
+from stepwell.runtime.launches.planner import Moves, Planner, describe
 from stepwell.runtime.outcome import Outcome
 from stepwell.runtime.release import Bucket, Release
 from stepwell.runtime.settings import Settings
@@ -36,6 +36,8 @@ class Stepping(torch.optim.Optimizer):
     """What was measured of the gradients that were released since the last step."""
     _transitions: Sequence[Transition] = ()
     """How the first of those buckets advanced the groups' state."""
+    _moves: list[Moves] | None = None
+    """A Stepper's list, while it monitors a step. Under release, backward adds to it."""
     _lent: str | None = None
     """Why the weights are not the trained ones just now, if they are not."""
 
@@ -43,6 +45,8 @@ class Stepping(torch.optim.Optimizer):
         """Go on after a step was interrupted, though some parameters have missed its update."""
         self._progress.unfinished = False
         self._released, self._transitions = [], ()
+        if self._moves:
+            self._moves.clear()
         if self._release is not None:
             self._release.start_afresh()
 
@@ -79,9 +83,9 @@ class Stepping(torch.optim.Optimizer):
         measured = step.measure()
         stats, controls = measured.stats.over_ranks(plan.topology, plan.replicas, controls)
         decision = stats.decide(extras.max_grad_norm, controls, extras.backend)
-        step.apply(measured, decision, self._progress)
+        step.apply(measured, decision, self._progress, self._moves)
         self._progress.unfinished = False
-        return Outcome(decision, stats.params, live=extras.capturable)
+        return Outcome(decision, measured.stats, live=extras.capturable)
 
     def _hook_parameters(self) -> None:
         groups = self.param_groups
@@ -113,7 +117,9 @@ class Stepping(torch.optim.Optimizer):
         if step.plan.topology.is_split:
             stats, _ = stats.over_ranks(step.plan.topology, step.plan.replicas, NO_CONTROLS)
             decision = stats.decide(None, NO_CONTROLS, step.settings[0].extras.backend)
-        self._transitions = step.apply(measured, decision, self._progress, self._transitions)
+        self._transitions = step.apply(
+            measured, decision, self._progress, self._moves, self._transitions
+        )
         self._released.append(stats._replace(sizes=stats.sizes.clone()))
 
     def _end_backward(self) -> None:
@@ -133,7 +139,7 @@ class Stepping(torch.optim.Optimizer):
                 "turn it off"
             )
         decision = stats.decide(None, controls, extras.backend)
-        return Outcome(decision, stats.params, live=extras.capturable)
+        return Outcome(decision, stats, live=extras.capturable)
 
 
 @cache

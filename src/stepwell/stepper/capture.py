@@ -77,6 +77,8 @@ def _why_not(engine: Engine, recipe: Recipe, accumulation: Accumulation) -> str 
         return "the ranks agree on each window on the host; call step()"
     if recipe.schedule.weight_decay_shape != "constant":
         return "a graph would keep one weight decay; make it constant, or call step()"
+    if recipe.monitor.every == 1:
+        return "a monitored step does not use the graph; raise monitor.every, or call step()"
     if not optimizer.state or not accumulation.is_empty:
         return "make at least one whole step first, so that the state and the kernels exist"
     return None

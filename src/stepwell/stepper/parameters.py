@@ -69,6 +69,10 @@ class Parameters:
         self._waiting: list[Tensor] = []
         self._watch = self._new_watch()
 
+    def names(self) -> Mapping[Tensor, str]:
+        """As of the last `refresh`. It is another object after any change to the model."""
+        return self._names
+
     def refresh(self) -> None:
         """Follow any change to the model, but add no group yet. All ranks call this."""
         if not self._watch.changed():

@@ -1,10 +1,13 @@
 """What a step did."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepwell.errors import TrainingError
 from stepwell.kernels.decision import Slot
 from stepwell.runtime.outcome import Outcome
+from stepwell.stepper.monitor.norms import Norms, ParameterStats
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,6 +21,9 @@ class StepReport:
     tokens_seen: int
     epoch: float | None
     _outcome: Outcome = field(compare=False)
+    _norms: Norms | None = field(compare=False)
+    _usual: Norms | None = field(compare=False)
+    """Those of the latest step before this one that is known not to have been skipped."""
 
     @property
     def grad_norm(self) -> float:
@@ -49,7 +55,30 @@ class StepReport:
         """The scale that was used; 1 without loss scaling."""
         return self._outcome[Slot.LOSS_SCALE]
 
+    @property
+    def parameters(self) -> Mapping[str, ParameterStats]:
+        """The norms of each trained parameter, by name. They cover all ranks, and any rank may
+        read them alone."""
+        if self._norms is None:
+            raise TrainingError(
+                "DeepSpeed keeps the gradients, so there are no norms for each parameter; use "
+                "FSDP2 or DDP"
+            )
+        return self._norms.by_name()
+
+    @property
+    def culprit(self) -> str | None:
+        """The name of the parameter behind a skip. None if the step was made, or under DeepSpeed.
+
+        Of gradients that are not finite it is the model's last, since backward spreads those to
+        the earlier layers. For a spike, it is the one that added the most to the norm.
+        """
+        if self._norms is None or not self.skipped:
+            return None
+        return self._norms.culprit(self._usual)
+
     def to_dict(self) -> dict[str, Any]:
+        """The figures of the whole step, without `parameters` and `culprit`."""
         return {
             "step": self.step,
             "loss": self.loss,

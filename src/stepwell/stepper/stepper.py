@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 import torch
@@ -28,6 +27,7 @@ from stepwell.stepper.features import (
     accumulate_in_fp32,
     releases_gradients,
 )
+from stepwell.stepper.monitor.monitor import Monitor
 from stepwell.stepper.parameters import Parameters
 from stepwell.stepper.rates import Rates
 from stepwell.stepper.regroup import reapply, regrouped, with_schedules
@@ -95,9 +95,8 @@ class Stepper:
         self._accumulation = Accumulation(engine, self._votes)
 
         fp16_products = accelerator is not None and accelerator.mixed_precision == "fp16"
-        self._updater = Updater(
-            engine, recipe, fp16_products=fp16_products, names=partial(names_of, self.model)
-        )
+        self._monitor = Monitor(engine, recipe.monitor.every, self._parameters.names, self._votes)
+        self._updater = Updater(engine, recipe, self._monitor, fp16_products=fp16_products)
         self._loss_scale = scale = self._updater.loss_scale
         self._releases = releases_gradients(engine, recipe, scaled=scale is not None)
         if recipe.accumulation.fp32:
@@ -173,6 +172,14 @@ class Stepper:
     def skipped_steps(self) -> int:
         """How many steps were skipped, loss-scale back-offs included. Waits for the device."""
         return self._updater.skipped_steps
+
+    @property
+    def recent_skips(self) -> dict[int, str | None]:
+        """The last 64 skipped steps, each with its culprit. Waits for the device.
+
+        Overflows that only made the loss scale back off are left out.
+        """
+        return self._updater.recent_skips
 
     def accumulate(
         self,
@@ -263,15 +270,20 @@ class Stepper:
         """Capture `work` and a `step` in a CUDA graph. Each call of the result is one more step.
 
         The optimizer must be `capturable`, and must have made a step. Capturing itself makes none.
+        The steps that `monitor.every` picks call `work`, and do not use the graph.
 
         Args:
             work: The forward passes and the calls to `backward`, on tensors that stay in place.
         """
         self._rates.check()
         parts = self._accumulation, self._updater
-        captured = capture(work, self._engine, self.recipe, *parts)
+        with self._monitor.paused():
+            captured = capture(work, self._engine, self.recipe, *parts)
 
         def replay() -> StepReport:
+            if self._monitor.is_due:
+                work()
+                return self.step()
             self._rates.check()
             self._rates.write(self._lr)
             return self._conclude(captured.replay(self._engine, *parts), self._lr, advance=True)
@@ -285,7 +297,10 @@ class Stepper:
 
     def _conclude(self, outcome: Outcome, rate: float, *, advance: bool) -> StepReport:
         accumulation, epoch = self._accumulation, self._epoch_after_step()
-        report = StepReport(self._step_count + 1, rate, accumulation.tokens_seen, epoch, outcome)
+        norms = self._monitor.norms(outcome), self._monitor.usual
+        report = StepReport(
+            self._step_count + 1, rate, accumulation.tokens_seen, epoch, outcome, *norms
+        )
         accumulation.clear()
         self._step_count += 1
         self._schedule_step += bool(advance)
@@ -399,6 +414,7 @@ class Stepper:
         self._lr = self._base_rate.at(self._schedule_step)
         self._rates.write(self._lr)
         write_weight_decay(self.optimizer, self.recipe, self._schedule_step)
+        self._monitor.expect(self._step_count + 1)
 
     def _epoch_after_step(self) -> float | None:
         if self._batches_per_epoch is None:

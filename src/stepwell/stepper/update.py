@@ -1,6 +1,6 @@
 """One update of a Stepper: the loss scale, the spike guard, the skip and the report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,26 +14,22 @@ from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.outcome import Outcome, SkipCounter
 from stepwell.stepper.features import loss_scale_for, spike_guard_for
+from stepwell.stepper.monitor.monitor import Monitor
 from stepwell.stepper.report import StepReport
-from stepwell.stepper.skips import SkipsInARow
+from stepwell.stepper.skips import Skips
 
 
 class Updater:
     """Keeps everything that decides whether an update is made, and at what scale."""
 
     def __init__(
-        self,
-        engine: Engine,
-        recipe: Recipe,
-        *,
-        fp16_products: bool,
-        names: Callable[[], Mapping[Tensor, str]],
+        self, engine: Engine, recipe: Recipe, monitor: Monitor, *, fp16_products: bool
     ) -> None:
-        self._engine = engine
+        self._engine, self.monitor = engine, monitor
         self.loss_scale = scale = loss_scale_for(engine, recipe, fp16_products=fp16_products)
         self._spikes = spike_guard_for(engine.optimizer, recipe)
         backs_off_from = engine.backs_off_from if scale is None else scale.can_back_off_from
-        self._in_a_row = SkipsInARow(recipe.skip.max_consecutive, backs_off_from, names)
+        self._bad_steps = Skips(recipe.skip.max_consecutive, backs_off_from)
         optimizer = None if engine.owns_optimizer else engine.optimizer
         self._native = optimizer if isinstance(optimizer, Optimizer) else None
         self._own_skips = SkipCounter()
@@ -42,6 +38,11 @@ class Updater:
     @property
     def skipped_steps(self) -> int:
         return self._skips.total
+
+    @property
+    def recent_skips(self) -> dict[int, str | None]:
+        self._skips.read(wait=True)
+        return dict(self._bad_steps.recent)
 
     def begin(self) -> None:
         """From here until `count`, an interrupt leaves a state that must not be saved."""
@@ -53,6 +54,7 @@ class Updater:
         scale = None if self.loss_scale is None else self.loss_scale.value
         limit = None if self._spikes is None else self._spikes.limit
         writes = None if self._native is None else self._native._progress.writes
+        self.monitor.before_update()
         self.begin()
         try:
             outcome = self._engine.update(Controls(scale, limit, loss))
@@ -71,7 +73,12 @@ class Updater:
     def count(self, report: StepReport) -> None:
         """End the step, and raise if too many in a row were skipped."""
         self._unfinished = False
-        self._skips.add(report._outcome, partial(self._in_a_row.note, report.step))
+        self._skips.add(report._outcome, partial(self._note, report))
+
+    def _note(self, report: StepReport, outcome: Outcome) -> None:
+        if not outcome.skipped:
+            self.monitor.usual = report._norms
+        self._bad_steps.note(report)
 
     def accept_interrupted_step(self) -> None:
         self._unfinished = False
@@ -82,14 +89,15 @@ class Updater:
         self.check_whole("save the Stepper")
         return {
             "skipped_steps": self.skipped_steps,
-            "skipped_in_a_row": self._in_a_row.count,
+            **self._bad_steps.state_dict(),
             "loss_scale": None if self.loss_scale is None else self.loss_scale.state_dict(),
             "spikes": None if self._spikes is None else self._spikes.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._skips.restart(state["skipped_steps"])
-        self._in_a_row.count, self._unfinished = state["skipped_in_a_row"], False
+        self._bad_steps.load_state_dict(state)
+        self._unfinished, self.monitor.usual = False, None
         if self.loss_scale is not None and state["loss_scale"] is not None:
             self.loss_scale.load_state_dict(state["loss_scale"])
         if self._spikes is not None and state["spikes"] is not None:

@@ -94,23 +94,21 @@ class _Launch:
     def __call__(self, job: Pass, columns: Columns, arguments: Arguments) -> Sequence[Tensor]:
         kind, weights, chunks = job.result, columns[1], self._chunks
         if kind is Result.STORED:
-            # Backwards, because the gradients that were read last are still in the cache.
             self._run(job, arguments, arguments.broadcasts, backwards=True)
-            if arguments.advance:
-                memmove(arguments.steps.data_ptr(), self._own_tables[1], 4 * len(weights))
             return []
-        dtype = torch.float64 if kind is Result.TOTAL else job.program.weights.dtype
+        dtype = torch.float64 if kind.is_summed else job.program.weights.dtype
         shapes = kind.shapes(weights[0].shape)
         outputs = [weights[0].new_empty((len(weights), *shape), dtype=dtype) for shape in shapes]
-        others = [*arguments.broadcasts, *(outputs[:1] if kind is not Result.TOTAL else [])]
+        others = [*arguments.broadcasts, *([] if kind.is_summed else outputs[:1])]
         if kind is Result.VALUES:
             self._run(job, arguments, others, backwards=True)
             return outputs
         sums = outputs[-1].numpy()
         by_chunk = np.zeros((chunks.count, *sums.shape[1:]), sums.dtype)
-        self._run(job, arguments, others, results=by_chunk.ctypes.data)
+        self._run(job, arguments, others, results=by_chunk.ctypes.data, backwards=kind.stores)
+        by_chunk = by_chunk[::-1] if kind.stores else by_chunk
         with np.errstate(all="ignore"):
-            if kind is Result.TOTAL:
+            if kind.is_summed:
                 np.add.reduceat(by_chunk, chunks.firsts, out=sums)
             else:  # the tensors have one shape, and reduceat is slow down columns
                 by_chunk.reshape(len(sums), -1, sums.shape[1]).sum(axis=1, out=sums)
@@ -125,7 +123,10 @@ class _Launch:
         results: int = 0,
         backwards: bool = False,
     ) -> None:
-        """`others` have a first dimension with an entry for each parameter."""
+        """`others` have a first dimension with an entry for each parameter.
+
+        A pass runs `backwards` to begin with the gradients that are still in the cache.
+        """
         # The addresses of the inputs come first in `places`, and then a row for each tensor.
         places = array("q", map(Tensor.data_ptr, arguments.inputs))
         if others:
@@ -140,3 +141,5 @@ class _Launch:
             *(decision.data_ptr(), steps.data_ptr(), keys.data_ptr(), numbers.buffer_info()[0]),
         )
         self._chunks.run(pass_kernel(job), tables, backwards=backwards)
+        if arguments.advance:
+            memmove(steps.data_ptr(), self._own_tables[1], 4 * len(self._next_steps))

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, cast
@@ -16,7 +15,7 @@ from stepwell.kernels.cpu.loops import I64, Accumulator, Chunk, Table, Window
 from stepwell.kernels.cpu.threads import Kernel
 from stepwell.kernels.decision import Slot
 from stepwell.kernels.graph import Leaf
-from stepwell.kernels.program import Extent, Pass, Result
+from stepwell.kernels.program import Evaluated, Extent, Pass, Result
 from stepwell.kernels.traced import BITS
 from stepwell.precision.fields import BLOCK, Field
 from stepwell.precision.rounding import Dither, Noise, nearest, step_keys
@@ -49,7 +48,7 @@ def measure_kernel(dtype: torch.dtype) -> Kernel:
 
 @cache
 def pass_kernel(job: Pass) -> Kernel:
-    """A chunk's result is its total, or its column sums. Row sums and values go to the output."""
+    """A chunk's result is its totals, or its column sums. Row sums and values go to the output."""
     return compile_kernel(
         lambda chunk, number, tables: _PassCode(job, chunk, number, tables).emit()
     )
@@ -83,7 +82,7 @@ class _PassCode:
     def emit(self) -> None:
         builder = self._chunk.builder
         runs = Lanes.splat(builder, self._fields[0], torch.int64, 1) > 0
-        if self._job.result is Result.STORED:
+        if self._job.result.stores:
             runs = runs & (self._squares < math.inf) & (self._decision[Slot.SKIP] == 0)
             counts = self._table(self._tables.next_steps, torch.float32)
             counts.write(self._chunk.tensor, (self._count + 1).where(runs, self._count))
@@ -112,34 +111,53 @@ class _PassCode:
             total = Accumulator(chunk.builder, torch.float64)
 
             def add(window: Window) -> None:
-                total.lanes += self._evaluate(window)[0].to(torch.float64)
+                total.lanes += self._evaluate(window).values[0].to(torch.float64)
 
             chunk.each_row(lambda row: chunk.sweep(row, add))
             results = self._table(self._tables.results, torch.float64)
             results.write(self._number, total.lanes.reduce(operator.add))
-        else:
-            # Two blocks share the waits for their maxima. A shaped rule's rows may be too short.
-            program = self._job.program
-            size = BLOCK * (2 if program.blocked and not program.shaped else 1)
-            chunk.each_row(lambda row: chunk.sweep(row, self._store, size=size))
+        elif result is Result.VALUES:
 
-    def _store(self, window: Window) -> None:
-        targets = self._fields if self._job.result is Result.STORED else self._others[-1:]
-        for index, lanes in self._evaluate(window).items():
-            window.store(targets[index], lanes)
+            def write(window: Window) -> None:
+                window.store(self._others[-1], self._evaluate(window).values[0])
+
+            chunk.each_row(lambda row: chunk.sweep(row, write))
+        else:
+            self._update()
+
+    def _update(self) -> None:
+        """A lane adds up 4,096 terms at most, so the arithmetic's own dtype does for the sums."""
+        chunk, program = self._chunk, self._job.program
+        count = 2 * (self._job.result is Result.MONITORED)
+        sums = [Accumulator(chunk.builder, self._dtype) for _ in range(count)]
+
+        def store(window: Window) -> None:
+            fields, terms = self._evaluate(window)
+            for index, lanes in fields.items():
+                window.store(self._fields[index], lanes)
+            for total, lanes in zip(sums, terms, strict=True):
+                for start in range(0, lanes.width, BLOCK):
+                    total.lanes += lanes.picked(list(range(start, start + BLOCK)))
+
+        # Two blocks share the waits for their maxima. A shaped rule's rows may be too short.
+        size = BLOCK * (2 if program.blocked and not program.shaped else 1)
+        chunk.each_row(lambda row: chunk.sweep(row, store, size=size))
+        if sums:
+            totals = (each.lanes.to(torch.float64).reduce(operator.add) for each in sums)
+            self._table(self._tables.results, torch.float64, count).write(self._number, *totals)
 
     def _margins(self, row: Any) -> None:
         along, column_sums = Accumulator(self._chunk.builder, self._dtype), self._tables.results
 
         def add(window: Window) -> None:
-            value, down = self._evaluate(window)[0], replace(window, row=self._number)
+            value, down = self._evaluate(window).values[0], replace(window, row=self._number)
             along.lanes += value
             down.store(column_sums, down.load(column_sums, Field(self._dtype)) + value)
 
         self._chunk.sweep(row, add)
         self._table(self._others[-1], self._dtype).write(row, along.lanes.reduce(operator.add))
 
-    def _evaluate(self, window: Window) -> Mapping[int, Lanes]:
+    def _evaluate(self, window: Window) -> Evaluated:
         """Whatever the function leaves unused, LLVM never loads."""
         fields = zip(self._fields, self._job.program.fields, strict=True)
         tensors = [window.load(address, field) for address, field in fields]

@@ -107,11 +107,11 @@ class _Grid:
             self._partial_sums = self._owners.new_empty(size, dtype=torch.float64)
         return self._partial_sums
 
-    def totals(self) -> Tensor:
-        """Each tensor's sum and largest magnitude, from `partial_sums`."""
+    def totals(self, *, two_sums: bool = False) -> Tensor:
+        """Each tensor's two results, from `partial_sums`."""
         parts = self.partial_sums()
         totals = parts.new_empty((len(self._geometry), 2))
-        launch(totals_kernel(), len(totals), 4, self._geometry, parts, totals)
+        launch(totals_kernel(two_sums=two_sums), len(totals), 4, self._geometry, parts, totals)
         return totals
 
 
@@ -136,7 +136,7 @@ class _Launch:
             self._coefficients[job] = self._fields.new_empty(size, dtype=dtype)
         tables = self._coefficients[job], self._noise_keys
         elements, results = job.elements, self._targets
-        if job.result is Result.TOTAL:
+        if job.result.is_summed:
             results = self._grid.partial_sums()
         elif job.result is not Result.STORED:
             (shape,) = Result.VALUES.shapes(columns[1][0].shape)
@@ -156,6 +156,8 @@ class _Launch:
             )
             if job.result is Result.TOTAL:
                 return [self._grid.totals()[:, 0]]
+            if job.result is Result.MONITORED:
+                return [self._grid.totals(two_sums=True)]
         if job.result is Result.MARGINS:
             return [results.sum(dim=2), results.sum(dim=1)]
         return [results] if job.result is Result.VALUES else []

@@ -3,10 +3,10 @@
 `owners` gives each program its tensor, and `base` is the number of a launch's first program.
 `geometry` has a row for each tensor: its first program, its number of programs, its height and its
 width. `grads` and `fields` are tables of addresses; a tensor whose gradient's is 0 is left alone.
-`results` has a row for each program: a sum, and a largest magnitude.
+`results` has a row for each program: a sum, and a largest magnitude or a second sum.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, cast
@@ -17,7 +17,7 @@ from torch import Tensor
 from stepwell.kernels.gpu.frames import Frame, Tiling, frames, locate
 from stepwell.kernels.gpu.tiles import Source, Tile, constant
 from stepwell.kernels.graph import Leaf
-from stepwell.kernels.program import Elementwise, Extent, Program, Result
+from stepwell.kernels.program import Elementwise, Evaluated, Extent, Program, Result
 from stepwell.precision.fields import BLOCK, NARROW_WIDTHS, Field
 from stepwell.precision.rounding import Dither, Noise, nearest
 
@@ -41,7 +41,9 @@ def measure_kernel(dtype: torch.dtype) -> Any:
     source = Source()
     locate(source, MEASURE_TILING)
     address = source.name("tl.load(grads + tensor)")
-    with _results(source), source.block(f"if {address} != 0"):
+    source.line("peak = tl.zeros((), tl.int64)")  # a magnitude's bits, so that NaN wins
+    around = _results(source, second="peak.to(tl.float64, bitcast=True)")
+    with around, source.block(f"if {address} != 0"):
         for frame in frames(source, [address], MEASURE_TILING):
             grad = frame.load(address, Field(dtype)).to(torch.promote_types(dtype, torch.float32))
             bits = grad.magnitude_bits()
@@ -69,26 +71,28 @@ def pass_kernel(job: Elementwise, tiling: Tiling) -> Any:
     ]
     if job.result is Result.VALUES:
         others.append(source.name("(results + tensor * height * width).to(tl.int64)"))
-    around = _results(source) if job.result is Result.TOTAL else nullcontext()
+    around = _results(source) if job.result.is_summed else nullcontext()
     with around, source.block(f"if {addresses[0]} != 0"):
         for frame in frames(source, addresses + others, tiling):
-            values = _evaluate(job, source, frame, addresses, others)
-            if job.result is Result.STORED:
-                if program.blocked:  # several threads read one scale, and one overwrites it
-                    source.line("tl.debug_barrier()")
-                for index, value in values.items():
-                    frame.store(addresses[index], program.fields[index], value)
-            elif job.result is Result.VALUES:
-                frame.store(others[-1], Field(program.weights.dtype), values[0])
-            else:
-                source.line(f"total += tl.sum({values[0].to(torch.float64)})")
+            fields, terms = _evaluate(job, source, frame, addresses, others)
+            if fields and program.blocked:  # several threads read one scale, and one overwrites it
+                source.line("tl.debug_barrier()")
+            for index, value in fields.items():
+                frame.store(addresses[index], program.fields[index], value)
+            if job.result is Result.VALUES:
+                frame.store(others[-1], Field(program.weights.dtype), terms[0])
+            elif job.result is Result.TOTAL:
+                source.line(f"total += tl.sum({terms[0].to(torch.float64)})")
+            elif job.result is Result.MONITORED:
+                for name, term in zip(("total", "second"), terms, strict=True):
+                    source.line(f"{name} += tl.sum({term}).to(tl.float64)")
     parameters = [*_GRID, "fields", "coefficients", "noise_keys", *names]
     return source.compiled(job.result.name.lower(), parameters)
 
 
 def _evaluate(
     job: Elementwise, source: Source, frame: Frame, addresses: list[str], others: list[str]
-) -> Mapping[int, Tile]:
+) -> Evaluated:
     """Whatever the function leaves unused, the compiler never loads."""
     dtype = job.program.weights.dtype
     columns = sum(node.operation is Leaf.COEFFICIENT for node in job.graph.nodes)
@@ -105,17 +109,17 @@ def _evaluate(
         return load(others[key], dtype)
 
     noise: Noise = nearest
-    if job.program.noisy and job.result is Result.STORED:
+    if job.program.noisy and job.result.stores:
         key = source.tile("tl.load(noise_keys + tensor)", torch.int32)
         noise = Dither(cast(Tensor, key), cast(Tensor, frame.index))
     return job.evaluate(tensors, leaf, noise, frame.padded)
 
 
 @contextmanager
-def _results(source: Source) -> Iterator[None]:
-    """Stores `total` and `peak` at the end. `peak` is a magnitude's bits, so that NaN wins."""
+def _results(source: Source, second: str = "second") -> Iterator[None]:
+    """Starts the sums `total` and `second`, and stores the program's two results at the end."""
     source.line("total = tl.zeros((), tl.float64)")
-    source.line("peak = tl.zeros((), tl.int64)")
+    source.line("second = tl.zeros((), tl.float64)")
     yield
     source.line("tl.store(results + 2 * number, total)")
-    source.line("tl.store(results + 2 * number + 1, peak.to(tl.float64, bitcast=True))")
+    source.line(f"tl.store(results + 2 * number + 1, {second})")

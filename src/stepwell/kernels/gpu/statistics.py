@@ -10,7 +10,7 @@ import torch
 from stepwell.kernels.decision import Slot, decided
 from stepwell.kernels.gpu.tiles import Source, Tile, constant
 from stepwell.kernels.graph import Leaf
-from stepwell.kernels.program import Pass, Result
+from stepwell.kernels.program import Pass
 from stepwell.precision.rounding import step_keys
 
 ROWS = 128
@@ -18,14 +18,16 @@ ROWS = 128
 
 _SUM_ROWS = """\
 sums = tl.zeros((1024,), tl.float64)
+second_sums = tl.zeros((1024,), tl.float64)
 peaks = tl.zeros((1024,), tl.int64)
 culprits = tl.full((1024,), 2147483647, tl.int32)
 while start < stop:
     rows = start + tl.arange(0, 1024)
     squares = tl.load(sizes + 2 * rows, mask=rows < stop, other=0.0)
-    largest = tl.load(sizes + 2 * rows + 1, mask=rows < stop, other=0.0)
+    seconds = tl.load(sizes + 2 * rows + 1, mask=rows < stop, other=0.0)
     sums += squares
-    peaks = tl.maximum(peaks, largest.to(tl.int64, bitcast=True) & 9223372036854775807)
+    second_sums += seconds
+    peaks = tl.maximum(peaks, seconds.to(tl.int64, bitcast=True) & 9223372036854775807)
     culprits = tl.where(squares < float("inf"), culprits, tl.minimum(culprits, rows.to(tl.int32)))
     start += 1024
 total = tl.sum(sums)
@@ -34,15 +36,20 @@ peak = tl.max(peaks).to(tl.float64, bitcast=True)"""
 
 
 @cache
-def totals_kernel() -> Any:
-    """A program for each tensor adds up what the programs of its tiles have left in `sizes`."""
+def totals_kernel(*, two_sums: bool = False) -> Any:
+    """A program for each tensor adds up what the programs of its tiles have left in `sizes`.
+
+    The second column is a largest magnitude, or with `two_sums` a sum like the first.
+    """
     source = Source()
     source.line("tensor = tl.program_id(0).to(tl.int64)")
     source.line("start = tl.load(geometry + 4 * tensor)")
     source.line("stop = start + tl.load(geometry + 4 * tensor + 1)")
     source.line(_SUM_ROWS)
     source.line("tl.store(totals + 2 * tensor, total)")
-    source.line("tl.store(totals + 2 * tensor + 1, peak)")
+    source.line(
+        f"tl.store(totals + 2 * tensor + 1, {'tl.sum(second_sums)' if two_sums else 'peak'})"
+    )
     return source.compiled("totals", ["geometry", "sizes", "totals"])
 
 
@@ -111,7 +118,7 @@ def coefficients_kernel(job: Pass) -> Any:
         key = step_keys(*keys)
         source.line(f"tl.store(noise_keys + rows, {key}, mask=live)")
     target = loaded("addresses + first + rows", torch.int64)
-    if job.result is Result.STORED:
+    if job.result.stores:
         finite = loaded("sizes + 2 * (first + rows)", torch.float64) < math.inf
         made = _number(source, f"tl.load(decision + {Slot.SKIP.value})") == 0
         target = target.where(finite & made, 0)

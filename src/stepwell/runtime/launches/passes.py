@@ -70,7 +70,9 @@ class Passes:
     seed: int
     group_state: Mapping[str, Tensor]
     next_group_state: Mapping[str, Tensor]
-    updated: bool = False
+    monitored: bool = False
+    outputs: Sequence[Tensor] | None = None
+    """The update's, once it has been made."""
 
     @property
     def step(self) -> Tensor:
@@ -81,8 +83,8 @@ class Passes:
         return self.launcher.layout.shape
 
     def update(self, function: Callable[..., Update], /, **inputs: Input) -> None:
-        self._run(Result.STORED, function, inputs)
-        self.updated = True
+        result = Result.MONITORED if self.monitored else Result.STORED
+        self.outputs = self._run(result, function, inputs)
 
     def sum(self, function: Callable[..., Tensor], /, **inputs: Input) -> Tensor:
         return self._run(Result.TOTAL, function, inputs)[0]
@@ -209,9 +211,9 @@ class Passes:
                 raise OptimizerError("only a shaped rule has rows and columns; set shaped = True")
             job = traced(function.__func__, rule, program, self.wrapping, result, kinds)
             launcher.jobs[key] = job
-        if self.updated and own.advance:
+        if self.outputs is not None and own.advance:
             raise OptimizerError(f"{type(rule).__name__} made a pass after its update; update last")
-        if stores := result is Result.STORED:
+        if stores := result.stores:
             self.progress.begin_write()
         arguments = Arguments(*own[:6], numbers, inputs, broadcasts, stores and own.advance)
         return launcher.launch(job, self.columns, arguments)

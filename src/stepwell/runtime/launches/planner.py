@@ -24,6 +24,14 @@ from stepwell.runtime.settings import Settings, check_together
 _EXTRAS = attrgetter("extras")
 
 
+class Moves(NamedTuple):
+    """What a monitored update did to this rank's part of some parameters."""
+
+    params: Sequence[Tensor]
+    squares: Tensor
+    """A row for each, as `Result.MONITORED` gives it."""
+
+
 class Step(NamedTuple):
     """An update that is ready to run."""
 
@@ -40,9 +48,13 @@ class Step(NamedTuple):
         measured: Measured,
         decision: Tensor,
         progress: Progress,
+        moves: list[Moves] | None,
         transitions: Sequence[Transition] = (),
     ) -> Sequence[Transition]:
-        """Update every batch. `transitions` are the groups', if this step has made them already."""
+        """Update every batch. `transitions` are the groups', if this step has made them already.
+
+        If there is a list of `moves`, the update is monitored, and each batch adds to it.
+        """
         plan = self.plan
         batches = plan.passes(self.tensors, measured, decision, progress)
         if not transitions and has_group_state(type(self.settings[0].rule)):
@@ -53,10 +65,13 @@ class Step(NamedTuple):
             if transitions:
                 before, after = transitions[batch.group]
                 passes = replace(passes, group_state=before, next_group_state=after)
+            passes.monitored = moves is not None
             passes.rule.apply(passes)
-            if not passes.updated:
+            if passes.outputs is None:
                 name = type(passes.rule).__name__
                 raise OptimizerError(f"{name}.apply stored nothing; end it with batch.update()")
+            if moves is not None:
+                moves.append(Moves(batch.params, passes.outputs[0]))
         plan.mark_written(self.tensors)
         return transitions
 

@@ -66,11 +66,11 @@ class ShardedPasses(Passes):
         if not layout.program.shaped or layout.block.numel():
             parts = {name: self._own_part(value) for name, value in given.items()}
             return super()._run(result, function, parts)
-        if result is Result.STORED:  # this rank's blocks are empty, but their counts go on
+        if result.stores:  # this rank's blocks are empty, but their counts go on
             self.progress.begin_write()
             own.steps.add_(own.moving())
         dtype = layout.program.weights.dtype
-        dtype = self.launcher.elements.dtype if result is Result.TOTAL else dtype
+        dtype = self.launcher.elements.dtype if result.is_summed else dtype
         shapes = result.shapes(layout.block)
         return [own.steps.new_zeros((len(own.steps), *each), dtype=dtype) for each in shapes]
 

@@ -161,7 +161,7 @@ class _Trace:
     ) -> Pass:
         symbols = {name: self._symbol(kind) for name, kind in inputs}
         outputs = {"weight": function(self._undecayed, self, **symbols)}
-        if result is Result.STORED:
+        if result.stores:
             outputs = self._completed(outputs["weight"])
             if self._undecayed is not self._rule:
                 decayed = self._completed(function(self._rule, self, **symbols))

@@ -1,0 +1,1 @@
+"""Norms for each parameter, from the sums that a step takes anyway."""
