@@ -36,13 +36,20 @@ from stepwell.runtime.registry import list_optimizers, register_optimizer
 if TYPE_CHECKING:
     from stepwell.checkpoint.export import export_checkpoint
     from stepwell.checkpoint.hub import Hub
+    from stepwell.checkpoint.log.reading import RunLog, read_log
     from stepwell.checkpoint.manager import Checkpoints
     from stepwell.checkpoint.retention import Best
+    from stepwell.checkpoint.roll_back import RollBack
     from stepwell.checkpoint.tools import inspect_checkpoints, prune_checkpoints, verify_checkpoints
     from stepwell.loading import load_recipe
+    from stepwell.logs.json_lines import JSONLinesLogger
+    from stepwell.logs.protocol import LogEvent, Logger
+    from stepwell.logs.tensorboard import TensorBoardLogger
+    from stepwell.logs.wandb import WandbLogger
     from stepwell.recipe.building import build_optimizer
     from stepwell.recipe.planning import RunPlan, plan_run
     from stepwell.recipe.schema import Recipe
+    from stepwell.stepper.monitor.norms import ParameterStats
     from stepwell.stepper.report import StepReport
     from stepwell.stepper.scheduler import Scheduler
     from stepwell.stepper.stepper import Stepper
@@ -67,12 +74,21 @@ _LAZY = {
     "verify_checkpoints": "checkpoint.tools",
     "Hub": "checkpoint.hub",
     "Best": "checkpoint.retention",
+    "RollBack": "checkpoint.roll_back",
+    "read_log": "checkpoint.log.reading",
+    "RunLog": "checkpoint.log.reading",
+    "Logger": "logs.protocol",
+    "LogEvent": "logs.protocol",
+    "JSONLinesLogger": "logs.json_lines",
+    "TensorBoardLogger": "logs.tensorboard",
+    "WandbLogger": "logs.wandb",
     "build_optimizer": "recipe.building",
     "load_recipe": "loading",
     "plan_run": "recipe.planning",
     "RunPlan": "recipe.planning",
     "Scheduler": "stepper.scheduler",
     "Recipe": "recipe.schema",
+    "ParameterStats": "stepper.monitor.norms",
     "StepReport": "stepper.report",
     "Stepper": "stepper.stepper",
 }
@@ -91,16 +107,22 @@ __all__ = [
     "CheckpointError",
     "Checkpoints",
     "Hub",
+    "JSONLinesLogger",
     "Lion",
+    "LogEvent",
+    "Logger",
     "MasterCopies",
     "Muon",
     "NorMuon",
     "Optimizer",
     "OptimizerError",
+    "ParameterStats",
     "Prodigy",
     "Recipe",
     "RecipeError",
+    "RollBack",
     "Rule",
+    "RunLog",
     "RunPlan",
     "ScheduleFreeAdamW",
     "Scheduler",
@@ -110,8 +132,10 @@ __all__ = [
     "Stepper",
     "StepwellError",
     "StepwellWarning",
+    "TensorBoardLogger",
     "Topology",
     "TrainingError",
+    "WandbLogger",
     "build_optimizer",
     "clip_grad_norm_",
     "export_checkpoint",
@@ -122,6 +146,7 @@ __all__ = [
     "max_gradient",
     "plan_run",
     "prune_checkpoints",
+    "read_log",
     "register_optimizer",
     "verify_checkpoints",
 ]

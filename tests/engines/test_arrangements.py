@@ -3,7 +3,14 @@ import signal
 import pytest
 from ranks import HERE, assert_all_pass, launch, outcomes
 
-QUICK = "norms.", "ten_updates", "ddp_lets_each_rank", "ranks_that_should_agree", "gradients_take"
+QUICK = (
+    "norms.",
+    "monitoring.",
+    "ten_updates",
+    "ddp_lets_each_rank",
+    "ranks_that_should_agree",
+    "gradients_take",
+)
 
 
 def test_on_two_ranks(tmp_path, subtests):

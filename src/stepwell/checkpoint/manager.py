@@ -1,12 +1,12 @@
 """`Checkpoints`: saving a run so that it survives a kill, and resuming it."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, SupportsFloat
+from typing import Any, Self
 
 from stepwell.checkpoint.arguments import SaveArguments
 from stepwell.checkpoint.background import Background
@@ -18,12 +18,14 @@ from stepwell.checkpoint.handlers.base import Stateful
 from stepwell.checkpoint.handlers.state import ENGINE, entries_of, restore, watch_frozen
 from stepwell.checkpoint.hub import Hub, Uploads
 from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
+from stepwell.checkpoint.log.journal import Journal, Metrics
 from stepwell.checkpoint.policy import Cadence
 from stepwell.checkpoint.preemption import Signals
 from stepwell.checkpoint.ranks import Ranks, topology_of
 from stepwell.checkpoint.readers.base import Reader, read_on_each
 from stepwell.checkpoint.readers.discovery import named, newest_whole
 from stepwell.checkpoint.retention import Best, Retention
+from stepwell.checkpoint.roll_back import COUNT, RollBack, Trouble, Watch
 from stepwell.checkpoint.stores import lease
 from stepwell.checkpoint.stores.jobs import Turns
 from stepwell.checkpoint.stores.paths import Location
@@ -40,9 +42,9 @@ from stepwell.checkpoint.stores.urls import (
 from stepwell.checkpoint.writer import Writer
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, StepwellError, suggestion, warn
+from stepwell.logs.protocol import LogEvent, Logger
+from stepwell.stepper.report import StepReport
 from stepwell.stepper.stepper import Stepper
-
-Metrics = Mapping[str, SupportsFloat | None]
 
 
 class Checkpoints:
@@ -65,6 +67,8 @@ class Checkpoints:
         trainable_only: Leave out frozen weights that have not changed. The default for adapters.
         consolidate: Write a sharded model's weights whole as well.
         hub: Where to upload.
+        loggers: Where `log` writes, besides the history in each checkpoint.
+        roll_back: When `save_if_due` goes back to an earlier checkpoint.
         storage_options: obstore's options for a URL, such as `endpoint` and `access_key_id`.
         lease_seconds: In a bucket, how long after a writer's death the next one may begin.
         topology: The run's ranks, where they cannot be inferred from the state.
@@ -92,6 +96,8 @@ class Checkpoints:
         trainable_only: bool | None = None,
         consolidate: bool = False,
         hub: Hub | None = None,
+        loggers: Iterable[Logger] = (),
+        roll_back: RollBack | None = None,
         storage_options: StorageOptions | None = None,
         lease_seconds: float = lease.SECONDS,
         topology: Topology | None = None,
@@ -113,6 +119,10 @@ class Checkpoints:
         self._overwrite = overwrite
         topology = topology_of(state, topology)
         self._ranks = Ranks(topology, alone=self._ALONE, shared=True)
+        self._watch = None if roll_back is None else Watch(roll_back, state)
+        self._journal = Journal(
+            self._history, loggers, str(self.root), self._claim_alone, rank=self._ranks.rank
+        )
         watch_frozen(state, trainable_only, self._ranks)
         beside = {} if tokenizer is None else tokenizer_files(tokenizer)
         consolidate = consolidate or hub is not None
@@ -173,7 +183,10 @@ class Checkpoints:
         return self._calls.run(lambda: self._save(step, metrics or {}, files or {}))
 
     def save_if_due(self, step: int, metrics: Metrics | None = None) -> Location | None:
-        """Call this after every step. It saves a step once, for whichever reason."""
+        """Call this after every step. It saves a step once, for whichever reason.
+
+        With `roll_back`, it may instead restore an earlier step, and `stepper.step_count` with it.
+        """
         if self._ranks.size == 1 and self._background and self._background.has_finished:
             self._finish_write()  # with several ranks, all must meet an error at the same call
         if not self._claimed:
@@ -181,6 +194,9 @@ class Checkpoints:
             self._claimed = True
         if self._uploads is not None:
             self._uploads.report(wait=False)
+        if self._watch is not None and (trouble := self._watch.trouble(step)):
+            self._calls.run(partial(self._roll_back, self._watch, trouble))
+            return None
         cadence, signals = self._cadence, self._signals
         self._boundary = None if cadence.stepper is None else (step, cadence.stepper.step_count)
         late, received = False, set[int]()
@@ -198,13 +214,18 @@ class Checkpoints:
             signals.pass_on(received)
         return path
 
-    def log(self, step: int, metrics: Metrics) -> None:
-        """Add to the log history in `trainer_state.json`, as a save's metrics are."""
-        self._history.add(step, history.as_numbers(metrics))
+    def log(self, step: int, metrics: Metrics | StepReport, *, in_history: bool = True) -> None:
+        """Give a step's report, or any numbers, to the loggers. This involves no other rank.
+
+        With `in_history` they also join the log history in each checkpoint's `trainer_state.json`,
+        as a save's metrics do. A report is read once it has left the device, so nothing waits.
+        """
+        self._journal.add(step, metrics, in_history=in_history)
 
     @property
     def log_history(self) -> list[dict[str, Any]]:
         """All that was logged, also before a resume."""
+        self._journal.read(wait=True)
         return list(self._history.log)
 
     def wait(self) -> None:
@@ -234,6 +255,7 @@ class Checkpoints:
 
         def resume() -> int:
             self._finish_write()
+            self._journal.settle()
             if path is None and (given := self._arguments) is not None:
                 return self._resume_as_told(given, weights_only=weights_only)
             return self._resume(path, weights_only=weights_only) or 0
@@ -262,12 +284,39 @@ class Checkpoints:
         return 0
 
     def _resume(self, path: Address | None, *, weights_only: bool) -> int | None:
-        ranks, source = self._ranks, None if path is None else self._locate(path)
+        source = None if path is None else self._locate(path)
         self._agree_on_root()
         if source is None and self._overwrite:
             self._claim()
             return None
-        present, progress = set[int](), dict[str, Any]()
+        step = self._restore(source, self._state, weights_only=weights_only)
+        if step is not None and not weights_only:
+            self._journal.mark(LogEvent("resume", step))
+        return step
+
+    def _roll_back(self, watch: Watch, trouble: Trouble) -> None:
+        self._finish_write()
+        self._journal.settle()
+        count = watch.next_count(trouble, self._history.log)
+        targets = trouble.targets(self._ranks.first(lambda: self._writer.store.survey().committed))
+        with watch.state_without_data() as state:
+            for step in targets:
+                try:
+                    self._restore(self._path(step), state, weights_only=False)
+                    break
+                except CheckpointError as problem:
+                    if step == targets[-1]:
+                        raise
+                    warn(f"cannot roll back to checkpoint-{step}: {problem}")
+        self._history.add(step, {COUNT: count})
+        self._journal.mark(LogEvent("roll_back", step, str(trouble)))
+        self._ranks.first(self._journal.flush)
+        warn(f"{trouble}; rolled back to checkpoint-{step}, and the data goes on past them")
+
+    def _restore(
+        self, source: Location | None, state: Mapping[str, Stateful], *, weights_only: bool
+    ) -> int | None:
+        ranks, present, progress = self._ranks, set[int](), dict[str, Any]()
 
         def load(saved: Reader) -> None:
             def read_progress() -> None:
@@ -279,7 +328,7 @@ class Checkpoints:
                 if is_in_run(saved.path, self.root):
                     present.update(ranks.first(lambda: self._writer.store.survey().committed))
             watch_frozen(self._state, self._trainable_only, ranks)
-            restore(saved, self._state, ranks, weights_only=weights_only)
+            restore(saved, state, ranks, weights_only=weights_only)
 
         if source is not None:
             saved = named(source, ranks, weights_only=weights_only, load=load)
@@ -291,6 +340,7 @@ class Checkpoints:
             self._history.restore(progress, same_run=(same_run := is_in_run(saved.path, self.root)))
             self._cadence.restart(saved.step or 0)
             self._boundary = None
+            self._journal.go_on_from((saved.step or 0) if same_run else 0)
             if same_run:
                 self._writer.adopt(present)
                 self._step, self._overwrite = saved.step, False
@@ -315,6 +365,13 @@ class Checkpoints:
     def _claim(self) -> None:
         self._clear_once()
         self._ranks.first(self._writer.claim)
+
+    def _claim_alone(self) -> None:
+        """Rank 0's part of that. What an overwrite will delete is no other run's."""
+        if self._overwrite:
+            self._writer.exclusively(lambda: None)
+        else:
+            self._writer.claim()
 
     def _clear_once(self) -> None:
         self._agree_on_root()
@@ -343,11 +400,13 @@ class Checkpoints:
             )
         draft = self._drafter.draft(step, self._step or 0, numbers, extra)
         step = draft.manifest.step
+        self._journal.add(step, metrics, in_history=False)
 
         def make_room() -> bool:
             if self._uploads is not None:
                 self._uploads.report(wait=step in self._uploads.busy)
             self._writer.make_room(step, went_on_from=self._step or 0)
+            self._journal.flush()
             return self._uploads is not None
 
         self._clear_once()
@@ -364,6 +423,7 @@ class Checkpoints:
 
         def committed() -> None:
             self._step, self._saved = step, True
+            self._journal.mark(LogEvent("save", step))
             if uploads is not None and uploads.hub.strategy != "end":
                 uploads.add(step, self._path(step))
             if not self._ranks.rank:
@@ -403,7 +463,10 @@ class Checkpoints:
 
     def _close(self, *, ended: bool) -> None:
         try:
-            self._finish_write()
+            try:
+                self._finish_write()
+            finally:
+                self._journal.close()
             uploads, step = self._uploads, self._step
             if ended and uploads and uploads.hub.strategy == "end" and step is not None:
                 uploads.add(step, self._path(step))

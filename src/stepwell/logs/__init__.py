@@ -1,0 +1,1 @@
+"""Where a run's metrics go: JSON Lines, TensorBoard and Weights & Biases."""
