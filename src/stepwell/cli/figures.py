@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stepwell import StepwellError
 from stepwell.cli.extras import require
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Series = tuple[Sequence[float], Sequence[float]]
 """Steps, and the value at each."""
@@ -39,7 +43,15 @@ def save_plot(path: Path, panels: Mapping[str, Mapping[str, Series]]) -> None:
         if len(lines) > 1:
             axes.legend()
     column[-1].set_xlabel("update")
-    try:
-        figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
-    except (OSError, ValueError) as cause:
-        raise StepwellError(f"cannot write {path}: {cause}; choose another path") from cause
+    save_figure(lambda: figure, path)
+
+
+def save_figure(draw: Callable[[], "Figure"], path: Path) -> None:
+    from matplotlib import rc_context
+
+    with rc_context({"text.parse_math": False}):  # a $ in a run's name is only a $
+        figure = draw()
+        try:
+            figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
+        except (OSError, ValueError) as cause:
+            raise StepwellError(f"cannot write {path}: {cause}; choose another path") from cause

@@ -9,8 +9,8 @@ import typer
 from stepwell import StepwellError, StepwellWarning, __version__
 from stepwell.cli.checkpoints import export, inspect, prune, verify
 from stepwell.cli.console import console, say
-from stepwell.cli.curves import plot
 from stepwell.cli.plan.command import plan
+from stepwell.cli.plot.command import plot
 from stepwell.cli.train.command import train
 
 app = typer.Typer(
