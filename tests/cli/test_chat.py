@@ -117,7 +117,7 @@ def test_every_format_gives_the_same_messages(tmp_path):
     pq.write_table(pa.table({"messages": [messages], "tools": [tools]}), tmp_path / "a.parquet")
     with (tmp_path / "a.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["messages", "tools"], map(json.dumps, (messages, tools))])
-    shared = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}, *messages[2:]]
+    shared = [{"from": "human", "value": "a"}, {"from": "GPT ", "value": "b"}, *messages[2:]]
     (tmp_path / "a.json").write_text(json.dumps([{"conversations": shared, "tools": tools}]))
     for name, column in [("a.parquet", None), ("a.csv", "messages"), ("a.json", None)]:
         (chat,) = Corpus(name, find(str(tmp_path / name)), column)
@@ -207,6 +207,7 @@ def test_long_conversations_are_cut_and_counted(cli, base):
     ("chats", "template", "message"),
     [
         ([*CHATS, turns("q")], PLAIN, "line 13: 'messages' has no message with the role 'assis"),
+        ([[{"role": "usr", "content": "q"}, CHATS[0][1]]], PLAIN, "not know the role 'usr'"),
         ([[{"role": "user"}]], PLAIN, "line 1: 'messages' holds an object with 'role'"),
         ([turns("q", "\ud800")], PLAIN, "half a surrogate pair"),
         ([turns("q" * 60, "a")] * 3, PLAIN, "only 0 has an answer within 48 tokens; --seq-len 78"),

@@ -100,6 +100,10 @@ def test_a_csv_file_may_have_one_column_and_long_cells():
     assert read(write("a.csv", table(records=[{"text": text} for text in texts]))) == texts
 
 
+def test_a_header_may_have_capitals_and_spaces():
+    assert read(write("a.csv", 'ID, Text\n1, "a, b"\n2, c\n')) == ["a, b", "c"]
+
+
 def test_other_keys_may_differ_from_line_to_line():
     lines = '{"text": "a", "id": 1}\n{"text": "b", "id": "x", "url": NaN}\n'
     assert read(write("a.jsonl", lines)) == ["a", "b"]

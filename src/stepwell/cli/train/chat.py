@@ -33,6 +33,7 @@ END_OF_SEQUENCE, END_OF_CONVERSATION = -1, -2
 
 _TODAY = datetime(2025, 1, 1)
 """Some templates write the date, and the tokens must be the same when a run resumes."""
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _LONGEST_TOKEN = 64
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -71,10 +72,16 @@ class Template:
                 f"{chat.place} has no message with the role 'assistant', only {roles or 'none'}; "
                 "rename the role, or drop the record"
             )
+        source = self._tokenizer.get_chat_template(tools=chat.tools)
+        for role in (message["role"] for message in chat.messages):
+            if role not in _ROLES and f"'{role}'" not in source.replace('"', "'"):
+                raise StepwellError(  # many templates would drop the message without a word
+                    f"{chat.place}: the chat template does not know the role {role!r}; "
+                    f"rename it to one of {', '.join(_ROLES)}"
+                )
         if not self._is_checked:  # a template for images may drop content that is a plain string
             self._before_content(chat, answers[0])
             self._is_checked = True
-        source = self._tokenizer.get_chat_template(tools=chat.tools)
         if _GENERATION_TAG.search(source):
             messages = chat.messages[: answers[-1] + 1]
             texts = [self._render(chat, messages, return_assistant_tokens_mask=True)]

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from stepwell import StepwellError
@@ -96,13 +97,14 @@ class Corpus:
     def _holds_messages(self, column: str, value: Any, kind: str) -> bool:
         is_json_text = kind != "json" and isinstance(value, str) and value.startswith("[")
         return isinstance(value, list) or (
-            column in _CHAT_COLUMNS and (self.column is None or is_json_text)
+            column.lower() in _CHAT_COLUMNS and (self.column is None or is_json_text)
         )
 
     def _choose(self, columns: Sequence[str], place: str) -> list[str]:
         """The column to train on, and then `tools` if it is there."""
         wanted = ("text", *_CHAT_COLUMNS) if self.column is None else (self.column,)
-        for column in wanted:
+        in_any_case = (name for key in wanted for name in columns if name.lower() == key.lower())
+        for column in chain(wanted, in_any_case):
             if column in columns:
                 return [column, *({"tools"} & set(columns) - {column})]
         there = listing((repr(column[:60]) for column in columns), most=50) or "nothing"
@@ -135,16 +137,21 @@ def _conversation(messages: Any, tools: Any, place: str) -> Conversation:
 
 def _message(message: Any, place: str) -> dict[str, Any]:
     match message:
-        case {"role": str(), "content": str() | list()}:
-            return dict(message)
-        case {"role": str(), "tool_calls": list()} if "content" not in message:
-            return {**message, "content": ""}
+        case {"role": str(role), "content": str() | list()}:
+            return {**message, "role": _role(role)}
+        case {"role": str(role), "tool_calls": list()} if "content" not in message:
+            return {**message, "role": _role(role), "content": ""}
         case {"from": str(role), "value": str(content)}:
-            return {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
+            return {"role": _role(role), "content": content}
     raise StepwellError(
         f"{place} holds {_brief(message)}; make it a string, or a list of messages such as "
         '{"role": "user", "content": "Hello"}'
     )
+
+
+def _role(name: str) -> str:
+    name = name.strip().lower()
+    return _SHAREGPT_ROLES.get(name, name)
 
 
 def _without_nulls(value: Any) -> Any:

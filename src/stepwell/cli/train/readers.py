@@ -117,7 +117,9 @@ def csv_records(file: DataFile, choose: Choose) -> Iterator[Record]:
         return
     separator = max("\t,;|" if file.suffix == ".tsv" else ",;\t|", key=header.count)
     csv.field_size_limit(_LONGEST_CELL)
-    names = [name.strip() for name in next(csv.reader([header], delimiter=separator))]
+    is_spaced = f"{separator} " in header  # as in `id, text`
+    cells = next(csv.reader([header], delimiter=separator, skipinitialspace=is_spaced))
+    names = [name.strip() for name in cells]
     chosen = choose(names, file.name)
     if names.count(chosen[0]) > 1:
         raise StepwellError(f"{file.name} has two columns named {chosen[0]!r}; rename one")
@@ -128,6 +130,7 @@ def csv_records(file: DataFile, choose: Choose) -> Iterator[Record]:
     options = {
         "features": datasets.Features(dict.fromkeys(keys, datasets.Value("string"))),
         "engine": "python",  # the faster one passes over misplaced quotes
+        "skipinitialspace": is_spaced,
         "chunksize": _ROWS,
     }
     with _stream(
