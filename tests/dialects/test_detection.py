@@ -136,3 +136,7 @@ def test_a_dialect_registers_itself_and_gets_every_check(registry):
 
         class Other(Mine):
             dialect = "axolotl"
+
+
+def test_a_defaults_key_that_lists_no_files_is_ignored():
+    assert load_recipe({"defaults": True, "learning_rate": 0.5, "max_steps": 2}).lr_at(0) == 0.5

@@ -22,7 +22,13 @@ from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.readers.snapshot import stamp, unchanged
 from stepwell.checkpoint.retention import Retention, check_count
 from stepwell.checkpoint.stores.base import size_problems
-from stepwell.checkpoint.stores.paths import ChangedError, Location, StoreError, name_within
+from stepwell.checkpoint.stores.paths import (
+    ChangedError,
+    Location,
+    StoreError,
+    file_system_errors,
+    name_within,
+)
 from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate, run_store
 from stepwell.checkpoint.writer import Writer
 from stepwell.errors import CheckpointError, listing
@@ -106,6 +112,7 @@ def prune_checkpoints(
         writer.release()
 
 
+@file_system_errors()
 def _verdicts(
     folder: Location, retention: Retention, *, foreign: bool
 ) -> dict[Location, str | None]:

@@ -100,10 +100,9 @@ def check_composed(root: Data, path: Path, context: Context, *, named: bool) -> 
                     "file, with this one's changes as overrides= (--set)"
                 )
             context.notes.append(f"the file under `{key}` was not read")
-    entries = root.get("defaults")
-    for entry in [entries] if isinstance(entries, str) else entries or ():
-        if not isinstance(entries, list | str):
-            return
+    if not isinstance(entries := root.get("defaults"), list | str):
+        return
+    for entry in [entries] if isinstance(entries, str) else entries:
         group = next(iter(entry), "") if isinstance(entry, dict) else str(entry)
         if group == "_self_" or "hydra/" in group:
             continue

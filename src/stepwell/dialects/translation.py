@@ -18,8 +18,8 @@ def translate(name: str, block: Data, overrides: Data, context: Context) -> Data
     kind, host = DIALECTS[name], dict(context.host or {})
     if context.host is not None and kind is not DeepSpeed:
         raise RecipeError(f"host= goes with a DeepSpeed config, and this one is {name}; remove it")
-    wrappers = [key for key, value in block.items() if value is kind.prepared(block)]
-    block = kind.prepared(block)
+    outer, block = block, kind.prepared(block)
+    wrappers = [key for key, value in outer.items() if value is block]
     for key, value in overrides.items():
         own = key.removeprefix(f"{wrappers[0]}.") if wrappers else key
         if _has_key(kind, own):

@@ -1,8 +1,10 @@
 """What must not grow with a run's age, and the limits on what a checkpoint may hold."""
 
 import json
+import multiprocessing
 import os
 import struct
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -140,22 +142,73 @@ def test_a_state_that_holds_itself_is_refused(tmp_path):
         Checkpoints(tmp_path, {"loop": Holder(value)}).save(1)
 
 
-def test_a_parent_folder_that_cannot_be_entered_is_named(tmp_path, monkeypatch):
-    def stat(path, *arguments, real=os.stat, **options):  # permissions do not bind a superuser
-        if "locked/" in str(path):
-            raise PermissionError(13, "Permission denied")
-        return real(path, *arguments, **options)
+@pytest.mark.parametrize("depth", [101, 700, 100_000])
+@pytest.mark.parametrize("name", ["config.json", "trainer_state.json"])
+def test_another_tools_deep_json_is_refused(tmp_path, name, depth):
+    (folder := tmp_path / "theirs").mkdir()
+    (folder / "model.safetensors").write_bytes(save({"weight": torch.ones(1)}))
+    (folder / name).write_text('{"text_config":' * depth + "1" + "}" * depth)
+    with pytest.raises(CheckpointError, match=f"{name} is nested too deeply: over 100"):
+        stepwell.export_checkpoint(folder, tmp_path / "out")
 
-    monkeypatch.setattr(os, "stat", stat)
-    for use in (
-        lambda path: Checkpoints(path, {}),
-        lambda path: Checkpoints(tmp_path, {}).resume(path),
-        lambda path: stepwell.prune_checkpoints(path, 1),
-        lambda path: stepwell.export_checkpoint(path, tmp_path / "out"),
-        stepwell.inspect_checkpoints,
-    ):
-        with pytest.raises(CheckpointError, match=r"locked/run: Permission denied"):
-            use(tmp_path / "locked/run")
+
+def test_an_archive_that_holds_itself_is_damage(tmp_path):
+    (loop := []).append(loop)
+    torch.save({"weight": torch.ones(1), "loop": loop}, tmp_path / "pytorch_model.bin")
+    assert "is damaged" in stepwell.verify_checkpoints(tmp_path)[tmp_path][0]
+
+
+def test_a_modules_extra_state_that_holds_itself_is_refused(tmp_path):
+    class Looped(torch.nn.Module):
+        def get_extra_state(self):
+            (loop := []).append(loop)
+            return loop
+
+    with pytest.raises(CheckpointError, match=r"'model'.*holds itself"):
+        Checkpoints(tmp_path, {"model": Looped()}).save(1)
+
+
+def _use_locked_folders():
+    """Permissions do not bind a superuser, so this runs in a process that gives that up."""
+    if not os.getuid():
+        os.setuid(65534)
+    with tempfile.TemporaryDirectory() as name:
+        top, state = Path(name), {"model": Filled()}
+        run, other = top / "parent/run", top / "other"
+        for root in (run, other):
+            with Checkpoints(root, state) as checkpoints:
+                checkpoints.save(1)
+        for locked in (run.parent, run, run / "checkpoint-1"):
+            locked.chmod(0)
+            for use in (
+                lambda path: Checkpoints(path, state).resume(),
+                lambda path: Checkpoints(other, state).resume(path),
+                lambda path: stepwell.prune_checkpoints(path, 1),
+                lambda path: stepwell.export_checkpoint(path, top / "out"),
+                lambda path: stepwell.export_checkpoint(path, top / "out", best=True),
+                lambda path: stepwell.export_checkpoint(other, path / "checkpoint-1"),
+                stepwell.inspect_checkpoints,
+                stepwell.verify_checkpoints,
+            ):
+                with pytest.raises(CheckpointError, match=r"parent/run.*: Permission denied"):
+                    use(run)
+            locked.chmod(0o700)
+
+
+def test_a_folder_that_cannot_be_entered_is_named(tmp_path):
+    with Checkpoints(tmp_path, {"model": Filled()}) as checkpoints:
+        checkpoints.save(1)
+    stepwell.inspect_checkpoints(tmp_path)  # the child may not be allowed to import anything more
+    stepwell.export_checkpoint(tmp_path, tmp_path / "out")
+    child = multiprocessing.get_context("fork").Process(target=_use_locked_folders)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert Checkpoints("~no such user", {}).root == tmp_path / "~no such user"
 
 
 _VALUES = st.sampled_from([None, -1, 0, 1, 2, 3, 8, 24, 2**70, 1.5, "F16", [], [2, 3], [0, 24]])

@@ -8,4 +8,4 @@ INDEX_BYTES = 256 * 2**20
 STATE_BYTES = 2**30
 """An entry's JSON, or `trainer_state.json`."""
 NESTING = 100
-"""Levels of containers in a state dict."""
+"""Levels of containers in a state dict, a config or an index."""

@@ -160,13 +160,26 @@ def read_limited(path: Location, limit: int) -> bytes:
         raise DamagedError(unreadable(path, cause)) from cause
 
 
-def load_json(path: Location, limit: int = limits.INDEX_BYTES) -> Any:
+def load_json(path: Location, limit: int = limits.INDEX_BYTES, *, any_depth: bool = False) -> Any:
+    """`any_depth` is for an entry's state, where one container may take three levels of JSON."""
+    too_deep = f"{path} is nested too deeply: over {limits.NESTING} levels"
     try:
-        return json.loads(read_limited(path, limit))
+        data = json.loads(read_limited(path, limit))
     except ValueError as cause:
         raise DamagedError(f"{path} cannot be read as JSON ({cause})") from cause
     except RecursionError:
-        raise DamagedError(f"{path} cannot be read as JSON: it is nested too deeply") from None
+        raise DamagedError(too_deep) from None
+    if not any_depth and _depth(data) > limits.NESTING:
+        raise DamagedError(too_deep)
+    return data
+
+
+def _depth(data: object) -> int:
+    depth, level = 0, [data]
+    while containers := [each for each in level if isinstance(each, dict | list)]:
+        level = [x for each in containers for x in (each.values() if type(each) is dict else each)]
+        depth += 1
+    return depth
 
 
 def unreadable(path: Location, cause: OSError) -> str:

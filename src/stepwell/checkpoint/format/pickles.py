@@ -63,7 +63,7 @@ def load_archive(path: Location, start: int = 0, length: int | None = None) -> A
         file.seek(0)
         with torch.serialization.safe_globals(allowed):
             data = torch.load(file, "meta" if lazily else "cpu", weights_only=True)
-    return _with_stored(data, path, start)
+        return _with_stored(data, path, start)
 
 
 def load_pickle(path: Location) -> Any:

@@ -33,6 +33,13 @@ def encode(value: object, name: str) -> tuple[Any, dict[str, Tensor]]:
     return encoder.encode(value, ()), encoder.tensors
 
 
+def too_deep(place: str) -> CheckpointError:
+    return CheckpointError(
+        f"cannot save {place}: it is nested more than {limits.NESTING} levels deep, or holds "
+        "itself; have state_dict() give a flatter state"
+    )
+
+
 class _Encoder:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -40,11 +47,7 @@ class _Encoder:
 
     def encode(self, value: Any, path: tuple[object, ...]) -> Any:
         if len(path) > limits.NESTING:
-            start = self._name + "".join(f"[{part!r}]" for part in path[:4])
-            raise CheckpointError(
-                f"cannot save {start}...: it is nested more than {limits.NESTING} levels deep, or "
-                "holds itself; have state_dict() give a flatter state"
-            )
+            raise too_deep(f"{self._place(path[:4])}...")
         kind = type(value)  # exactly: a subclass would come back as something else
         if value is None or kind in (bool, int, str):
             return value
@@ -80,11 +83,14 @@ class _Encoder:
         ) and value.dtype.kind in "biufcSUMm":
             data = self.encode(value.tobytes(), path)
             return {"$numpy": [value.dtype.str, value.shape if kind is np.ndarray else None, data]}
-        place = self._name + "".join(f"[{part!r}]" for part in path)
         raise CheckpointError(
-            f"cannot save {place}: it is a {kind.__qualname__}, and checkpoints hold no pickles; "
-            "have state_dict() give tensors, NumPy values, numbers, text and containers of them"
+            f"cannot save {self._place(path)}: it is a {kind.__qualname__}, and checkpoints hold "
+            "no pickles; have state_dict() give tensors, NumPy values, numbers, text and "
+            "containers of them"
         )
+
+    def _place(self, path: tuple[object, ...]) -> str:
+        return self._name + "".join(f"[{part!r}]" for part in path)
 
     def _keep(self, tensor: Tensor, path: tuple[object, ...]) -> str:
         key = "/".join(map(str, path))

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.format.values import too_deep
 from stepwell.checkpoint.handlers import half_loaded
 from stepwell.checkpoint.handlers.base import Entry, Restore, Stateful
 from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
@@ -102,8 +103,11 @@ def files_of(entries: Mapping[str, Entry], rank: int) -> tuple[Files, Files]:
     The generators come last, since asking an object for its state may draw from them.
     """
     files: dict[bool, Files] = {False: {}, True: {}}
-    for entry in (*entries.values(), _generators(rank)):
-        files[entry.per_rank] |= entry.files()
+    for name, entry in (*entries.items(), ("generators", _generators(rank))):
+        try:
+            files[entry.per_rank] |= entry.files()
+        except RecursionError as cause:
+            raise too_deep(repr(name)) from cause
     return files[False], files[True]
 
 

@@ -19,7 +19,13 @@ from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.readers.snapshot import stamp, unchanged
 from stepwell.checkpoint.readers.trainer import TrainerFolder
 from stepwell.checkpoint.stores.base import COMMITTED
-from stepwell.checkpoint.stores.paths import ChangedError, Location, matching, name_within
+from stepwell.checkpoint.stores.paths import (
+    ChangedError,
+    Location,
+    file_system_errors,
+    matching,
+    name_within,
+)
 from stepwell.checkpoint.stores.urls import run_store
 from stepwell.errors import CheckpointError, listing, warn
 
@@ -47,6 +53,7 @@ def expected(path: Location) -> Reader:
     return saved
 
 
+@file_system_errors()
 def listed(root: Location) -> list[Location]:
     """A run's checkpoints, oldest first: ours and Trainer's, or else Accelerate's and the like."""
     return [root / name for name in _survey(root, archives=True)[0]]
@@ -76,6 +83,7 @@ def best_step(saved: Reader) -> int | None:
     return step if isinstance(step, int) else None
 
 
+@file_system_errors()
 def steadily(read: Callable[[], T]) -> T:
     """Start `read` again whenever a live writer replaces or prunes what it was reading."""
     for attempt in range(_ATTEMPTS - 1):

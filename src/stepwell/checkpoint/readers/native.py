@@ -98,7 +98,8 @@ class NativeReader(Reader):
     def state(self, stem: str, *, lazily: bool = False) -> Any:
         """An entry's state dict. If `lazily`, its plain tensors are `LazyTensor`."""
         tensors = self.tensors(f"{stem}.safetensors")
-        data = load_json(path := self.folder / f"{stem}.json", limits.STATE_BYTES)
+        path = self.folder / f"{stem}.json"
+        data = load_json(path, limits.STATE_BYTES, any_depth=True)
         try:
             return decode(data, tensors.__getitem__, lazily=lazily)
         except RecursionError:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from stepwell.checkpoint.stores.bucket import Bucket
-from stepwell.checkpoint.stores.paths import Location, StoreError, StorePath
+from stepwell.checkpoint.stores.paths import Location, StoreError, StorePath, file_system_errors
 from stepwell.checkpoint.stores.posix import flush_folder, flush_tree, make_durably, write_within
 from stepwell.errors import CheckpointError
 
@@ -18,6 +18,7 @@ class Output(Protocol):
         """`name` may have slashes."""
 
 
+@file_system_errors()
 def check_vacant(out: Location) -> None:
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise CheckpointError(f"{out} is there already; give a new or empty folder")

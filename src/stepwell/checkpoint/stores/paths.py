@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -23,6 +24,18 @@ class ChangedError(CheckpointError):
             f"{path} was replaced or pruned while it was being read; try again, or have the run "
             "that saves there keep more checkpoints"
         )
+
+
+@contextmanager
+def file_system_errors() -> Iterator[None]:
+    """Turn an `OSError` in the block, such as a folder that may not be entered, into ours."""
+    try:
+        yield
+    except OSError as cause:
+        raise StoreError(
+            f"cannot reach {cause.filename or 'a file'}: {cause.strerror or cause}; check it and "
+            "its parent folders"
+        ) from cause
 
 
 class Listing(NamedTuple):

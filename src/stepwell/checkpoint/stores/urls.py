@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,7 +13,7 @@ from stepwell.checkpoint.stores.base import RunStore
 from stepwell.checkpoint.stores.bucket import Bucket
 from stepwell.checkpoint.stores.lease import SECONDS
 from stepwell.checkpoint.stores.object import SAVE, ObjectStore
-from stepwell.checkpoint.stores.paths import Location, StoreError, StorePath
+from stepwell.checkpoint.stores.paths import Location, StoreError, StorePath, file_system_errors
 from stepwell.checkpoint.stores.posix import PosixStore
 from stepwell.errors import CheckpointError
 
@@ -35,10 +36,10 @@ def locate(address: Address, storage_options: StorageOptions | None = None) -> L
     if isinstance(address, StorePath):
         return address if isinstance(top := address.source.top, str) else top / address.key
     if (url := _URL.fullmatch(text := _text(address))) is None:
-        return _reachable(Path(text).expanduser().absolute())
+        return _reachable(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111 (~name may be a folder)
     scheme, (bucket, *parts) = url[1].lower(), url[2].split("/")
     if scheme == "file" and urlsplit(text).netloc in ("", "localhost"):
-        return Path(url2pathname(urlsplit(text).path))
+        return _reachable(Path(url2pathname(urlsplit(text).path)))
     if scheme not in _SCHEMES:  # the rest of the URL may hold a password
         raise CheckpointError(
             f"stepwell cannot use {scheme}:// URLs; give a folder, or an s3://, gs:// or az:// URL"
@@ -75,15 +76,11 @@ def is_in_run(checkpoint: Location, root: Location) -> bool:
 
 
 def _reachable(path: Path) -> Path:
-    try:
+    """A path that does not exist passes: the caller makes it, or says that it is missing."""
+    if "\0" in str(path):
+        raise StoreError(f"cannot reach {str(path)!r}, which has a NUL character; check the path")
+    with file_system_errors(), suppress(FileNotFoundError, NotADirectoryError):
         path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        pass  # the caller makes the folder, or says that it is missing
-    except (OSError, ValueError) as cause:
-        reason = cause.strerror if isinstance(cause, OSError) else cause
-        raise StoreError(
-            f"cannot reach {path}: {reason}; check it and its parent folders"
-        ) from cause
     return path
 
 

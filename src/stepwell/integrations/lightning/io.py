@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, plugins
 from lightning.pytorch.utilities import move_data_to_device
 
+from stepwell.checkpoint.format.values import too_deep
 from stepwell.checkpoint.manager import Checkpoints
 from stepwell.checkpoint.readers.base import Reader
 from stepwell.checkpoint.readers.discovery import listed, named
@@ -112,7 +113,11 @@ class CheckpointIO(plugins.CheckpointIO):
 
     def _write(self, checkpoint: dict[str, Any], root: Location) -> None:
         step = checkpoint.get("global_step", 0)
-        with _OfOneProcess(root, to_state(checkpoint), keep=self._keep) as checkpoints:
+        try:
+            state = to_state(checkpoint)
+        except RecursionError as cause:
+            raise too_deep("Lightning's checkpoint") from cause
+        with _OfOneProcess(root, state, keep=self._keep) as checkpoints:
             checkpoints._go_on_from(step)
             checkpoints.save(step)
 
