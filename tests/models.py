@@ -240,6 +240,8 @@ METHODS = {
     "lokr": ("LoKrConfig", {"r": 2, **_QV}),
     "oft": ("OFTConfig", {"oft_block_size": 4, **_QV}),
     "vera": ("VeraConfig", {"r": 4, **_QV}),
+    "pvera": ("PveraConfig", {"r": 4, **_QV}),
+    "seeded pvera": ("PveraConfig", {"r": 4, "generator_seed": 3, **_QV}),
     "shira": ("ShiraConfig", {"r": 2, **_QV}),
     "vblora": ("VBLoRAConfig", {"vector_length": 4, "num_vectors": 6, "r": 2, **_QV}),
     "norms": ("LNTuningConfig", _LM),

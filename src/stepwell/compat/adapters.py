@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 _ALLOCATOR = ("ipt", "exp_avg_ipt", "exp_avg_unc")
 
 
 def hidden_state(model: nn.Module) -> dict[str, Any]:
-    """AdaLoRA's importance scores and chosen ranks, and SHiRA's random positions."""
-    return {name: holder[key] for name, holder, key in _hidden(model)}
+    """AdaLoRA's scores and chosen ranks, SHiRA's random positions, and PVeRA's generators."""
+    state = {name: holder[key] for name, holder, key in _hidden(model)}
+    return state | {name: generator.get_state() for name, generator in _generators(model)}
 
 
 def load_hidden_state(model: nn.Module, state: Mapping[str, Any], *, resumed: bool) -> None:
@@ -24,6 +25,9 @@ def load_hidden_state(model: nn.Module, state: Mapping[str, Any], *, resumed: bo
             holder[key] = {n: t.to(devices.get(f"model.{n}", t.device)) for n, t in value.items()}
         elif resumed:
             holder[key] = value
+    for name, generator in _generators(model):
+        if resumed and name in state:
+            generator.set_state(state[name])
 
 
 def _hidden(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -33,6 +37,14 @@ def _hidden(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
             yield f"{path}:rank_pattern", vars(allocator.peft_config), "rank_pattern"
         indices = vars(module).get("shira_indices", {})
         yield from ((f"{path}:shira_indices.{name}", indices, name) for name in indices)
+
+
+def _generators(model: nn.Module) -> Iterator[tuple[str, Generator]]:
+    """With `generator_seed`, each of PVeRA's layers samples from a generator of its own."""
+    for path, module in model.named_modules():
+        for adapter, generator in vars(module).get("pvera_generator", {}).items():
+            if generator is not None:
+                yield f"{path}:pvera_generator.{adapter}", generator
 
 
 def merged_layer(layer: Any) -> Any:
