@@ -321,3 +321,25 @@ def test_specforges_fork(tmp_path):
     assert (config.eps, config.master_bits) == (1e-6, 16)
     with pytest.raises(RecipeError, match="num_epochs gives no step count"):
         load_recipe({"training": {"num_epochs": 2}})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"factor": 0.5, "patience": 1, "cooldown": 2, "min_lr": 0.02},
+        {"mode": "max", "patience": 0, "threshold": 0.3, "threshold_mode": "abs", "eps": 0},
+    ],
+)
+def test_reduce_lr_on_plateau_cuts_the_rate_as_in_transformers(given):
+    config = {"learning_rate": 1, "warmup_ratio": 0.1, "lr_scheduler_kwargs": given}
+    recipe = load_recipe(config | {"lr_scheduler_type": "reduce_lr_on_plateau"})
+    assert any("warm-up has no effect" in note for note in recipe.notes)
+    first, second = (torch.optim.SGD([torch.zeros(1)], lr=1) for _ in range(2))
+    ours = stepwell.Scheduler(first, recipe)
+    theirs = transformers.get_scheduler("reduce_lr_on_plateau", second, 3, 30, given)
+    for metric in torch.rand(60).tolist():
+        ours.observe(metric)
+        theirs.step(metric)
+        assert ours.get_last_lr() == pytest.approx(theirs.get_last_lr(), rel=1e-9, abs=0)
+    assert ours.get_last_lr()[0] < 1

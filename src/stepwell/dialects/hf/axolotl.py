@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwell.dialects.base import Context, Data, Keys, needed, of_run
 from stepwell.dialects.hf.keys import TrainerKeys, lora_plus, share
-from stepwell.dialects.hf.schedules import checked_type, curve
+from stepwell.dialects.hf.schedules import PLATEAU, checked_type, curve
 from stepwell.errors import RecipeError
 from stepwell.recipe.fields import Beta, Fraction, Number, Positive, PositiveCount
 
@@ -82,11 +82,9 @@ class Axolotl(TrainerKeys):
         return 2 if steps == 1 else steps
 
     def _schedule(self, context: Context) -> Data:
-        kind, total = (
-            checked_type("lr_scheduler", self.lr_scheduler),
-            context.length(self.max_steps),
-        )
-        if kind == "constant" and not (self.warmup_steps or self.warmup_ratio):
+        kind = checked_type("lr_scheduler", self.lr_scheduler, evaluates=True)
+        total = context.length(self.max_steps)
+        if kind in ("constant", PLATEAU) and not (self.warmup_steps or self.warmup_ratio):
             warmup = 0
         else:
             warmup = self.warmup(context, total)

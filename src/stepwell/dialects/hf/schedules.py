@@ -8,6 +8,9 @@ from stepwell.recipe.fields import AnyCase, Count, Fraction, Number, Positive
 
 _Shape = Annotated[Literal["linear", "cosine", "1-sqrt"], AnyCase]
 
+PLATEAU = "reduce_lr_on_plateau"
+
+_PLATEAU_KEYS = "mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lr"
 _FLOORS = "num_cycles", "min_lr", "min_lr_rate"
 _OPTIONS = {
     "constant": (),
@@ -19,6 +22,7 @@ _OPTIONS = {
     "inverse_sqrt": ("timescale",),
     "cosine_with_min_lr": _FLOORS,
     "cosine_warmup_with_min_lr": (*_FLOORS, "warmup_lr_rate"),
+    PLATEAU: (*_PLATEAU_KEYS, "eps", "verbose"),
     "warmup_stable_decay": (
         *("num_decay_steps", "num_stable_steps", "min_lr_ratio"),
         *("warmup_type", "decay_type", "num_cycles"),
@@ -43,11 +47,20 @@ class SchedulerOptions(Keys):
     min_lr_ratio: Fraction = 0.0
     warmup_type: _Shape = "linear"
     decay_type: _Shape = "cosine"
+    mode: Annotated[Literal["min", "max"], AnyCase] = "min"
+    factor: Fraction = 0.1
+    patience: Count = 10
+    threshold: Number = 1e-4
+    threshold_mode: Annotated[Literal["rel", "abs"], AnyCase] = "rel"
+    cooldown: Count = 0
+    eps: Number = 1e-8
+    verbose: bool = False
 
 
-def checked_type(key: str, name: str) -> str:
+def checked_type(key: str, name: str, *, evaluates: bool = False) -> str:
+    """Only a trainer that `evaluates`, as transformers' own does, has a plateau schedule."""
     kind = name.strip().lower()
-    if kind in ("reduce_lr_on_plateau", "greedy"):
+    if kind == "greedy" or (kind == PLATEAU and not evaluates):
         raise RecipeError(
             f"{key}={name} follows a metric, which this dialect does not read; override "
             f"{key}=constant and schedule.name=plateau, and call Stepper.observe(metric)"
@@ -73,6 +86,8 @@ def curve(
         context.notes.append("the warm-up has no effect on constant; use constant_with_warmup")
     if kind.startswith("constant"):
         return schedule("constant", total, 0 if kind == "constant" else warmup)
+    if kind == PLATEAU:
+        return _plateau(context, total, warmup, options)
     if kind == "inverse_sqrt":
         return schedule(kind, total, warmup, timescale=options.timescale or warmup or 10000)
     if kind == "warmup_stable_decay":
@@ -96,6 +111,19 @@ def curve(
         return schedule("cosine", total, warmup, warmup_offset=1, **settings)
     ramp = max(warmup - 1, min(warmup, 1))
     return schedule("cosine", total, ramp, warmup_start_ratio=options.warmup_lr_rate, **settings)
+
+
+def _plateau(context: Context, total: int | None, warmup: int, options: SchedulerOptions) -> Data:
+    """transformers hands the options to torch's `ReduceLROnPlateau`, which has no warm-up."""
+    if warmup:
+        context.notes.append(f"the warm-up has no effect on {PLATEAU}; set schedule.warmup_steps")
+    options.unused(context, ["eps"], "in lr_scheduler_kwargs, as even the smallest cut is made")
+    context.notes.append(
+        "the rate falls only if the loop calls observe(metric) after each evaluation, as "
+        "stepwell's Trainer does"
+    )
+    given = options.model_dump(include=set(_PLATEAU_KEYS), exclude_unset=True)
+    return schedule("plateau", total, 0, **given)
 
 
 def _stable_then_decay(total: int | None, warmup: int, options: SchedulerOptions) -> Data:

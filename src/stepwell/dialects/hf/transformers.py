@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwell.dialects.base import Context, Data, misspelling, of_run
 from stepwell.dialects.hf.keys import TrainerKeys
-from stepwell.dialects.hf.schedules import checked_type, curve
+from stepwell.dialects.hf.schedules import PLATEAU, checked_type, curve
 
 _TELLING = (
     *("learning_rate", "lr_scheduler_type", "num_train_epochs", "per_device_train_batch_size"),
@@ -37,10 +37,10 @@ class Transformers(TrainerKeys):
         return self.sections(context, "optim", self.optim) | {"schedule": self.schedule(context)}
 
     def schedule(self, context: Context) -> Data:
-        kind = checked_type("lr_scheduler_type", self.lr_scheduler_type)
+        kind = checked_type("lr_scheduler_type", self.lr_scheduler_type, evaluates=True)
         total = context.length(self.max_steps)
-        # A constant schedule has no warm-up, so it needs no step count for a ratio either.
-        warmup = self.warmup(context, total or (1 if kind == "constant" else None))
+        # These two schedules have no warm-up, so they need no step count for a ratio either.
+        warmup = self.warmup(context, total or (1 if kind in ("constant", PLATEAU) else None))
         return curve(context, kind, total, warmup, self.lr_scheduler_kwargs)
 
     def warmup(self, context: Context, total: int | None) -> int:
