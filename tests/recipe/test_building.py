@@ -1,3 +1,6 @@
+import sys
+import types
+
 import pytest
 import torch
 import transformers
@@ -190,3 +193,19 @@ def test_a_clip_that_is_not_reached_leaves_muons_update_alone():
         return model.weight
 
     assert torch.equal(stepped(1), stepped(0))
+
+
+class Plain(stepwell.SGD):
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+
+
+@pytest.mark.parametrize(("clip", "moved"), [({"norm": 1}, [0.6, 0.8]), ({"value": 1}, [1.0, 1.0])])
+def test_a_subclass_of_ours_that_is_named_by_its_path_is_clipped(monkeypatch, clip, moved):
+    monkeypatch.setitem(sys.modules, "mine", types.SimpleNamespace(Plain=Plain))
+    model = nn.ParameterList([torch.zeros(2)])
+    recipe = stepwell.load_recipe({"optimizer": {"name": "mine.Plain", "lr": 1}, "clip": clip})
+    optimizer = stepwell.build_optimizer(model, recipe)
+    model[0].grad = torch.tensor([-3.0, -4.0])
+    optimizer.step()
+    assert model[0].tolist() == pytest.approx(moved, rel=1e-5)

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from stepwell.compat import fsdp1
 from stepwell.distributed.shards import shape_of
-from stepwell.errors import RecipeError, listing
+from stepwell.errors import RecipeError, TrainingError, listing
 from stepwell.names import all_names
 from stepwell.recipe import roles
 from stepwell.recipe.foreign import build_foreign
 from stepwell.recipe.groups import GroupConfig, matches
 from stepwell.recipe.optimizers import ForeignConfig, NativeConfig
 from stepwell.recipe.schema import Recipe
+from stepwell.runtime.optimizer import Optimizer
 
 Options = dict[str, Any]
 
@@ -31,12 +32,32 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
 def optimizer_over(groups: list[Options], recipe: Recipe) -> torch.optim.Optimizer:
     """The recipe's optimizer over `groups`, which `parameter_groups` made."""
     if isinstance(config := recipe.optimizer, ForeignConfig):
-        return build_foreign(config, groups)
+        optimizer = build_foreign(config, groups)
+        if isinstance(optimizer, Optimizer):  # a subclass, whose constructor may take no clip
+            fold_clip(optimizer, norm=recipe.clip.norm, value=recipe.clip.value, whose="the recipe")
+        return optimizer
     assert isinstance(config, NativeConfig)
     if problem := config.builds._why_pointless([config.options() | group for group in groups]):
         raise RecipeError(f"{config.name} {problem}")
     clip: Options = {"max_grad_norm": recipe.clip.norm, "max_grad_value": recipe.clip.value}
     return config.builds(groups, **config.options(), **clip)
+
+
+def fold_clip(
+    optimizer: Optimizer, *, norm: float | None, value: float | None, whose: str = "the trainer"
+) -> None:
+    """Hand a clip to one of stepwell's optimizers, which does it within the update."""
+    groups = [optimizer.defaults, *optimizer.param_groups]
+    limits = {"max_grad_norm": norm, "max_grad_value": value}
+    limits = {name: limit for name, limit in limits.items() if limit}
+    for name, limit in limits.items():
+        if others := {group[name] for group in groups if group[name]} - {limit}:
+            raise TrainingError(
+                f"the optimizer has {name}={others.pop()}, but {whose} clips at {limit}; "
+                "set it in one place"
+            )
+    for group in groups:
+        group.update(limits)
 
 
 def parameter_groups(

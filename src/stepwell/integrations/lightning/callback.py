@@ -7,9 +7,9 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer, plugins, strategies
 
 from stepwell.checkpoint.handlers.generators import Generators
-from stepwell.engines.updates import fold_clip
 from stepwell.errors import TrainingError, warn
 from stepwell.integrations.lightning.io import CheckpointIO
+from stepwell.recipe.building import fold_clip
 from stepwell.runtime.optimizer import Optimizer
 
 _BYPASSING = strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.ModelParallelStrategy
