@@ -116,6 +116,16 @@ def boto(port):
     return get_session().create_client("s3", endpoint_url=f"http://127.0.0.1:{port}", **keys)
 
 
+def flip_a_bit(port, url, ending):
+    """In the middle of the one object under `url` whose name has that `ending`."""
+    client, prefix = boto(port), url.partition(f"{BUCKET}/")[2]
+    listed = client.list_objects_v2(Bucket=BUCKET, Prefix=f"{prefix}/")["Contents"]
+    (key,) = (each["Key"] for each in listed if each["Key"].endswith(ending))
+    data = bytearray(client.get_object(Bucket=BUCKET, Key=key)["Body"].read())
+    data[len(data) // 2] ^= 1
+    client.put_object(Bucket=BUCKET, Key=key, Body=bytes(data))
+
+
 def _make_bucket(port):
     boto(port).create_bucket(Bucket=BUCKET)
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator
+from ranks import HERE, launch
 from safetensors.torch import load_file, save_file
 from support import EXPORT_PEAK, TinyModel, assert_same_bits, llama, python, train
 
@@ -241,3 +242,18 @@ def test_our_export_comes_from_the_masters(tmp_path, dtype, optimizer):
 def test_an_export_streams(tmp_path):
     torch.save({f"w{i}": torch.ones(5000, 2500) for i in range(4)}, tmp_path / "pytorch_model.bin")
     assert int(python(EXPORT_PEAK, tmp_path, tmp_path / "out")) < 50e6
+
+
+@pytest.mark.slow
+def test_zero_3s_masters_take_the_weights_by_the_rank_within_its_group(tmp_path):
+    torch.save(torch.nn.Linear(3, 5).state_dict(), tmp_path / "weights.pt")
+    launch(2, HERE / "checkpoint/on_zero_groups.py", cwd=tmp_path)
+
+
+def test_the_best_checkpoint_of_an_older_trainer_is_known_by_its_path(tmp_path):
+    for step in (1, 2, 3):
+        (folder := tmp_path / f"checkpoint-{step}").mkdir()
+        torch.save({"weight": torch.ones(1)}, folder / "pytorch_model.bin")
+        (folder / "trainer_state.json").write_text('{"best_model_checkpoint": "a/checkpoint-1"}')
+    verdicts = stepwell.prune_checkpoints(tmp_path, 1, foreign=True)
+    assert list(verdicts.values()) == ["best", None, "newest"]

@@ -6,13 +6,15 @@ from functools import partial
 
 import accelerate
 import pytest
+import stores
 import torch
 import trl
 from accelerate.state import AcceleratorState, DistributedType, PartialState
-from ranks import run_scenarios
+from ranks import on_all_ranks, run_scenarios
 from support import assert_same_bits
 from trl_runs import SYNCED, logged, make
 
+from stepwell import StepwellWarning
 from stepwell.distributed.shards import is_dtensor
 
 BASE, *ENGINES = sys.argv[1:]
@@ -79,6 +81,23 @@ def resumes_exactly(method, **options):
         assert logged(stock, "grad_norm") == pytest.approx(logged(unbroken, "grad_norm"), rel=1e-3)
 
 
+def passes_over_damage_in_a_bucket():
+    with stores.moto() as port:
+        port, url = on_all_ranks((port, stores.new_url()))[0]
+        options = {"checkpoint_dir": url, "storage_options": stores.s3_options(port)}
+        (unbroken := build("SFT", "bucket", **options)).train()
+        expected = weights(unbroken)
+        if unbroken.is_world_process_zero():
+            name = "optimizer.rank1" if engine == "fsdp2" else "optimizer"
+            stores.flip_a_bit(port, f"{url}/checkpoint-4", f"{name}.safetensors")
+        on_all_ranks(None)
+        resumed = build("SFT", "bucket", **options)
+        with pytest.warns(StepwellWarning, match="resuming from checkpoint-3|went on"):
+            resumed.train(True)
+        assert_same_bits(weights(resumed), expected)
+        on_all_ranks(None)
+
+
 def pushes():
     more = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": "t"}
     run = build("SFT", "pushed", more | {"max_steps": 2, "save_steps": 2})
@@ -108,6 +127,7 @@ SCENARIOS = {
         partial(resumes_exactly, "GRPO", more={"num_iterations": 2}),
         "ddp fsdp2 zero3",
     ),
+    "damage in a bucket": (passes_over_damage_in_a_bucket, "ddp fsdp2"),
     "a push": (pushes, "fsdp2 zero3"),
 }
 

@@ -8,6 +8,7 @@ import transformers
 from support import TinyModel, assert_same_bits, llama
 
 import stepwell
+from stepwell.checkpoint.readers import snapshot
 from stepwell.compat.trainers import HOOKS
 from stepwell.integrations.transformers import Trainer, TrainerMixin
 
@@ -171,6 +172,67 @@ def test_the_best_checkpoint_in_a_bucket_survives_a_resume(tmp_path):
     assert run.state.best_model_checkpoint == f"{options['checkpoint_dir']}/checkpoint-1"
     assert run.evaluate()["eval_loss"] == run.state.best_metric
     assert not list(tmp_path.iterdir())
+
+
+def test_a_resume_from_a_bucket_fetches_once_and_passes_over_damage(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "AHEAD", 0)  # a checkpoint under this size is fetched ahead
+    with stores.moto() as port, stores.Proxy(port) as proxy:
+        url = stores.new_url()
+        options = {"checkpoint_dir": url, "storage_options": stores.s3_options(proxy.server_port)}
+
+        def run():
+            model, more = llama(vocab_size=8000), {"max_steps": 5, "save_steps": 4}
+            made, proxy.fetched = trainer(Trainer, tmp_path, model, more, **options), 0
+            made.train(True)
+            return weights(made)
+
+        expected = run()
+        assert_same_bits(run(), expected)
+        fetched = proxy.fetched
+        found = stepwell.inspect_checkpoints(url, storage_options=options["storage_options"])
+        assert fetched < 1.3 * found[-1].bytes
+        stores.flip_a_bit(port, f"{url}/checkpoint-5", "optimizer.safetensors")
+        with pytest.warns(stepwell.StepwellWarning, match="resuming from checkpoint-4|went on"):
+            assert_same_bits(run(), expected)
+
+
+def test_a_model_that_is_saved_to_a_bucket_has_its_subfolders(tmp_path):
+    import peft
+
+    model = peft.get_peft_model(llama(), peft.LoraConfig(), adapter_name="mine")
+    with stores.moto() as port:
+        url, options = stores.new_url(), {"storage_options": stores.s3_options(port)}
+        trainer(Trainer, tmp_path, model, **options).save_model(url)
+        assert stepwell.inspect_checkpoints(f"{url}/mine", **options)[0].elements
+
+
+@pytest.mark.parametrize("strategy", ["no", "steps"])
+def test_a_frozen_base_that_changes_before_the_first_save_is_saved(tmp_path, strategy):
+    class Drifting(Trainer):
+        def extra_state(self):
+            return {"teacher": self.teacher}
+
+        def training_step(self, *args):
+            for model in (self.model, self.teacher):
+                model.get_input_embeddings().weight.data += 1
+            self.control.should_save = True
+            return super().training_step(*args)
+
+    def run(resume):
+        made = trainer(Drifting, tmp_path, lora(), {"max_steps": 5, "save_strategy": strategy})
+        made.teacher = lora()
+        made.train(resume)
+        return weights(made), dict(made.teacher.state_dict())
+
+    assert_same_bits(run(False), run(True))
+
+
+def test_inspect_shows_what_was_logged_at_the_checkpoints_step(tmp_path):
+    run = trainer(Trainer, tmp_path, arguments={"max_steps": 1, "eval_strategy": "steps"})
+    run.train()
+    metrics = stepwell.inspect_checkpoints(tmp_path)[0].metrics
+    assert [metrics["eval_loss"]] == logged(run, "eval_loss")
+    assert "is_best" not in metrics
 
 
 def test_our_optimizer_resumes_exactly_in_the_stock_trainer_with_peft(tmp_path):

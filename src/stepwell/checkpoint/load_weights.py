@@ -16,9 +16,10 @@ from stepwell.checkpoint.handlers.flat import read_run
 from stepwell.checkpoint.layouts.frozen import differing
 from stepwell.checkpoint.layouts.module_state import ModuleState, owner_of, unpacked
 from stepwell.checkpoint.readers.base import Weights
+from stepwell.compat import zero
 from stepwell.compat.modules import loads_in_its_own_way
 from stepwell.distributed.blocks import is_sharded
-from stepwell.distributed.shards import FlatShard, is_plain, local, rank, shape_of
+from stepwell.distributed.shards import FlatShard, is_plain, local, shape_of
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import canonical
@@ -106,7 +107,7 @@ def _check_tensors(state: ModuleState, saved: Mapping[str, LazyTensor], *, exact
 def _load_state_dict(state: ModuleState, handed: Mapping[str, Any], misfits: set[str]) -> None:
     """Give the module what was not streamed, and run its hooks. The rest is its own memory."""
     module, given = state.module, copy.copy(state.raw)
-    is_zero = any("ds_id" in vars(param) for param in module.parameters())
+    is_zero = any(map(zero.is_partitioned, module.parameters()))
     overrides, keys = _overrides_loading(module), {canonical(key): key for key in given}
     for name, key in keys.items():
         is_wrapper = name not in state.extra and not is_plain(local(given[key]))
@@ -147,20 +148,6 @@ def _place(saved: LazyTensor, target: Tensor) -> None:
     if isinstance(target, FlatShard):
         read_run(saved, target)
         return
-    if "ds_id" in vars(target):
-        from deepspeed import utils, zero
-
-        with zero.GatheredParameters([target], modifier_rank=0):
-            saved.read_into(target)
-        if target.requires_grad and "_z3_optimizer" in vars(target):
-            # DeepSpeed's setter for a whole parameter fails unless the ranks divide its size.
-            part = torch.zeros_like(utils.safe_get_local_fp32_param(target))
-            own = saved.read().flatten()[rank() * len(part) :][: len(part)]
-            part[: len(own)] = own
-            utils.safe_set_local_fp32_param(target, part)
-        return
-    saved.read_into(target)
-    if "_hp_mapping" in vars(target):
-        from deepspeed import utils
-
-        utils.safe_set_full_fp32_param(target, saved.read().to(target.device, torch.float32))
+    with zero.gathered(target, is_modified=True):
+        saved.read_into(target)
+    zero.set_master(target, saved.read)

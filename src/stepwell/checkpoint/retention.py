@@ -8,6 +8,9 @@ from stepwell.errors import CheckpointError
 
 Metrics = Mapping[str, float | None]
 
+IS_BEST = "is_best"
+"""Not a user's metric: with it a trainer that picks the best checkpoint itself tells retention."""
+
 
 @dataclass(frozen=True)
 class Best:

@@ -11,6 +11,9 @@ TESTED = {"transformers": ("5.3", "5.27"), "trl": ("1.20", "1.20")}
 """The oldest and the newest version that the tests run."""
 
 HOOKS = {
+    "_inner_training_loop": (
+        *("batch_size", "args", "resume_from_checkpoint", "trial", "ignore_keys_for_eval"),
+    ),
     "_prepare_for_training": ("max_steps", "train_dataloader", "resume_from_checkpoint"),
     "_clip_grad_norm": ("model",),
     "_get_grad_norm": ("model", "grad_norm"),

@@ -1,14 +1,10 @@
 """Moving files between a bucket and the local folders that transformers reads and writes."""
 
-import shutil
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
 from stepwell.checkpoint.stores.bucket import Bucket
-from stepwell.checkpoint.stores.paths import Location, StorePath, name_within
-
-_BLOCK = 2**24
+from stepwell.checkpoint.stores.paths import Location, StorePath, name_within, streamed
 
 
 def download(files: Iterable[Location], folder: Location, to: Path) -> Path:
@@ -16,16 +12,14 @@ def download(files: Iterable[Location], folder: Location, to: Path) -> Path:
     for file in files:
         target = to / name_within(file, folder)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("rb") as source, target.open("wb") as copy:
-            shutil.copyfileobj(source, copy, _BLOCK)
+        with target.open("wb") as copy:
+            copy.writelines(streamed(file))
     return to
 
 
 def upload(folder: Path, to: StorePath) -> None:
-    """Copy the files that are directly in `folder`. Configs go last, as readers start there."""
+    """Copy all the files under `folder`. Configs go last, as readers start there."""
     assert isinstance(to.source, Bucket)
-    files = (path for path in folder.iterdir() if path.is_file())
+    files = (path for path in folder.rglob("*") if path.is_file())
     for path in sorted(files, key=lambda path: path.name.endswith("config.json")):
-        with path.open("rb") as file:
-            blocks = iter(partial(file.read, _BLOCK), b"")
-            to.source.write((to / path.name).key, blocks, path.stat().st_size)
+        to.source.write((to / name_within(path, folder)).key, streamed(path), path.stat().st_size)

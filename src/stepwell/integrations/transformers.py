@@ -6,7 +6,8 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,20 +17,21 @@ from torch.distributed.fsdp import StateDictType
 from transformers.trainer_callback import ExportableState
 
 from stepwell.checkpoint.format import history
-from stepwell.checkpoint.format.pickles import load_archive
+from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.handlers.generators import Generators
+from stepwell.checkpoint.handlers.module import ModuleEntry
 from stepwell.checkpoint.manager import Checkpoints
-from stepwell.checkpoint.ranks import Ranks
+from stepwell.checkpoint.ranks import Ranks, topology_of
 from stepwell.checkpoint.readers.base import Reader
 from stepwell.checkpoint.readers.discovery import expected, named, newest_whole
 from stepwell.checkpoint.readers.native import NativeReader
-from stepwell.checkpoint.retention import Best
+from stepwell.checkpoint.readers.trainer import logged_at
+from stepwell.checkpoint.retention import IS_BEST, Best
 from stepwell.checkpoint.stores.paths import Location, StorePath
 from stepwell.checkpoint.stores.urls import Address, locate, scheme_of
 from stepwell.compat.trainers import check_hooks
 from stepwell.engines import deepspeed
-from stepwell.engines.updates import fold_clip
-from stepwell.errors import TrainingError, listing, warn
+from stepwell.errors import CheckpointError, TrainingError, listing, warn
 from stepwell.integrations.staging import download, upload
 from stepwell.loading import Source, load_recipe
 from stepwell.recipe.building import build_optimizer
@@ -41,7 +43,6 @@ __all__ = ["Trainer", "TrainerMixin"]
 
 _ENDLESS = 10**9  # an optimizer does not depend on the run's length, but a recipe needs one
 _OPTIMIZER_ONLY = "deepspeed=null", "lr_scheduler_type=constant", "lr_scheduler_kwargs={}"
-_IS_BEST = "is_best"
 _GATHER = "stage3_gather_16bit_weights_on_model_save"
 
 
@@ -50,13 +51,36 @@ class _Run:
     """What one call of `train` works with."""
 
     root: Location
-    saved: Reader | None
+    ranks: Ranks
+    scratch: Path
     open: Callable[[dict[str, Any]], Checkpoints]
     """Makes `checkpoints`, once the Trainer has wrapped the model and made the optimizer."""
+    source: Location | bool = False
+    """A checkpoint or a run's folder to resume from; True for the newest in `root`, if any."""
+    saved: Reader | None = None
+    is_verified: bool = True
+    """False while some of the files of `saved` have not been compared with their hashes."""
     checkpoints: Checkpoints | None = None
     entries: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The state of `checkpoints`."""
     generators: dict[str, Any] | None = None
+
+    def find(self, *, verify: bool) -> str | None:
+        """Choose `saved`, and give a local folder from which the Trainer can read its progress.
+
+        Without `verify`, a bucket's large files are left to be checked as they are loaded.
+        """
+        load = None if verify else lambda saved: None
+        if not isinstance(self.source, bool):
+            self.saved = named(self.source, self.ranks, weights_only=False, load=load)
+        elif self.source:
+            self.saved = newest_whole(self.root, self.ranks, weights_only=False, load=load)
+        if (saved := self.saved) is None:
+            return None
+        if isinstance(saved.path, Path):
+            return str(saved.path)
+        self.is_verified = verify
+        return str(download([saved.folder / history.NAME], saved.folder, self.scratch))
 
 
 class _Core(transformers.Trainer):
@@ -101,7 +125,6 @@ class _Core(transformers.Trainer):
         if self.is_deepspeed_enabled:
             deepspeed.check_optimizer(optimizer)
         elif isinstance(optimizer, Optimizer):
-            fold_clip(optimizer, norm=limit, value=recipe.clip.value)
             self._folded = optimizer
         elif recipe.clip.value:
             raise TrainingError("the Trainer can clip only by norm for another library's optimizer")
@@ -134,9 +157,9 @@ class _Core(transformers.Trainer):
         try:
             if not isinstance(target, StorePath) or (_internal_call and output_dir is None):
                 return super().save_model(output_dir, _internal_call)
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, closing(Ranks()) as ranks:
                 super().save_model(folder, _internal_call)
-                Ranks().first(lambda: upload(Path(folder), target))
+                ranks.first(lambda: upload(Path(folder), target))
         finally:
             if plugin is not None:
                 plugin.state_dict_type = kind
@@ -168,29 +191,52 @@ class _Core(transformers.Trainer):
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         return None if self._folded is not None else super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
 
+    def _inner_training_loop(
+        self,
+        batch_size: int | None = None,
+        args: Any = None,
+        resume_from_checkpoint: str | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> Any:
+        """If loading finds a bucket's checkpoint damaged, start again from the newest whole one."""
+        loop = partial(super()._inner_training_loop, batch_size, args)
+        try:
+            return loop(resume_from_checkpoint, trial, ignore_keys_for_eval)
+        except CheckpointError as error:
+            if self._run.is_verified or not isinstance(error.__cause__, DamagedError):
+                raise
+        return loop(self._run.find(verify=True), trial, ignore_keys_for_eval)
+
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> Any:
-        """The stock method would have DeepSpeed unpickle a checkpoint before any check of ours."""
-        saved, stock = self._run.saved, None
+        """The stock method gets no checkpoint, as it would have DeepSpeed unpickle it unchecked."""
+        saved = self._run.saved
         if self.is_deepspeed_enabled and saved and not isinstance(saved, NativeReader):
-            stock = resume_from_checkpoint
-            if not isinstance(saved.folder, Path):
-                raise TrainingError(f"DeepSpeed cannot read {saved.folder}; download it first")
-            archives, ranks = sorted(saved.folder.glob("global_step*/*.pt")), Ranks()
-            share = archives[ranks.rank :: ranks.size]
-            ranks.each(lambda: len([load_archive(path) for path in share]))
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, stock)  # type: ignore[no-untyped-call]
+            raise TrainingError(
+                f"DeepSpeed cannot take the moments in {saved.path}; resume without DeepSpeed, or "
+                "start a new run from its weights with from_pretrained"
+            )
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, None)  # type: ignore[no-untyped-call]
         if self._source is not None and self._built is None:
             warn(
                 "the recipe's optimizer and clip have no effect, as an argument, a subclass or "
                 "DeepSpeed's config supplied the optimizer; remove one of the two"
             )
+        self._watch_frozen()
         if saved is None and self.args.save_strategy != "no":
             self._checkpoints_of({}).save_if_due(0)  # a used folder is refused before any step
-        if resume_from_checkpoint is not None and stock is None:
+        if resume_from_checkpoint is not None:
             self._load_optimizer_and_scheduler(resume_from_checkpoint)
         return prepared
+
+    def _watch_frozen(self) -> None:
+        """A save leaves out a frozen tensor only if it is as it was now, before the first step."""
+        state = {**self.extra_state(), "model": self.model_wrapped}
+        for name, each in state.items():
+            if isinstance(each, torch.nn.Module):
+                ModuleEntry(name, each, topology=topology_of(state)).watch(has_begun=False)
 
     def _checkpoints_of(self, extra: Mapping[str, Any]) -> Checkpoints:
         entries: dict[str, Any] = {"model": self.model_wrapped}
@@ -220,7 +266,8 @@ class _Core(transformers.Trainer):
         progress = json.dumps(
             dataclasses.asdict(state) | {"stateful_callbacks": exported}, indent=1
         )
-        metrics = {_IS_BEST: state.global_step if is_best else None}
+        metrics = logged_at(state.global_step, state.log_history)
+        metrics[IS_BEST] = state.global_step if is_best else None
         files = {history.NAME: progress.encode()}
         checkpoints = self._checkpoints_of(self.extra_state())
         folder = checkpoints.save(state.global_step, metrics, files=files)
@@ -248,6 +295,7 @@ class _Core(transformers.Trainer):
             self._resumed_without(lacking)
         checkpoints = self._checkpoints_of({n: each for n, each in extra.items() if n in held})
         checkpoints.resume(saved.path)
+        self._run.is_verified = True
         self._run.generators = Generators().state_dict()
         if (step := self.state.best_global_step) and not self.state.best_model_checkpoint:
             best = saved.path.parent / f"checkpoint-{step}"  # the Trainer forgets a URL
@@ -342,12 +390,6 @@ class TrainerMixin(_Trainer):
         root: Location = Path(self._get_output_dir(trial)).absolute()
         if self._root is not None:
             root = self._root if trial is None else self._root / root.name
-        if resume_from_checkpoint is True:
-            saved = newest_whole(root, Ranks(), weights_only=False)
-        elif resume_from_checkpoint:
-            saved = named(self._locate(resume_from_checkpoint), Ranks(), weights_only=False)
-        else:
-            saved = None
         limit, stack = self.args.save_total_limit, ExitStack()
 
         def open_checkpoints(entries: dict[str, Any]) -> Checkpoints:
@@ -355,7 +397,7 @@ class TrainerMixin(_Trainer):
                 root,
                 entries,
                 keep=limit or None,
-                keep_best=Best(_IS_BEST, "max") if limit else None,
+                keep_best=Best(IS_BEST, "max") if limit else None,
                 overwrite=(self._overwrite or overwrite) and not resume_from_checkpoint,
                 tokenizer=self.processing_class,
                 consolidate=self.args.push_to_hub,
@@ -363,13 +405,15 @@ class TrainerMixin(_Trainer):
             )
             return stack.enter_context(checkpoints)
 
-        self._run = _Run(root, saved, open_checkpoints)
-        with stack, tempfile.TemporaryDirectory() as scratch:
-            if saved is None:
-                return super().train(None, trial, *args, **kwargs)
-            if not isinstance(local := saved.path, Path):  # the Trainer reads its progress itself
-                local = download([saved.folder / history.NAME], saved.folder, Path(scratch))
-            return super().train(str(local), trial, *args, **kwargs)
+        with stack:
+            ranks = stack.enter_context(closing(Ranks()))
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            source = resume_from_checkpoint or False
+            source = source if isinstance(source, bool) else self._locate(source)
+            self._run = _Run(root, ranks, scratch, open_checkpoints, source)
+            # DeepSpeed's engine is made once, so its checkpoint must be known to be whole by then.
+            folder = self._run.find(verify=self.is_deepspeed_enabled)
+            return super().train(folder, trial, *args, **kwargs)
 
     def _with_local_output(self, given: Any) -> Any:
         """The Trainer and its loggers would take a URL for the name of a local folder."""

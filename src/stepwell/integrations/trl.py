@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from accelerate.utils import send_to_device
 from torch import Tensor
 from trl.trainer import dpo_trainer, grpo_trainer, sft_trainer
 from trl.trainer.callbacks import SyncRefModelCallback
 
-from stepwell.compat import trainers
+from stepwell.compat import trainers, zero
 from stepwell.errors import warn
 from stepwell.integrations import transformers
 from stepwell.names import is_deepspeed
@@ -152,11 +153,9 @@ class _Gathered:
             whole.copy_(state[name])
 
     def _whole(self, *, modified: bool) -> Iterator[tuple[str, Tensor]]:
-        import deepspeed
-
         for name, param in self._module.named_parameters():
-            with deepspeed.zero.GatheredParameters([param], modifier_rank=0 if modified else None):
-                if deepspeed.comm.get_rank() == 0:
+            with zero.gathered(param, is_modified=modified):
+                if dist.get_rank() == 0:
                     yield name, param.data
 
 

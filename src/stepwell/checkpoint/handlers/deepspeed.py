@@ -2,8 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,8 +15,8 @@ from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.handlers.base import Restore
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.stores.base import Staging
-from stepwell.checkpoint.stores.object import blocks_of
-from stepwell.checkpoint.stores.paths import Location, matching
+from stepwell.checkpoint.stores.paths import Location, matching, streamed
+from stepwell.compat import zero
 from stepwell.errors import CheckpointError
 
 
@@ -44,11 +43,7 @@ class ZeroEntry:
                 errors.append(error)
             written.append(Path(path))
 
-        with (
-            staging.local_folder() as folder,
-            _replaced(self.engine.checkpoint_engine, "save", save),
-            _replaced(self.engine, "_copy_recovery_script", lambda folder: None),
-        ):
+        with staging.local_folder() as folder, zero.saving_through(self.engine, save):
             with suppress(OSError):  # `save` reports it, and goes on to the barrier
                 (folder / f"global_step{step}").mkdir(exist_ok=True)
             self.engine.save_checkpoint(str(folder), f"global_step{step}", save_latest=False)
@@ -92,15 +87,6 @@ class ZeroEntry:
             owner = re.search(r"zero_pp_rank_(\d+)_.*optim_states", shard.name)
             with (folder / shard.name).open("wb") as copy:
                 if owner is None or int(owner[1]) == self.rank:
-                    copy.writelines(blocks_of(shard))
+                    copy.writelines(streamed(shard))
                     copies.append(folder / shard.name)
         return copies
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, function: Any) -> Iterator[None]:
-    setattr(owner, name, function)
-    try:
-        yield
-    finally:
-        delattr(owner, name)

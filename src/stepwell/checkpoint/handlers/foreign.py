@@ -16,7 +16,6 @@ from stepwell.checkpoint.handlers.generators import Generators
 from stepwell.checkpoint.handlers.optimizer import placed
 from stepwell.checkpoint.handlers.positions import state_by_name
 from stepwell.checkpoint.readers.trainer import CONTROLLER, TrainingState
-from stepwell.distributed.shards import rank
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import names_of
 from stepwell.optim.adam import Adam
@@ -33,9 +32,9 @@ _GENERATOR_KEYS = {
 
 
 def prepare_training_state(
-    saved: TrainingState, state: Mapping[str, Stateful], model: nn.Module
+    saved: TrainingState, state: Mapping[str, Stateful], model: nn.Module, rank: int
 ) -> list[Restore]:
-    """All but the weights. It warns of whatever such a folder cannot hold."""
+    """The steps that restore all but the weights. A warning lists what `saved` lacks."""
     steps, lacking = [], []
     for name, target in state.items():
         if target is model:
@@ -44,7 +43,7 @@ def prepare_training_state(
             lacking.append(f"the state of {name!r}")
         else:
             steps.append(step)
-    if generators := read_all(saved.generators(rank())):
+    if generators := read_all(saved.generators(rank)):
         steps.append(partial(_restore_generators, generators))
     else:
         lacking.append("this rank's generators")

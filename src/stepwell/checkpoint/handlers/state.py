@@ -126,7 +126,7 @@ def restore(
             view = saved.as_seen_by(ranks.rank, ranks.size, weights_only=weights_only)
             steps.extend(_from_own(view, entries, ranks, weights_only=weights_only))
         else:
-            steps.extend(_from_foreign(saved, state, weights_only=weights_only))
+            steps.extend(_from_foreign(saved, state, ranks.rank, weights_only=weights_only))
 
     def apply() -> None:
         with saved.deferring_errors() if ranks.size > 1 else nullcontext():
@@ -199,7 +199,9 @@ def _regroups_buckets(entry: Entry) -> bool:
     return any(each.static_graph or not each.find_unused_parameters for each in wrappers)
 
 
-def _from_foreign(saved: Reader, state: Mapping[str, Stateful], *, weights_only: bool) -> Steps:
+def _from_foreign(
+    saved: Reader, state: Mapping[str, Stateful], rank: int, *, weights_only: bool
+) -> Steps:
     modules = {name: target for name, target in state.items() if isinstance(target, nn.Module)}
     if "model" not in modules and len(modules) != 1:
         raise CheckpointError(f"{saved.folder} has one model's weights; call that entry 'model'")
@@ -211,7 +213,8 @@ def _from_foreign(saved: Reader, state: Mapping[str, Stateful], *, weights_only:
     if weights_only or not isinstance(saved, TrainingState):
         return list(steps)
     with _context(saved.folder, "the training state"):
-        rest = prepare_training_state(saved, {k: _bare(v) for k, v in state.items()}, modules[name])
+        bare = {entry: _bare(target) for entry, target in state.items()}
+        rest = prepare_training_state(saved, bare, modules[name], rank)
     return [*steps, *(("the training state", step) for step in rest)]
 
 

@@ -15,6 +15,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from stepwell.checkpoint.format.tensors import raw_blocks
 from stepwell.checkpoint.layouts.module_state import ModuleState, owner_of, plain_parts
+from stepwell.compat import zero
 from stepwell.distributed.checksums import fingerprints
 from stepwell.distributed.shards import is_plain, local, whole
 from stepwell.distributed.topology import Topology
@@ -139,7 +140,7 @@ def _names(state: ModuleState, tensor: Tensor) -> list[str | None]:
 
 def _has_values(tensor: Tensor) -> bool:
     """Offloaded weights have no memory, and ZeRO-3's are with the engine."""
-    if tensor.is_meta or "ds_id" in vars(tensor):
+    if tensor.is_meta or zero.is_partitioned(tensor):
         return False
     return is_plain(local(tensor)) and not check_memory(tensor)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stepwell.checkpoint.format.tensors import DTYPE_CODES
-from stepwell.compat import fsdp1
+from stepwell.compat import fsdp1, zero
 from stepwell.compat.modules import inner_tensors
 from stepwell.distributed.blocks import is_sharded
 from stepwell.distributed.shards import (
@@ -88,9 +88,7 @@ class ModuleState:
         tensor = self.computed[name] if name in self.computed else self.tensors[name]
         if shape_of(tensor) == tensor.shape:
             return whole(tensor.detach())
-        from deepspeed import zero
-
-        with zero.GatheredParameters([tensor]):
+        with zero.gathered(tensor):
             return tensor.detach().clone()
 
 

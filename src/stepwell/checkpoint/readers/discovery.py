@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
 from stepwell.checkpoint.format import history
@@ -79,8 +79,12 @@ def best_of(root: Location) -> Location | None:
 
 
 def best_step(saved: Reader) -> int | None:
-    step = history.read_json(saved.folder / history.NAME).get("best_global_step")
-    return step if isinstance(step, int) else None
+    """Older versions of transformers record only the path of the best checkpoint."""
+    progress = history.read_json(saved.folder / history.NAME)
+    if isinstance(step := progress.get("best_global_step"), int):
+        return step
+    name = PureWindowsPath(str(progress.get("best_model_checkpoint"))).name  # takes either slash
+    return int(match[1]) if (match := COMMITTED.fullmatch(name)) else None
 
 
 @file_system_errors()

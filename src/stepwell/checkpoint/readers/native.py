@@ -17,6 +17,7 @@ from stepwell.checkpoint.readers.base import Check, Reader, Weights
 from stepwell.checkpoint.readers.deepspeed import DeepSpeed
 from stepwell.checkpoint.readers.own_view import Differences, OwnView
 from stepwell.checkpoint.readers.snapshot import Snapshot, unchanged
+from stepwell.checkpoint.retention import IS_BEST
 from stepwell.checkpoint.stores.object import SAVE
 from stepwell.checkpoint.stores.paths import Location, StorePath, matching
 from stepwell.errors import CheckpointError
@@ -67,7 +68,7 @@ class NativeReader(Reader):
 
     @property
     def metrics(self) -> Mapping[str, float | None]:
-        return self.manifest.metrics
+        return {name: value for name, value in self.manifest.metrics.items() if name != IS_BEST}
 
     def checks(self) -> Sequence[Check]:
         return [partial(self._snapshot.check, name) for name in self.manifest.files]

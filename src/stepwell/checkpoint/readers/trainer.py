@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -25,6 +25,13 @@ _ARCHIVES = (
     "rng_state*",
     "random_states*",
 )
+
+
+def logged_at(step: int | None, log_history: Iterable[object]) -> dict[str, float | None]:
+    """The numbers that the Trainer logged at `step`."""
+    rows = [row for row in log_history if isinstance(row, dict) and row.get("step") == step]
+    logged = {name: value for row in rows for name, value in row.items() if name != "step"}
+    return dict(history.as_numbers({k: v for k, v in logged.items() if type(v) in (int, float)}))
 
 
 class TrainingState(Reader):
@@ -102,11 +109,7 @@ class TrainerFolder(TrainingState):
 
     @property
     def metrics(self) -> dict[str, float | None]:
-        """What the Trainer logged at this checkpoint's step."""
-        rows = [row for row in self.progress.get("log_history") or () if isinstance(row, dict)]
-        logged = {k: v for row in rows if row.get("step") == self.step for k, v in row.items()}
-        numbers = {k: v for k, v in logged.items() if k != "step" and type(v) in (int, float)}
-        return dict(history.as_numbers(numbers))
+        return logged_at(self.step, self.progress.get("log_history") or ())
 
     def checks(self) -> Sequence[Check]:
         paths = sorted({path for mark in _ARCHIVES for path in self.folder.glob(mark)})

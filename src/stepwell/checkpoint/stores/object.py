@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 
 from stepwell.checkpoint.format import limits
-from stepwell.checkpoint.format.chunks import LONGEST, Recorder
+from stepwell.checkpoint.format.chunks import Recorder
 from stepwell.checkpoint.format.manifest import NAME, FileRecord, Manifest
 from stepwell.checkpoint.stores.base import (
     COMMITTED,
@@ -28,7 +28,7 @@ from stepwell.checkpoint.stores.base import (
 from stepwell.checkpoint.stores.bucket import Bucket
 from stepwell.checkpoint.stores.jobs import in_parallel
 from stepwell.checkpoint.stores.lease import SECONDS, Lease, leased
-from stepwell.checkpoint.stores.paths import Listing, Location, StoreError, StorePath
+from stepwell.checkpoint.stores.paths import Listing, StoreError, StorePath, streamed
 from stepwell.errors import CheckpointError
 
 SAVE = re.compile(r"save-[0-9a-f]{16}")
@@ -59,7 +59,7 @@ class ObjectStaging:
             yield Path(folder)
 
     def adopt(self, folder: Path, name: str) -> FileRecord:
-        return self.write(name, blocks_of(folder / name), (folder / name).stat().st_size)
+        return self.write(name, streamed(folder / name), (folder / name).stat().st_size)
 
 
 class ObjectStore:
@@ -172,7 +172,7 @@ class ObjectStore:
             names = (f"{name}.set-aside-{number}" for number in count(1))
             target = next(each for each in names if not (self.root / each).is_dir())
             for file, size in self._bucket.sizes(folder.key).items():
-                self._bucket.write((self.root / target / file).key, blocks_of(folder / file), size)
+                self._bucket.write((self.root / target / file).key, streamed(folder / file), size)
         if undeleted := self.remove(name):
             raise StoreError(undeleted[str(folder)])
         return target
@@ -228,11 +228,6 @@ class ObjectStore:
     def _confirm(self) -> None:
         assert self._lease is not None
         self._lease.confirm()
-
-
-def blocks_of(path: Location) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(partial(file.read, 4 * LONGEST), b"")
 
 
 def _step(name: str) -> int:

@@ -203,6 +203,13 @@ def name_within(path: Location, folder: Location) -> str:
     return Path(str(path)).relative_to(str(folder)).as_posix()
 
 
+def streamed(path: Location) -> Iterator[bytes]:
+    """The file's bytes, 16 MiB at a time."""
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            yield block
+
+
 def matching(folder: Location, pattern: str) -> list[Location]:
     """A sorted `glob`."""
     found: Iterable[Location] = folder.glob(pattern)

@@ -22,7 +22,7 @@ from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.posix import flush_folder
 from stepwell.checkpoint.stores.urls import Address, locate, run_store
-from stepwell.errors import CheckpointError
+from stepwell.errors import CheckpointError, warn
 from stepwell.integrations.lightning.contents import from_reader, to_state
 
 Module = TypeVar("Module", LightningModule, LightningDataModule)
@@ -101,7 +101,8 @@ class CheckpointIO(plugins.CheckpointIO):
             store.hold()
             try:
                 for name in store.survey().committed.values():
-                    store.remove(name)
+                    for leftover, reason in store.remove(name).items():
+                        warn(f"cannot delete {leftover}: {reason}")
             finally:
                 store.release()
         elif place.is_symlink() or place.is_file():
