@@ -25,7 +25,7 @@ from stepwell.checkpoint.ranks import Ranks, topology_of
 from stepwell.checkpoint.readers.base import Reader, read_on_each
 from stepwell.checkpoint.readers.discovery import named, newest_whole
 from stepwell.checkpoint.retention import Best, Retention
-from stepwell.checkpoint.roll_back import COUNT, RollBack, Trouble, Watch
+from stepwell.checkpoint.roll_back import RollBack, Trouble, Watch
 from stepwell.checkpoint.stores import lease
 from stepwell.checkpoint.stores.jobs import Turns
 from stepwell.checkpoint.stores.paths import Location
@@ -297,21 +297,13 @@ class Checkpoints:
     def _roll_back(self, watch: Watch, trouble: Trouble) -> None:
         self._finish_write()
         self._journal.settle()
-        count = watch.next_count(trouble, self._history.log)
-        targets = trouble.targets(self._ranks.first(lambda: self._writer.store.survey().committed))
-        with watch.state_without_data() as state:
-            for step in targets:
-                try:
-                    self._restore(self._path(step), state, weights_only=False)
-                    break
-                except CheckpointError as problem:
-                    if step == targets[-1]:
-                        raise
-                    warn(f"cannot roll back to checkpoint-{step}: {problem}")
-        self._history.add(step, {COUNT: count})
-        self._journal.mark(LogEvent("roll_back", step, str(trouble)))
+        saved = self._ranks.first(lambda: self._writer.store.survey().committed)
+
+        def load(step: int, state: Mapping[str, Stateful]) -> None:
+            self._restore(self._path(step), state, weights_only=False)
+
+        watch.roll_back(trouble, saved, load, self._journal)
         self._ranks.first(self._journal.flush)
-        warn(f"{trouble}; rolled back to checkpoint-{step}, and the data goes on past them")
 
     def _restore(
         self, source: Location | None, state: Mapping[str, Stateful], *, weights_only: bool

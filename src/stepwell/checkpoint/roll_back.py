@@ -1,8 +1,7 @@
 """Going back to a good checkpoint after too many skipped steps, while the data goes on."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,10 @@ from torch import nn
 
 from stepwell.checkpoint.handlers.base import Stateful
 from stepwell.checkpoint.handlers.generators import Generators
+from stepwell.checkpoint.log.journal import Journal
 from stepwell.checkpoint.retention import check_count
-from stepwell.errors import CheckpointError, TrainingError, listing, suggestion
+from stepwell.errors import CheckpointError, TrainingError, listing, suggestion, warn
+from stepwell.logs.protocol import LogEvent
 from stepwell.stepper.skips import REMEMBERED
 from stepwell.stepper.stepper import Stepper
 
@@ -105,25 +106,37 @@ class Watch:
                 return Trouble(skips)
         return None
 
-    def next_count(self, trouble: Trouble, log: Sequence[Mapping[str, Any]]) -> int:
-        done = int(max((row.get(COUNT) or 0 for row in log), default=0))
+    def roll_back(
+        self,
+        trouble: Trouble,
+        saved: Collection[int],
+        load: Callable[[int, Mapping[str, Stateful]], None],
+        journal: Journal,
+    ) -> None:
+        """Restore one of the `saved` steps with `load`. All ranks call this."""
+        done = int(max((row.get(COUNT) or 0 for row in journal.history.log), default=0))
         if done >= self._rule.limit:
             raise TrainingError(
                 f"{trouble}, and the run has rolled back {done} time(s) already; lower the rate, "
                 "check that the batches do not follow from the step count, or raise the limit"
             )
-        return done + 1
-
-    @contextmanager
-    def state_without_data(self) -> Iterator[dict[str, Stateful]]:
-        """What to restore. Afterwards the generators are as they were before the block."""
-        generators = Generators()
-        before = generators.state_dict()
-        yield {
+        state = {
             name: _Untouched() if name in self._named or _is_data(target) else target
             for name, target in self._state.items()
         }
-        generators.load_state_dict(before)
+        generators, targets = Generators().state_dict(), trouble.targets(saved)
+        for step in targets:
+            try:
+                load(step, state)
+                break
+            except CheckpointError as problem:
+                if step == targets[-1]:
+                    raise
+                warn(f"cannot roll back to checkpoint-{step}: {problem}")
+        Generators().load_state_dict(generators)
+        journal.history.add(step, {COUNT: done + 1})
+        journal.mark(LogEvent("roll_back", step, str(trouble)))
+        warn(f"{trouble}; rolled back to checkpoint-{step}, and the data goes on past them")
 
 
 def _is_data(target: Stateful) -> bool:

@@ -16,6 +16,7 @@ from stepwell import Checkpoints, JSONLinesLogger, RollBack, Stepper, Topology, 
 from stepwell.distributed.shards import local
 
 MONITORED = {**RECIPE, "monitor": {"every": 2}}
+SGD = {"name": "sgd", "lr": 0.5, "momentum": 0, "weight_decay": 0}
 
 
 def figures(report):
@@ -23,13 +24,18 @@ def figures(report):
 
 
 def match_one_process(model, data_rank=RANK, data_ranks=SIZE):
-    stepper, alone = Stepper(model, MONITORED), Stepper(Net(), MONITORED)
+    stepper, alone = Stepper(model, {"optimizer": SGD, "monitor": {"every": 2}}), Net()
     for k in range(4):
-        report = step(stepper, window(k, data_rank))
-        expected = step(alone, [batch for rank in range(data_ranks) for batch in window(k, rank)])
-        if k % SIZE == RANK:  # reading them involves no other rank
-            torch.testing.assert_close(figures(report), figures(expected), rtol=2e-3, atol=1e-7)
-    assert list(report.parameters) == list(expected.parameters)
+        report, expected = step(stepper, window(k, data_rank)), {}
+        batches = [batch for rank in range(data_ranks) for batch in window(k, rank)]
+        alone([torch.cat(parts) for parts in zip(*batches, strict=True)]).backward()
+        for name, param in alone.named_parameters():
+            grad, param.grad = param.grad, None
+            param.data -= (update := SGD["lr"] * grad)
+            expected[name] = [t.norm().item() for t in ((grad, param, update) if k % 2 else [grad])]
+        if k // 2 == RANK:  # reading them involves no other rank
+            torch.testing.assert_close(figures(report), expected, rtol=1e-3, atol=1e-7)
+    assert list(report.parameters) == list(expected)
 
 
 @scenario(*WRAP)

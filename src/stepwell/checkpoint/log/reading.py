@@ -9,6 +9,7 @@ from stepwell.checkpoint.format import history
 from stepwell.checkpoint.readers.discovery import listed, steadily
 from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.readers.snapshot import unchanged
+from stepwell.checkpoint.roll_back import COUNT
 from stepwell.checkpoint.stores.base import COMMITTED
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate
@@ -57,7 +58,7 @@ def _read(path: Location) -> RunLog:
         rows, events = _by_step(_lines(lines)), _events(json_lines.events_beside(lines))
     else:
         rows = max(map(_history, [path, *checkpoints[-1:]]), key=len)
-        events = [LogEvent("roll_back", row["step"]) for row in rows if "roll_backs" in row]
+        events = [LogEvent("roll_back", row["step"]) for row in rows if COUNT in row]
     return RunLog(rows, sorted(dict.fromkeys([*events, *saves]), key=lambda event: event.step))
 
 
