@@ -70,13 +70,14 @@ def ways() -> dict[str, Way]:
 def timed(step: Callable[[], object], rounds: int, device: str) -> Timing:
     """From an idle device to an idle device, so the host's share of a step is included."""
     synchronize, seconds = torch.get_device_module(device).synchronize, []
-    for _ in range(rounds + 3):
+    warmup = 3 if device == "cuda" else 0
+    for _ in range(rounds + warmup):
         synchronize()
         start = time.perf_counter()
         step()
         synchronize()
         seconds.append(time.perf_counter() - start)
-    return Timing(seconds[3:])
+    return Timing(seconds[warmup:])
 
 
 def measure(way: Way, shapes: list[Shape], rounds: int, device: str) -> tuple[Timing, int | None]:

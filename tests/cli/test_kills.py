@@ -24,6 +24,7 @@ def wait_for(condition, process):
         time.sleep(0.0005)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_run_killed_at_random_moments_ends_with_the_same_bytes(tmp_path):
     config = transformers.GPT2Config(

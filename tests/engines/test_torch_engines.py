@@ -20,6 +20,7 @@ def test_on_two_ranks(two, subtests):
     assert_all_pass(two[1], subtests)
 
 
+@pytest.mark.slow
 def test_on_three_ranks(two, tmp_path, subtests):
     assert_all_pass(outcomes(3, "on_torch.py", tmp_path, "three", two[0]), subtests)
 

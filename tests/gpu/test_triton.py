@@ -28,6 +28,7 @@ SAMPLE = [("AdamW", torch.bfloat16, 24, 8), ("AdamW", torch.float16, 32, 4)] + [
     (rule, torch.float32, 32, 32) for rule in ("SGD", "StableAdamW", "Muon")
 ]
 MATRIX = SAMPLE if INTERPRETED else CASES
+PRECISIONS = [(32, 32)] if INTERPRETED else [(32, 32), (8, 24)]
 
 
 def moved(params, device):
@@ -160,7 +161,7 @@ def test_a_released_bucket_has_12_operations_at_most(device, monkeypatch):
     assert all(param.grad is None for param in params)
 
 
-@pytest.mark.parametrize("bits", [(8, 24), (4, 16)], ids=str)
+@pytest.mark.parametrize("bits", [(8, 24), (4, 16)][: 1 if INTERPRETED else 2], ids=str)
 @pytest.mark.parametrize("rule", ["AdamW", "CAME"])
 def test_narrow_matrices_agree_with_the_reference(device, rule, bits):
     """LoRA's, in whole tiles and a part of one, beside a width that has no kernel of its own."""
@@ -186,7 +187,7 @@ def test_a_users_rule_and_every_wrapping_agree_with_the_reference(device, dtype)
     torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize(("state_bits", "master_bits"), [(32, 32), (8, 24)])
+@pytest.mark.parametrize(("state_bits", "master_bits"), PRECISIONS)
 def test_offloaded_and_capturable_steps_give_the_bits_of_ordinary_ones(
     device, state_bits, master_bits
 ):
@@ -224,7 +225,7 @@ def test_a_capturable_step_makes_no_host_read_and_no_new_table(device, monkeypat
     assert_same_bits(snapshot(optimizer), before)
 
 
-@pytest.mark.parametrize(("state_bits", "master_bits"), [(32, 32), (8, 24)])
+@pytest.mark.parametrize(("state_bits", "master_bits"), PRECISIONS)
 def test_a_monitored_step_gives_the_norms_and_the_same_bits(device, state_bits, master_bits):
     results = []
     for every in (None, 1):
@@ -353,6 +354,7 @@ def test_another_device_is_told_of_the_reference_once():
         backends.backend_for("triton", torch.device("mps"))
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_without_the_recipes_dependencies():
     """A machine with a GPU may have torch and Triton, and no way to install pydantic."""
     root = Path(__file__).parents[2]
