@@ -1,9 +1,9 @@
-"""torchrun --nproc-per-node 2 examples/pipeline.py"""
+"""The regression of engines.py in two stages: torchrun --nproc-per-node 2 examples/pipeline.py"""
 
 import torch
 import torch.distributed as dist
-from launch import join
-from loop import RECIPE, build_model, micro_batches
+from common import join
+from engines import RECIPE, build_model, micro_batches
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import stepwell
@@ -14,7 +14,7 @@ stage = PipelineStage(part, rank, 2, device)
 schedule = Schedule1F1B(stage, n_microbatches=4, loss_fn=torch.nn.functional.mse_loss)
 stepper = stepwell.Stepper(stage, RECIPE)
 state = {"model": part, "stepper": stepper}
-with stepper, stepwell.Checkpoints("runs/example", state, every=10, keep=2) as checkpoints:
+with stepper, stepwell.Checkpoints("runs/pipeline", state, every=10, keep=2) as checkpoints:
     checkpoints.resume()
     while not stepper.done:
         inputs, losses = torch.cat(micro_batches(stepper.step_count, 0)).to(device), []

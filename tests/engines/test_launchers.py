@@ -31,15 +31,17 @@ def launched(folder, *arguments, launcher="torch.distributed.run"):
 
 
 @pytest.mark.parametrize(
-    ("script", "engine"),
+    ("command", "engine"),
     [
-        *((name, name) for name in ("ddp", "fsdp1", "fsdp2", "pipeline")),
-        ("with_accelerate", "ddp"),
-        ("zero", "deepspeed"),
+        *((f"engines.py {name}", name) for name in ("ddp", "fsdp1", "fsdp2")),
+        ("engines.py accelerate", "ddp"),
+        ("engines.py zero", "deepspeed"),
+        ("pipeline.py", "pipeline"),
     ],
 )
-def test_an_example_learns(tmp_path, script, engine):
-    out = launched(tmp_path, HERE.parent / f"examples/{script}.py")
+def test_an_example_learns(tmp_path, command, engine):
+    script, *arguments = command.split()
+    out = launched(tmp_path, HERE.parent / "examples" / script, *arguments)
     assert float(re.search(rf"{engine}: step 30, loss (\S+)", out)[1]) < 0.05
 
 
