@@ -10,7 +10,7 @@ VERL := $(VENV)/verl
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test test-all test-versions ptx minio lint format bench gpu
+.PHONY: setup demo test test-all test-versions ptx minio lint docs format bench gpu
 
 setup: $(READY)
 
@@ -74,6 +74,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# The manual, in site/. A broken link or a docstring that does not parse fails it.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 format: $(READY)
 	$(BIN)/ruff format .
