@@ -7,8 +7,10 @@ import io
 import json
 import lzma
 import os
+import random
 import shutil
 import threading
+import tracemalloc
 from pathlib import Path
 
 import datasets
@@ -168,8 +170,12 @@ def test_a_folder_a_pattern_and_an_archive_are_read_in_order_of_names(capsys):
     files = {"b.txt": "b", "a.md": "a", "sub/c.jsonl": '{"text": "c"}', "training.md": "d"}
     for name, content in {**files, "README.md": "x", ".git/a.txt": "x", "z.py": "z"}.items():
         write(f"docs [1]/{name}", content)
+    Path("docs [1]/link").symlink_to("sub")
     assert read("docs [1]") == list("abcd")
-    assert "no known format: docs [1]/z.py" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "no known format: docs [1]/z.py" in notes
+    assert "links to folders are not followed" in notes
+    Path("docs [1]/link").unlink()
     assert read("docs*/*.md") == ["a", "d"]
     assert read("**/*.py") == ["z"]
     for kind in ("zip", "gztar"):
@@ -186,8 +192,30 @@ def test_a_folder_of_splits_gives_one_of_them(capsys):
     for folder in ("files", "saved"):
         assert (read(folder), read(folder, split="test")) == (["train"], ["test"])
         assert f"not in the split 'train': {folder}/test" in capsys.readouterr().err
-        with pytest.raises(StepwellError, match="no split 'dev', only 'train', 'test'"):
+        with pytest.raises(StepwellError, match="no split 'dev', only 'test', 'train'"):
             read(folder, split="dev")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv", "a.parquet"])
+def test_a_large_file_is_never_in_memory_whole(name):
+    generator = random.Random(0)
+    records = [{"text": generator.randbytes(1000).hex()} for _ in range(10_000)]  # 20 MB
+    if name == "a.parquet":
+        pq.write_table(pa.Table.from_pylist(records), name)
+    else:
+        write(
+            name, table(records=records) if "csv" in name else "\n".join(map(json.dumps, records))
+        )
+    before, in_arrow = pa.total_allocated_bytes(), 0
+    tracemalloc.start()
+    try:
+        for _ in (block for document in Corpus(name, find(name)) for block in document):
+            in_arrow = max(in_arrow, pa.total_allocated_bytes() - before)
+        in_python = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert in_arrow + in_python < 12e6
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")

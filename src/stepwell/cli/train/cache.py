@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from stepwell import StepwellError, __version__
 from stepwell.cli.console import say, size
 from stepwell.cli.train.chat import Template
 from stepwell.cli.train.corpus import Conversation, Corpus
-from stepwell.cli.train.sources import cache_folder, datasets_library
+from stepwell.cli.train.sources import cache_folder
 from stepwell.cli.train.tokens import Stream, document_tokens
 
 _TOKEN = np.dtype("<i4")
@@ -85,13 +85,18 @@ def _cached(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, total: int) -> P
 def _key(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> str:
     """From the files' bytes, not their dates, so that changed data never meets old tokens."""
     libraries = [version(name) for name in ("datasets", "transformers", "tokenizers")]
-    tokenizer_hash = datasets_library().fingerprint.Hasher.hash(tokenizer)
-    digest = xxhash.xxh3_128(repr([__version__, libraries, tokenizer_hash, corpus.column]).encode())
-    hasher: Any = xxhash.xxh3_128
-    for source in corpus.files:
-        with source.path.open("rb") as file:
-            digest.update(source.suffix.encode() + hashlib.file_digest(file, hasher).digest())
-    return digest.hexdigest()
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        saved = [_hash(path) for path in sorted(Path(folder).rglob("*")) if path.is_file()]
+    data = [(source.suffix, _hash(source.path)) for source in corpus.files]
+    parts = [__version__, libraries, saved, data, corpus.column]
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def _hash(path: Path) -> str:
+    algorithm: Any = xxhash.xxh3_128
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def _write(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, file: IO[bytes]) -> None:

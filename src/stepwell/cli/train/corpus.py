@@ -110,7 +110,7 @@ class Corpus:
         there = listing((repr(column[:60]) for column in columns), most=50) or "nothing"
         raise StepwellError(
             f"{place}: there is no {wanted[0]!r}, only {there}; name the right column with "
-            "--text-field (a CSV file's first line must name its columns)"
+            "--text-field"
         )
 
 

@@ -120,7 +120,10 @@ def csv_records(file: DataFile, choose: Choose) -> Iterator[Record]:
     is_spaced = f"{separator} " in header  # as in `id, text`
     cells = next(csv.reader([header], delimiter=separator, skipinitialspace=is_spaced))
     names = [name.strip() for name in cells]
-    chosen = choose(names, file.name)
+    try:
+        chosen = choose(names, file.name)
+    except StepwellError as cause:
+        raise StepwellError(f"{cause}, and see that the first line names the columns") from None
     if names.count(chosen[0]) > 1:
         raise StepwellError(f"{file.name} has two columns named {chosen[0]!r}; rename one")
 
@@ -149,17 +152,22 @@ def csv_records(file: DataFile, choose: Choose) -> Iterator[Record]:
 
 def table_records(file: DataFile, choose: Choose) -> Iterator[Record]:
     """Parquet or Arrow."""
-    builder, options = FORMATS[file.suffix], {}
-    with _stream(file, builder) as rows:
-        chosen = choose(rows.column_names, file.name)
-    if builder == "parquet":  # by default a whole row group is read, and that may be the file
-        from pyarrow.dataset import ParquetFragmentScanOptions
-
-        scan = ParquetFragmentScanOptions(pre_buffer=False, use_buffered_stream=True)
-        options = {"columns": chosen, "batch_size": _ROWS, "fragment_scan_options": scan}
-    with _stream(file, builder, **options) as rows:
-        for number, row in enumerate(rows.select_columns(chosen), 1):
+    builder = FORMATS[file.suffix]
+    with _stream(file, builder) as dataset:
+        rows = dataset.select_columns(choose(dataset.column_names, file.name))
+        if builder == "parquet":
+            rows = _parquet_rows(file, rows.features)
+        for number, row in enumerate(rows, 1):
             yield f"{file.name}, row {number}", row
+
+
+def _parquet_rows(file: DataFile, features: Any) -> Iterator[dict[str, Any]]:
+    """`datasets` would read a whole row group at a time, and pandas puts a million rows in one."""
+    from pyarrow.parquet import ParquetFile
+
+    with ParquetFile(file.path, buffer_size=_BLOCK, pre_buffer=False) as parquet:
+        for batch in parquet.iter_batches(_ROWS, columns=list(features), use_threads=False):
+            yield from map(features.decode_example, batch.to_pylist())
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """From what `--data` names to files on this machine: `datasets` finds, fetches and unpacks them."""
 
 import glob
+import os
 import re
 import tarfile
 import zipfile
@@ -65,7 +66,7 @@ def cache_folder() -> Path:
 
 def find(data: str, config: str | None = None, split: str | None = None) -> list[DataFile]:
     """The files of a path, a pattern or a Hub name, in an order that depends on names alone."""
-    path = Path(data).expanduser() if data.startswith("~") else Path(data)
+    path = Path(os.path.expanduser(data))  # noqa: PTH111, as pathlib raises on `~$draft.txt`
     if not data or _URL.match(data):
         raise StepwellError("--data takes a local file, a folder, a pattern or a Hub name; no URL")
     try:
@@ -138,6 +139,9 @@ def _in_folder(folder: Path, name: str, split: str | None) -> list[DataFile]:
         )
     if others:
         say(f"note: left out, as the suffix gives no known format: {listing(others)}")
+    folders = (Path(root, child) for root, children, _ in os.walk(folder) for child in children)
+    if links := [str(path) for path in folders if path.is_symlink()]:
+        say(f"note: left out, as links to folders are not followed: {listing(links)}")
     splits = _splits(folder, {file.path for file in files})
     if split is None and "train" not in splits:
         return files
@@ -152,13 +156,16 @@ def _in_folder(folder: Path, name: str, split: str | None) -> list[DataFile]:
 
 
 def _splits(folder: Path, paths: set[Path]) -> dict[str, set[Path]]:
-    """By the names that `datasets` knows, if all files have one: `training.md` alone is prose."""
-    patterns = datasets_library().data_files.get_data_patterns(glob.escape(str(folder)))
-    splits = {
-        str(split): {path for pattern in own for path in _matches(pattern, folder)} & paths
-        for split, own in patterns.items()
-    }
-    return splits if set().union(*splits.values()) == paths else {"train": paths}
+    """By the words that `datasets` knows, if all files have one: `training.md` alone is prose."""
+    keywords = datasets_library().data_files.SPLIT_KEYWORDS
+    split_of = {word: str(split) for split, words in keywords.items() for word in words}
+    splits: dict[str, set[Path]] = {}
+    for path in sorted(paths):
+        words = re.findall("[a-z]+", str(path.relative_to(folder)).lower())
+        if (split := next(filter(None, map(split_of.get, words)), None)) is None:
+            return {"train": paths}
+        splits.setdefault(split, set()).add(path)
+    return splits
 
 
 def _on_hub(name: str, config: str | None, split: str) -> list[DataFile]:
