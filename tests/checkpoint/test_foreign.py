@@ -257,3 +257,14 @@ def test_the_best_checkpoint_of_an_older_trainer_is_known_by_its_path(tmp_path):
         (folder / "trainer_state.json").write_text('{"best_model_checkpoint": "a/checkpoint-1"}')
     verdicts = stepwell.prune_checkpoints(tmp_path, 1, foreign=True)
     assert list(verdicts.values()) == ["best", None, "newest"]
+
+
+@pytest.mark.parametrize("written", ["7", "7.0", '"7"', '"seven"'])
+def test_a_step_that_was_edited_by_hand_is_read_or_named(tmp_path, written):
+    torch.save({"weight": torch.ones(1)}, tmp_path / "pytorch_model.bin")
+    (tmp_path / "trainer_state.json").write_text(f'{{"global_step": {written}}}', "utf-8-sig")
+    (info,) = stepwell.inspect_checkpoints(tmp_path)
+    if "seven" in written:
+        assert "global_step is 'seven', but should be a whole number" in info.problem
+    else:
+        assert info.step == 7

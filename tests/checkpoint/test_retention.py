@@ -42,7 +42,8 @@ def test_a_misspelt_metric_is_warned_of(new_run):
     keep=st.none() | st.integers(1, 4),
 )
 def test_the_newest_and_the_best_never_expire(losses, keep):
-    gone = Retention(keep, Best("m", "max"), None).expired({s: {"m": m} for s, m in losses.items()})
+    retention = Retention(keep, Best("m", "max"), None)
+    gone = retention.outranked({step: {"m": loss} for step, loss in losses.items()})
     kept = {step: loss for step, loss in losses.items() if step not in gone}
     assert set(sorted(losses)[-(keep or 1) :]) <= kept.keys()
     assert len(kept) <= (keep or 1) + 1

@@ -49,10 +49,6 @@ class Retention:
     def keeps_all(self) -> bool:
         return self.every == 1 or (self.keep, self.best, self.every) == (None, None, None)
 
-    def expired(self, checkpoints: Mapping[int, Metrics]) -> list[int]:
-        """The steps to delete. The newest always stays, and with no limit everything does."""
-        return [step for step in self.outranked(checkpoints) if not self.is_milestone(step)]
-
     def outranked(self, checkpoints: Mapping[int, Metrics]) -> list[int]:
         """The steps that are neither among the newest nor the best, and never will be again."""
         steps = sorted(checkpoints)

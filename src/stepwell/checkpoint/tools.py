@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from stepwell.checkpoint.format.lazy_tensor import LazyTensor
 from stepwell.checkpoint.readers.base import Reader
 from stepwell.checkpoint.readers.discovery import (
     best_of,
-    best_step,
     check_exists,
     expected,
     listed,
@@ -20,6 +20,7 @@ from stepwell.checkpoint.readers.discovery import (
 )
 from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.readers.snapshot import stamp, unchanged
+from stepwell.checkpoint.readers.trainer import Progress
 from stepwell.checkpoint.retention import Retention, check_count
 from stepwell.checkpoint.stores.base import size_problems
 from stepwell.checkpoint.stores.paths import (
@@ -127,7 +128,7 @@ def _verdicts(
             elif problems := _problems(path, finite=False, by_sizes=whole >= keep):
                 verdicts[path] = f"damaged: {problems[0]}"
             else:
-                best = best if whole else best_step(expected(path))
+                best = best if whole else Progress.read(expected(path).folder).best_step
                 whole, step = whole + 1, _info(path).step
                 reasons = {"newest": whole <= keep, "best": best is not None and step == best}
                 reasons["milestone"] = bool(step and retention.is_milestone(step))
@@ -208,7 +209,13 @@ def _problems(path: Location, *, finite: bool, by_sizes: bool = False) -> list[s
 
 def _not_finite(saved: Reader) -> Iterator[str]:
     masters = ((f"the master of {name}", tensor) for name, tensor in saved.masters().items())
-    for name, tensor in (*saved.weights().tensors.items(), *masters, *saved.moments()):
+    moments = (
+        (f"{key} of {name}", value)
+        for name, state in saved.optimizer_states()
+        for key, value in state.items()
+        if isinstance(value, LazyTensor)
+    )
+    for name, tensor in (*saved.weights().tensors.items(), *masters, *moments):
         blocks = tensor.blocks() if tensor.dtype.is_floating_point else ()
         if not all((b.float() if b.element_size() == 1 else b).isfinite().all() for b in blocks):
             yield name

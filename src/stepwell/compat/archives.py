@@ -81,6 +81,12 @@ def streamed_archive(data: object) -> Iterator[bytes]:
     yield from pipe.drained()
 
 
+def offset_in_file(tensor: torch.Tensor) -> int | None:
+    """Where the storage lies of a tensor that `torch.load` put on the meta device, if anywhere."""
+    offset: int | None = vars(tensor.untyped_storage()).get("_checkpoint_offset")
+    return offset
+
+
 def index_of(file: BinaryIO, limit: int) -> bytes | None:
     """An archive's pickle. None unless this is an uncompressed zip file that has a small one."""
     if not zipfile.is_zipfile(file):

@@ -109,7 +109,7 @@ def look_up(name: str) -> Known:
         return names[own] if (own := next(ours, None)) else look_up(last)
     if module == "torch.optim" and word in ("adamw", "adam", "sgd", "muon"):
         return names[word]
-    if not all(part.isidentifier() for part in name.split(".")):
+    if not (name.isascii() and all(part.isidentifier() for part in name.split("."))):
         raise ValueError(f"has the name {name!r}, which is no class's path; write module.Class")
     listed = next((known for known in _FOREIGN.values() if known.target == name), None)
     return listed or Known(name, {}, _ADAMS if "adam" in word else frozenset(), _nearest(word))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +18,17 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
 _TOO_DEEP = f"it is nested too deeply: over {MAX_DEPTH} levels"
+
+_SLIPS = {
+    "\xa0": "has a no-break space; type a plain one",
+    "^```": "is a Markdown fence; remove it",
+}
+_YAML_SLIPS = {r"^ *\t": "is indented with a tab; use spaces"}
+_JSON_SLIPS = {
+    r"^[ \t]*(//|#)": "is a comment, which JSON does not allow; remove it",
+    r",(?=\s*[]}])": "has a comma after the last item; remove it",
+}
+"""What pasting and editing leave in a file, and a parser's own message does not name."""
 
 
 class _Loader(yaml.CSafeLoader):
@@ -69,7 +81,7 @@ def read_file(path: str | os.PathLike[str]) -> object:
             return tomllib.loads(text)
         return parse_yaml(text)
     except ValueError as cause:
-        raise RecipeError(f"cannot parse {path}: {cause}") from cause
+        raise RecipeError(f"cannot parse {path}: {cause}{_likely_slip(text, suffix)}") from cause
     except RecursionError:
         raise RecipeError(f"{path} is nested too deeply to be a recipe") from None
 
@@ -87,6 +99,15 @@ def parse_yaml(text: str) -> object:
         raise ValueError(f"{line}{cause.problem}{hint}") from cause
     except yaml.YAMLError as cause:
         raise ValueError(" ".join(str(cause).split())) from cause
+
+
+def _likely_slip(text: str, suffix: str) -> str:
+    own = {".json": _JSON_SLIPS, ".toml": {}}.get(suffix, _YAML_SLIPS)
+    for pattern, slip in (_SLIPS | own).items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            return f". Line {line} {slip}"
+    return ""
 
 
 def _check_size(text: str) -> None:

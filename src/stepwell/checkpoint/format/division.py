@@ -85,7 +85,7 @@ class Division:
     """`part` is what this rank writes of `files`, and `differences` what all know to differ."""
 
     def __init__(self, files: Files, descriptions: Sequence[Description], rank: int) -> None:
-        self._files, self._descriptions, self._rank = files, descriptions, rank
+        self._files, self._rank = files, rank
         self._load = [0] * len(descriptions)
         self.differences: dict[str, dict[int, Any]] = {}
         """By file and rank. None if the rank lacks the file. For bytes, the rank that wrote this

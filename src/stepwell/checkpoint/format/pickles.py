@@ -13,7 +13,8 @@ import torch
 
 from stepwell.checkpoint.format.lazy_tensor import InMemory, OnDisk
 from stepwell.checkpoint.format.manifest import DamagedError, unreadable
-from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.stores.paths import Location, RangeFile
+from stepwell.compat.archives import offset_in_file
 from stepwell.errors import CheckpointError
 
 _INERT = (
@@ -50,7 +51,7 @@ class Record:
 
 def load_archive(path: Location, start: int = 0, length: int | None = None) -> Any:
     """What `torch.save` wrote to a file or a stretch of one, with `LazyTensor` for its tensors."""
-    with _opened(path, start, length) as file:
+    with parsing(path, start, length) as file:
         lazily, names = zipfile.is_zipfile(file), []
         if lazily:
             with zipfile.ZipFile(file) as archive:
@@ -75,13 +76,13 @@ def load_pickle(path: Location) -> Any:
             is_plain = known is torch.Size or isinstance(known, torch.dtype)
             return known if is_plain else _inert(f"{module}.{name}", path)
 
-    with _opened(path) as file:
+    with parsing(path) as file:
         return Unpickler(file).load()
 
 
 def check_archive(path: Location, start: int = 0, length: int | None = None) -> None:
     """torch writes a checksum for each record, and never reads it."""
-    with _opened(path, start, length) as file:
+    with parsing(path, start, length) as file:
         if file.read(2) == b"\x80\x02":  # the format before torch 1.6, which has no checksums
             load_archive(path, start, length)
             return
@@ -110,7 +111,7 @@ def _with_stored(data: Any, path: Location, start: int) -> Any:
         return data
     if not data.is_meta:
         return InMemory(data.shape, data.dtype, data.detach())
-    if (record := vars(data.untyped_storage()).get("_checkpoint_offset")) is None:
+    if (record := offset_in_file(data)) is None:
         raise CheckpointError(f"{path} holds a tensor without values; save it from a real device")
     offset = start + record + int(data.storage_offset()) * data.element_size()
     return OnDisk(
@@ -119,34 +120,20 @@ def _with_stored(data: Any, path: Location, start: int) -> Any:
 
 
 @contextmanager
-def _opened(path: Location, start: int = 0, length: int | None = None) -> Iterator[BinaryIO]:
+def parsing(path: Location, start: int = 0, length: int | None = None) -> Iterator[BinaryIO]:
+    """Open a file, or `length` bytes of it. A parser's error in the block is `DamagedError`."""
+
+    def fill(offset: int, buffer: memoryview) -> None:
+        file.seek(start + offset)
+        if len(data := file.read(len(buffer))) < len(buffer):
+            raise EOFError("it ends within an archive")
+        buffer[:] = data
+
     try:
         with path.open("rb") as file:
-            yield file if length is None else io.BufferedReader(_Stretch(file, start, length))
+            yield file if length is None else io.BufferedReader(RangeFile(length, fill))
     except OSError as cause:
         raise DamagedError(unreadable(path, cause)) from cause
     except _BROKEN as cause:
         reason = str(cause).partition("\n")[0][:120]
         raise DamagedError(f"{path} is damaged, cut short, or holds code ({reason})") from cause
-
-
-class _Stretch(io.RawIOBase):
-    def __init__(self, file: BinaryIO, start: int, length: int) -> None:
-        self._file, self._start, self._length, self._at = file, start, length, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(0, offset + (0, self._at, self._length)[whence])
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._start + self._at)
-        data = self._file.read(max(0, min(len(buffer), self._length - self._at)))
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.compat.modules import inner_tensors
 from stepwell.distributed.shards import is_dtensor
 from stepwell.errors import CheckpointError
 
@@ -71,9 +71,8 @@ class _Encoder:
             return {"$bytes": base64.b64encode(value).decode()}
         if kind is torch.dtype:
             return {"$dtype": str(value)}
-        if is_traceable_wrapper_subclass(value) and not is_dtensor(value):  # as torchao has
-            names, context = value.__tensor_flatten__()
-            parts = {name: vars(value)[name] for name in names}
+        if not is_dtensor(value) and (parts := inner_tensors(value)):  # as torchao's tensors have
+            context = value.__tensor_flatten__()[1]
             fields = [_path_of(kind), parts, context, list(value.size()), list(value.stride())]
             return {"$wrapper": self.encode(fields, path)}
         if isinstance(value, Tensor):

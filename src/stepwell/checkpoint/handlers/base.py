@@ -1,15 +1,18 @@
 """What a handler does: it turns one entry of a run's state into files, and back."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, runtime_checkable
+
+from torch import Tensor, nn
 
 from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.tensors import Files, check_storable
 from stepwell.checkpoint.format.values import encode
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.errors import CheckpointError
+from stepwell.names import named_parameters
 
 Restore = Callable[[], object]
 
@@ -47,3 +50,12 @@ def state_files(stem: str, state: object) -> Files:
     if tensors:
         files[f"{stem}.safetensors"] = tensors
     return files
+
+
+def parameter_names(modules: Mapping[str, nn.Module]) -> dict[Tensor, str]:
+    """Names across all of a state's modules: "fc.bias" in "model", "critic:fc.bias" in "critic"."""
+    names: dict[Tensor, str] = {}
+    for entry in sorted(modules, key=lambda entry: (entry != "model", entry)):
+        for name, param in named_parameters(modules[entry]):
+            names.setdefault(param, name if entry == "model" else f"{entry}:{name}")
+    return names

@@ -131,8 +131,8 @@ def _for_stepper(saved: TrainingState, stepper: Stepper, model: nn.Module) -> Re
     named = _with_moments(saved, stepper.optimizer, state["optimizer"], model)
     state |= {
         **dict.fromkeys(["step_count", "schedule_step"], saved.step or 0),
-        "tokens_seen": int(progress.get("num_input_tokens_seen") or 0),
-        "epoch": float(progress.get("epoch") or 0).as_integer_ratio(),
+        "tokens_seen": progress.num_input_tokens_seen or 0,
+        "epoch": (progress.epoch or 0.0).as_integer_ratio(),
     }
     if scaler := read_all(saved.scaler()):
         state["loss_scale"] = {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]}

@@ -13,7 +13,7 @@ from stepwell.errors import CheckpointError
 
 @dataclass(frozen=True)
 class ObjectEntry:
-    """Anything with a state dict. A 2-rank run resumed on 3 gives the third rank the first's."""
+    """Saved by each rank. If a 2-rank run is resumed on 3 ranks, the third gets rank 0's copy."""
 
     kind: ClassVar[str] = "object"
     per_rank: ClassVar[bool] = True

@@ -18,7 +18,12 @@ def state_by_name(
     *,
     by_trainer: bool,
 ) -> dict[str, Any]:
-    """The usual ways to group parameters are tried, and the shapes must single one out."""
+    """The saved state of each parameter, under its name in `model`.
+
+    A state dict that has only positions is matched by trying the usual ways to group parameters.
+    That raises unless exactly one assignment fits the saved shapes. `by_trainer` says that
+    transformers' Trainer wrote it, and then the first grouping that fits is taken.
+    """
     groups, state = saved["param_groups"], saved["state"]
     if all(isinstance(key, str) for key in state):
         return {canonical(key): value for key, value in state.items()}
@@ -37,7 +42,7 @@ def state_by_name(
             fitting.append(
                 {names[p]: key for key, p in zip(keys, order, strict=True) if key in state}
             )
-            if by_trainer:  # whose own way is the first
+            if by_trainer:  # the Trainer's own grouping is tried first
                 break
     if not fitting or any(each != fitting[0] for each in fitting):
         raise CheckpointError(

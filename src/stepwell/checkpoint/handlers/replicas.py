@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from stepwell.checkpoint.format.division import Division
 from stepwell.checkpoint.format.tensors import Files
+from stepwell.checkpoint.handlers.base import parameter_names
 from stepwell.checkpoint.ranks import Ranks
 from stepwell.checkpoint.readers.own_view import DIFFERENCES
 from stepwell.distributed.replicas import describe, differing, with_state
 from stepwell.errors import warn
-from stepwell.names import names_of
 from stepwell.runtime.state.placement import wait_for_kernels
 from stepwell.stepper.stepper import Stepper
 
@@ -51,14 +51,11 @@ def differences_file(division: Division, state: Mapping[str, object], ranks: Ran
 
 
 def _names(state: Mapping[str, object]) -> dict[Tensor, str]:
-    """Parameters of other modules than "model" carry their entry's name."""
-    names: dict[Tensor, str] = {}
+    """A Stepper's model counts too, for any parameters that no module in the state has."""
     modules = {entry: each for entry, each in state.items() if isinstance(each, nn.Module)}
-    modules |= {entry: each.model for entry, each in state.items() if isinstance(each, Stepper)}
-    for entry, module in modules.items():
-        for param, name in names_of(module).items():
-            names.setdefault(param, name if entry == "model" else f"{entry}:{name}")
-    return names
+    trained = {entry: each.model for entry, each in state.items() if isinstance(each, Stepper)}
+    names = parameter_names(modules)
+    return names | {p: name for p, name in parameter_names(trained).items() if p not in names}
 
 
 def _optimizer_of(target: object) -> object:

@@ -15,7 +15,7 @@ from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.format.values import too_deep
 from stepwell.checkpoint.handlers import half_loaded
-from stepwell.checkpoint.handlers.base import Entry, Restore, Stateful
+from stepwell.checkpoint.handlers.base import Entry, Restore, Stateful, parameter_names
 from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
 from stepwell.checkpoint.handlers.foreign import prepare_training_state
 from stepwell.checkpoint.handlers.foreign_weights import prepare_foreign_weights
@@ -31,7 +31,7 @@ from stepwell.checkpoint.readers.trainer import TrainingState
 from stepwell.checkpoint.stores.paths import ChangedError, Location
 from stepwell.compat.fsdp1 import unflattened
 from stepwell.errors import CheckpointError, OptimizerError, listing, warn
-from stepwell.names import is_deepspeed, named_parameters, names_of, unwrap
+from stepwell.names import is_deepspeed, names_of, unwrap
 from stepwell.stepper.stepper import Stepper
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -78,7 +78,7 @@ def entries_of(
             entries[name] = StepperEntry(f"state/{name}", target, ranks.topology)
         elif isinstance(target, torch.optim.Optimizer):
             entries[name] = OptimizerEntry(
-                f"state/{name}", _bare(target), _parameter_names(modules), ranks.topology
+                f"state/{name}", _bare(target), parameter_names(modules), ranks.topology
             )
         elif name not in modules:
             entries[name] = ObjectEntry(f"state/{name}", target, ranks.rank)
@@ -240,16 +240,7 @@ def _names_by_optimizer(
     state: Mapping[str, Stateful], modules: Mapping[str, nn.Module]
 ) -> dict[str, Mapping[Tensor, str]]:
     return {
-        name: names_of(each.model) if isinstance(each, Stepper) else _parameter_names(modules)
+        name: names_of(each.model) if isinstance(each, Stepper) else parameter_names(modules)
         for name, each in state.items()
         if isinstance(each, Stepper | torch.optim.Optimizer)
     }
-
-
-def _parameter_names(modules: Mapping[str, nn.Module]) -> dict[Tensor, str]:
-    """Parameters of other modules than "model" carry their entry's name."""
-    names: dict[Tensor, str] = {}
-    for entry in sorted(modules, key=lambda entry: (entry != "model", entry)):
-        for name, param in named_parameters(modules[entry]):
-            names.setdefault(param, name if entry == "model" else f"{entry}:{name}")
-    return names

@@ -54,8 +54,8 @@ class Reader(ABC):
         """The full-precision values of those weights that have them."""
         return {}
 
-    def moments(self) -> Iterator[tuple[str, LazyTensor]]:
-        """Every tensor of the optimizer's state."""
+    def optimizer_states(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        """Each parameter's name or position, and the optimizer's state for it."""
         return iter(())
 
     @abstractmethod

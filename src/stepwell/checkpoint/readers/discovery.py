@@ -4,10 +4,9 @@ import re
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import TypeVar
 
-from stepwell.checkpoint.format import history
 from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.ranks import ALONE, Ranks
 from stepwell.checkpoint.readers.base import Reader, read_on_each
@@ -17,7 +16,7 @@ from stepwell.checkpoint.readers.huggingface import HuggingFace
 from stepwell.checkpoint.readers.lightning import Lightning
 from stepwell.checkpoint.readers.native import NativeReader, is_native
 from stepwell.checkpoint.readers.snapshot import stamp, unchanged
-from stepwell.checkpoint.readers.trainer import TrainerFolder
+from stepwell.checkpoint.readers.trainer import Progress, TrainerFolder
 from stepwell.checkpoint.stores.base import COMMITTED
 from stepwell.checkpoint.stores.paths import (
     ChangedError,
@@ -69,22 +68,13 @@ def best_of(root: Location) -> Location | None:
                 with unchanged(path):
                     if isinstance(saved := expected(path), Lightning):
                         return saved.best if saved.best in paths else None
-                    step = best_step(saved)
+                    step = Progress.read(saved.folder).best_step
             except DamagedError:
                 continue
             return next((each for each in paths if each.name == f"checkpoint-{step}"), None)
         return None
 
     return steadily(find)
-
-
-def best_step(saved: Reader) -> int | None:
-    """Older versions of transformers record only the path of the best checkpoint."""
-    progress = history.read_json(saved.folder / history.NAME)
-    if isinstance(step := progress.get("best_global_step"), int):
-        return step
-    name = PureWindowsPath(str(progress.get("best_model_checkpoint"))).name  # takes either slash
-    return int(match[1]) if (match := COMMITTED.fullmatch(name)) else None
 
 
 @file_system_errors()

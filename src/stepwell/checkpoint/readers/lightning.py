@@ -1,37 +1,25 @@
 """Lightning's `.ckpt` files: one archive with the weights, the optimizers and the progress."""
 
-import pickle
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import PureWindowsPath
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import torch
 
 from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor, OnDisk
-from stepwell.checkpoint.format.manifest import DamagedError, unreadable
-from stepwell.checkpoint.format.pickles import check_archive
+from stepwell.checkpoint.format.manifest import DamagedError
+from stepwell.checkpoint.format.pickles import check_archive, parsing
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.readers.base import Check, Weights
-from stepwell.checkpoint.readers.trainer import TrainingState
+from stepwell.checkpoint.readers.trainer import Progress, TrainingState
 from stepwell.checkpoint.stores.paths import Location, matching
 from stepwell.compat.archives import index_of, load_inertly
 from stepwell.errors import CheckpointError
 
 _MARK = "pytorch-lightning_version"
-_BROKEN = (
-    zipfile.BadZipFile,
-    pickle.UnpicklingError,
-    EOFError,
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    RuntimeError,
-)
 
 
 class Lightning(TrainingState):
@@ -49,7 +37,7 @@ class Lightning(TrainingState):
         if path.suffix in (".json", ".safetensors"):
             return None
         try:
-            with _opened(path) as file:
+            with parsing(path) as file:
                 is_zip = file.read(2) == b"PK"
                 if is_zip and not zipfile.is_zipfile(file):
                     raise zipfile.BadZipFile
@@ -70,8 +58,9 @@ class Lightning(TrainingState):
         return step if isinstance(step := self._content.get("global_step"), int) else None
 
     @property
-    def progress(self) -> dict[str, Any]:
-        return {"epoch": self._content.get("epoch")}
+    def progress(self) -> Progress:
+        epoch = self._content.get("epoch")
+        return Progress(epoch=epoch if isinstance(epoch, int) else None)
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -129,7 +118,7 @@ class Lightning(TrainingState):
 
     @cached_property
     def _content(self) -> dict[str, Any]:
-        with _opened(self.path) as file:
+        with parsing(self.path) as file:
             if (index := index_of(file, limits.INDEX_BYTES)) is None:
                 raise ValueError("it is no whole archive")
             return dict(load_inertly(file, index, self._tensor))
@@ -148,14 +137,3 @@ def _age(saved: Lightning) -> tuple[float, bool]:
         return saved.step or 0, saved.path.name.startswith("last")
     except DamagedError:
         return float("inf"), True
-
-
-@contextmanager
-def _opened(path: Location) -> Iterator[BinaryIO]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as cause:
-        raise DamagedError(unreadable(path, cause)) from cause
-    except _BROKEN as cause:
-        raise DamagedError(f"{path} is damaged or cut short ({cause})") from cause

@@ -112,12 +112,6 @@ class NativeReader(Reader):
     def masters(self, entry: str | None = None) -> Mapping[str, LazyTensor]:
         return self._module(entry).masters()
 
-    def moments(self) -> Iterator[tuple[str, LazyTensor]]:
-        for name, state in self.optimizer_states():
-            yield from (
-                (f"{key} of {name}", v) for key, v in state.items() if isinstance(v, LazyTensor)
-            )
-
     @cached_property
     def engine(self) -> DeepSpeed:
         return DeepSpeed(self.folder / f"global_step{self.step}")

@@ -1,19 +1,25 @@
 """The folders of transformers' Trainer and of Accelerate's `save_state`."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from pathlib import PureWindowsPath
 from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
 
 from stepwell.checkpoint.format import history
 from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.format.pickles import check_archive, load_archive
 from stepwell.checkpoint.readers.base import Check, Reader, Weights
 from stepwell.checkpoint.readers.deepspeed import DeepSpeed
 from stepwell.checkpoint.readers.distributed import Distributed
 from stepwell.checkpoint.readers.huggingface import HuggingFace
+from stepwell.checkpoint.stores.base import COMMITTED
 from stepwell.checkpoint.stores.paths import Location
+from stepwell.recipe.fields import Count, Number
+from stepwell.recipe.problems import problems
 
 CONTROLLER = "controller_state.json"
 
@@ -25,6 +31,32 @@ _ARCHIVES = (
     "rng_state*",
     "random_states*",
 )
+
+
+class Progress(BaseModel):
+    """What stepwell reads of `trainer_state.json`, which people also edit by hand."""
+
+    global_step: Count | None = None
+    epoch: Number | None = None
+    num_input_tokens_seen: Count | None = None
+    best_global_step: Count | None = None
+    best_model_checkpoint: str | None = None
+    log_history: list[Any] | None = None
+
+    @classmethod
+    def read(cls, folder: Location) -> Self:
+        try:
+            return cls.model_validate(history.read_json(folder / history.NAME))
+        except ValidationError as errors:
+            raise DamagedError(f"in {folder / history.NAME}, {next(problems(errors))}") from None
+
+    @property
+    def best_step(self) -> int | None:
+        """Older versions of transformers record only the path of the best checkpoint."""
+        if self.best_global_step is not None:
+            return self.best_global_step
+        name = PureWindowsPath(self.best_model_checkpoint or "").name  # which takes either slash
+        return int(match[1]) if (match := COMMITTED.fullmatch(name)) else None
 
 
 def logged_at(step: int | None, log_history: Iterable[object]) -> dict[str, float | None]:
@@ -39,8 +71,8 @@ class TrainingState(Reader):
 
     @property
     @abstractmethod
-    def progress(self) -> Mapping[str, Any]:
-        """Under the keys of `trainer_state.json`."""
+    def progress(self) -> Progress:
+        """How far the run had got."""
 
     @property
     @abstractmethod
@@ -61,15 +93,8 @@ class TrainingState(Reader):
     def controller(self) -> dict[str, Any]:
         return {}
 
-    def moments(self) -> Iterator[tuple[str, LazyTensor]]:
-        for name, state in self._states().items():
-            yield from (
-                (f"{key} of {name}", v) for key, v in state.items() if isinstance(v, LazyTensor)
-            )
-
-    def _states(self) -> Mapping[Any, Mapping[str, Any]]:
-        states: Mapping[Any, Mapping[str, Any]] = self.optimizer.get("state", {})
-        return states
+    def optimizer_states(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        return ((str(key), state) for key, state in self.optimizer.get("state", {}).items())
 
 
 class TrainerFolder(TrainingState):
@@ -85,19 +110,17 @@ class TrainerFolder(TrainingState):
         return cls(folder, source) if any(any(folder.glob(mark)) for mark in marks) else None
 
     @cached_property
-    def progress(self) -> dict[str, Any]:
-        return history.read_json(self.folder / history.NAME)
+    def progress(self) -> Progress:
+        return Progress.read(self.folder)
 
     @property
     def step(self) -> int | None:
         """Accelerate keeps no count of updates but the optimizer's own."""
-        if isinstance(step := self.progress.get("global_step"), int):
+        if (step := self.progress.global_step) is not None:
             return step
-        if self.kind == "trainer" and (
-            named := re.fullmatch(r"checkpoint-(\d+)", self.folder.name)
-        ):
+        if self.kind == "trainer" and (named := COMMITTED.fullmatch(self.folder.name)):
             return int(named[1])
-        counts = [state["step"] for state in self._states().values() if "step" in state]
+        counts = [state["step"] for _, state in self.optimizer_states() if "step" in state]
         read = (int(count.read() if isinstance(count, LazyTensor) else count) for count in counts)
         return max(read, default=self._source.step)
 
@@ -109,7 +132,7 @@ class TrainerFolder(TrainingState):
 
     @property
     def metrics(self) -> dict[str, float | None]:
-        return logged_at(self.step, self.progress.get("log_history") or ())
+        return logged_at(self.step, self.progress.log_history or ())
 
     def checks(self) -> Sequence[Check]:
         paths = sorted({path for mark in _ARCHIVES for path in self.folder.glob(mark)})
@@ -119,7 +142,7 @@ class TrainerFolder(TrainingState):
         ]
         if sharded := Distributed.found_in(self.folder / "optimizer_0"):
             checks += sharded.checks()[:-1]
-        return [*checks, partial(history.read_json, self.folder / history.NAME)]
+        return [*checks, partial(Progress.read, self.folder)]
 
     def check_placeholders(self) -> None:
         """A file beside ZeRO's shards is what `from_pretrained` would open."""
@@ -141,7 +164,8 @@ class TrainerFolder(TrainingState):
             return self._source.why_weights_only()
         if not self._first("optimizer.pt", "optimizer.bin", "optimizer_0"):
             return f"{self.folder} has no optimizer state"
-        if self.kind == "trainer" and not self.progress and not self._generators_file(0):
+        has_progress = bool(self.progress.model_fields_set)
+        if self.kind == "trainer" and not (has_progress or self._generators_file(0)):
             return (
                 f"{self.folder} lacks {history.NAME} and the generators, so its save was cut short"
             )
