@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stepwell.optim.decoupled import DecoupledOptimizer, DecoupledRule
+from stepwell.optim.common.decoupled import DecoupledOptimizer, DecoupledRule
 from stepwell.rule import Beta, Element, Ignored, State, Update
 from stepwell.runtime.registry import register_optimizer
 

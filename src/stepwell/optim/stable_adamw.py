@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from stepwell.optim.adam import adam_state, adam_update, next_square
-from stepwell.optim.decoupled import DecoupledOptimizer, DecoupledRule
+from stepwell.optim.common.decoupled import DecoupledOptimizer, DecoupledRule
 from stepwell.rule import Batch, Beta, Element, Ignored, State, Update
 from stepwell.runtime.registry import register_optimizer
 
