@@ -40,14 +40,20 @@ def load_recipe(
     overrides: Iterable[str] = (),
     host: "Source | None" = None,
 ) -> Recipe:
-    """Read a YAML, JSON or TOML file, a mapping, a dataclass, an OmegaConf node or a recipe.
+    """Read and check a recipe, or translate another framework's config into one.
 
     Args:
-        dialect: Whose spelling the source uses, such as "verl-fsdp". By default it is detected.
-        section: The dotted path of the block, in a config that has several.
-        total_steps: The run's length, which beats the source's and any override's.
+        source: The path of a YAML, JSON or TOML file; or a mapping, a dataclass, a namespace, an
+            OmegaConf node or a `Recipe`.
+        dialect: The framework whose keys the source uses, such as "verl-fsdp". By default it is
+            detected. `stepwell.dialects.list_dialects()` gives the names.
+        section: The dotted path of the block to read, in a config that has several.
+        total_steps: The number of updates in the run. It replaces any in the source or overrides.
         overrides: Strings such as "optimizer.lr=1e-4", in a recipe's keys or the dialect's.
-        host: For DeepSpeed's config, that of the trainer, which fills in its "auto" values.
+        host: If the source is a DeepSpeed config, the trainer's config, which fills in "auto".
+
+    Raises:
+        RecipeError: The source cannot be read, or a key or value is wrong. The message names it.
     """
     dialect = dialect and checked_name(dialect)
     changes = dict(map(parse_override, [overrides] if isinstance(overrides, str) else overrides))

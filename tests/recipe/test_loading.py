@@ -177,7 +177,7 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         ("r.json", "[" * 100_000, "nested too deeply"),
         ("r.toml", "a = " + "[" * 100_000, "nested too deeply"),
     ],
-    ids=range(20),
+    ids=range(26),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     with pytest.raises(RecipeError, match=message):

@@ -38,7 +38,10 @@ class Background:
         return self._job is not None and not self._job.done
 
     def copy(self, files: Files) -> Files:
-        """The copy lasts until the next call. Fresh memory is several times slower to fill."""
+        """`files` with their tensors copied to the host. The next call overwrites those copies.
+
+        The buffers are reused, because fresh memory is several times slower to fill.
+        """
         sources = {
             (name, key, tensor.shape, tensor.dtype): tensor.detach()
             for name, content in files.items()

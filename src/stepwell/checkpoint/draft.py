@@ -21,7 +21,7 @@ from stepwell.errors import CheckpointError
 @dataclass(frozen=True)
 class Draft:
     manifest: Manifest
-    """Without its files."""
+    """Its list of files is still empty."""
     files: Files
     """The tensors are the live ones, not copies."""
     engine: ZeroEntry | None

@@ -18,10 +18,21 @@ Strategy = Literal["end", "every_save", "checkpoint", "all_checkpoints"]
 
 @dataclass(frozen=True)
 class Hub:
-    """Where to upload. The strategies are those of transformers.
+    """A repository on the Hugging Face Hub, to which `Checkpoints` uploads while training goes on.
 
-    The model's files go to the top of the repository: at the "end", or on "every_save". Besides,
-    "checkpoint" puts all of it in `last-checkpoint/`, and "all_checkpoints" in its own folder.
+    A failed upload is a warning, and never ends the run.
+
+    Args:
+        repo_id: The repository, such as "me/model". It is created if need be.
+        revision: The branch to commit to.
+        strategy: As transformers' `hub_strategy`. "end" uploads the model's files when the run
+            ends, and "every_save" after each save. "checkpoint" also uploads each whole checkpoint
+            to `last-checkpoint/`, and "all_checkpoints" to a folder of its own.
+        private: Whether a new repository is private.
+        token: The access token. By default, the one that huggingface_hub finds.
+        endpoint: The address of another Hub than huggingface_hub's default.
+        attempts: How often an upload is tried.
+        backoff: The seconds to wait before the second attempt. Each later wait is twice as long.
     """
 
     repo_id: str
@@ -32,7 +43,6 @@ class Hub:
     endpoint: str | None = None
     attempts: int = 4
     backoff: float = 2.0
-    """The seconds before the second attempt, which double each time."""
 
     def __post_init__(self) -> None:
         if self.strategy not in get_args(Strategy):

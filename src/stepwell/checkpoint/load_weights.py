@@ -85,7 +85,10 @@ def _misfits(state: ModuleState, saved: Mapping[str, LazyTensor], weights: Weigh
 
 
 def _check_tensors(state: ModuleState, saved: Mapping[str, LazyTensor], *, exact: bool) -> set[str]:
-    """Gives the buffers whose dtype had changed by the save, as one set under autocast does."""
+    """Refuse tensors that cannot be loaded, and give the buffers that must take the saved dtype.
+
+    A buffer that is assigned under autocast changes its dtype during training.
+    """
     buffers, recast = {id(buffer) for buffer in state.module.buffers()}, set()
     for name in saved:
         if (tensor := state.tensors[name]).is_meta:
@@ -105,7 +108,10 @@ def _check_tensors(state: ModuleState, saved: Mapping[str, LazyTensor], *, exact
 
 
 def _load_state_dict(state: ModuleState, handed: Mapping[str, Any], misfits: set[str]) -> None:
-    """Give the module what was not streamed, and run its hooks. The rest is its own memory."""
+    """Call the module's `load_state_dict`, so that its hooks run and it takes `handed`.
+
+    The tensors that were streamed into place are passed as they are, and so copy onto themselves.
+    """
     module, given = state.module, copy.copy(state.raw)
     is_zero = any(map(zero.is_partitioned, module.parameters()))
     overrides, keys = _overrides_loading(module), {canonical(key): key for key in given}

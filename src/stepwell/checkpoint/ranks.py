@@ -88,7 +88,7 @@ class Ranks:
         return self._gather(result)
 
     def first(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work, and all get its result."""
+        """Only rank 0 does the work, and every rank gets its result or its error."""
         result: Any = self.each(lambda: None if self.rank else work())[0]
         return result  # type: ignore[no-any-return]
 

@@ -14,7 +14,13 @@ IS_BEST = "is_best"
 
 @dataclass(frozen=True)
 class Best:
-    """Keep the `count` checkpoints whose `metric` is lowest ("min") or highest ("max")."""
+    """Which checkpoints `keep_best` keeps, as in `Best("eval_loss", "min")`.
+
+    Args:
+        metric: The name of one of the metrics that are given to `save` or `save_if_due`.
+        mode: "min" if a lower value is better, or "max" if a higher one is.
+        count: How many of the best checkpoints to keep.
+    """
 
     metric: str
     mode: Literal["min", "max"] = "min"
@@ -26,7 +32,10 @@ class Best:
         check_count("count", self.count)
 
     def among(self, checkpoints: Mapping[int, Metrics]) -> list[int]:
-        """The best steps; of equals, the earlier. One without the metric is never among them."""
+        """The `count` best steps, best first. In a tie the earlier step wins.
+
+        A checkpoint that lacks the metric is left out.
+        """
         sign = 1 if self.mode == "min" else -1
         values = {step: metrics.get(self.metric) for step, metrics in checkpoints.items()}
         ranked = sorted((sign * value, step) for step, value in values.items() if value is not None)

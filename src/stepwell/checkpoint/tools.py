@@ -39,17 +39,24 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """What `inspect_checkpoints` reports about one checkpoint."""
+
     path: Location
     kind: str = "unknown"
+    """The tool that wrote it, such as "stepwell", "trainer" or "deepspeed"."""
     step: int | None = None
     bytes: int = 0
+    """The size of all its files."""
     elements: dict[str, int] = field(default_factory=dict)
-    """Of the model's weights, by dtype."""
+    """The number of the model's weights in each dtype, as in `{"bfloat16": 1024}`."""
     has_masters: bool = False
+    """Whether it also holds full-precision values of 16-bit weights."""
     resumable: list[str] = field(default_factory=list)
+    """The parts of a run that can be restored from it."""
     problem: str | None = None
-    """Why it could not be read. Only `verify_checkpoints` reads every byte."""
+    """Why it could not be read, or None. Only `verify_checkpoints` finds all damage."""
     metrics: dict[str, float | None] = field(default_factory=dict)
+    """The metrics that it was saved with. None stands for a value that is not finite."""
     best: bool = False
     """Whether the run's newest checkpoint names this one as the best."""
 
@@ -57,7 +64,12 @@ class CheckpointInfo:
 def inspect_checkpoints(
     path: Address, *, storage_options: StorageOptions | None = None
 ) -> list[CheckpointInfo]:
-    """Of the checkpoint at `path`, or of each in a run's folder, oldest first."""
+    """Describe a checkpoint, or each checkpoint of a run, oldest first. No weights are read.
+
+    Args:
+        path: A checkpoint or a run's folder, stepwell's or another tool's. It may be a URL.
+        storage_options: The endpoint and credentials for a URL, as `Checkpoints` takes them.
+    """
     found = _of_each(location := locate(path, storage_options), _info)
     best = None
     with suppress(ChangedError):  # the list is worth having without it
@@ -68,9 +80,16 @@ def inspect_checkpoints(
 def verify_checkpoints(
     path: Address, *, finite: bool = False, storage_options: StorageOptions | None = None
 ) -> dict[Location, list[str]]:
-    """Each checkpoint's problems. With `finite`, a weight or moment that is not finite is one.
+    """Read every byte of a checkpoint, or of each checkpoint of a run, and report any damage.
 
-    A checkpoint that a live run prunes meanwhile is left out.
+    Args:
+        path: A checkpoint or a run's folder, stepwell's or another tool's. It may be a URL.
+        finite: Also report NaN and infinity in the weights and the optimizer's state.
+        storage_options: The endpoint and credentials for a URL, as `Checkpoints` takes them.
+
+    Returns:
+        For each checkpoint a list of problems, which is empty if the checkpoint is whole. One that
+        a live run prunes meanwhile is left out.
     """
     return _of_each(locate(path, storage_options), partial(_problems, finite=finite))
 
@@ -84,10 +103,18 @@ def prune_checkpoints(
     dry_run: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> dict[Location, str | None]:
-    """Delete all but the newest `keep` whole checkpoints. Gives why each stays; None if it goes.
+    """Delete a run's old checkpoints. The best one always stays, and so does any damaged one.
 
-    The best one stays too, and multiples of `keep_every`. So does a damaged one, and unless
-    `foreign`, another tool's.
+    Args:
+        root: The run's folder, or its URL.
+        keep: How many of the newest whole checkpoints stay.
+        keep_every: The checkpoints whose step is a multiple of this stay too.
+        foreign: Also delete the checkpoints that other tools wrote.
+        dry_run: Delete nothing, and only say what would go.
+        storage_options: The endpoint and credentials for a URL, as `Checkpoints` takes them.
+
+    Returns:
+        For each checkpoint the reason that it stays, such as "newest", or None if it goes.
     """
     check_count("keep", keep)
     retention = Retention(keep, None, keep_every)

@@ -74,7 +74,7 @@ class Writer:
         return self._folder.turns.run(holding)
 
     def changing(self, work: Callable[[], T]) -> T:
-        """Likewise, for the methods below that need to know what the folder holds.
+        """As `exclusively`, but first learn what the folder holds, if that may have changed.
 
         If `work` is interrupted, the next call finds `_seen` out of date, and looks again.
         """
@@ -115,7 +115,11 @@ class Writer:
         self.exclusively(clear)
 
     def make_room(self, step: int, went_on_from: int) -> None:
-        """Later checkpoints must not be resumed or replaced, nor may another tool's be."""
+        """Before `step` is saved, set aside the checkpoints that stand in its way.
+
+        Those are the ones later than `went_on_from`, which a resume would wrongly prefer, and
+        another tool's checkpoint of the same step.
+        """
 
         def make_room() -> None:
             doomed = {}
@@ -135,7 +139,7 @@ class Writer:
         self.changing(make_room)
 
     def begin(self, step: int) -> str:
-        """Within `changing`, as are `publish`, `abandon` and `prune`."""
+        """Make a staging folder. Call this, `publish`, `abandon` and `prune` within `changing`."""
         self._attempted.add(step)
         if self._stuck:
             self._stuck = False

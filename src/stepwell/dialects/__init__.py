@@ -12,7 +12,7 @@ __all__ = ["Context", "Dialect", "list_dialects"]
 
 
 def list_dialects() -> list[str]:
-    """The names that `load_recipe` takes as `dialect=`, those of your own classes included."""
+    """The names that `load_recipe` takes as `dialect=`, including any dialect that you define."""
     return [NATIVE, *sorted(DIALECTS)]
 
 

@@ -26,28 +26,34 @@ _NO_DIGITS = str.maketrans("", "", digits)
 
 @dataclass
 class Context:
-    """What a translation needs beyond the dialect's own keys, and what it has to tell the user."""
+    """What `Dialect.translate` is given besides its own keys, and where it leaves its notes."""
 
     total_steps: int | None = None
-    """The caller's, which beats the source's."""
+    """The run's length, if the caller of `load_recipe` gave one. It replaces the config's."""
     root: Mapping[str, Any] = field(default_factory=dict)
     """The whole config."""
     parent: Mapping[str, Any] = field(default_factory=dict)
-    """The section around the block."""
+    """The section that holds the block which is being read."""
     folder: Path | None = None
+    """The folder of the config's file, if it came from one."""
     host: Data | None = None
-    """The trainer's config, for one of DeepSpeed's."""
+    """The trainer's config, if the block is a DeepSpeed config."""
     overrides: Data = field(default_factory=dict)
-    """Those in native keys. They are applied after the translation."""
+    """The overrides that are in a recipe's own keys. They are applied after the translation."""
     notes: list[str] = field(default_factory=list)
+    """Sentences for the user, which become `Recipe.notes`. A dialect appends to them."""
     assumed: list[str] = field(default_factory=list)
     """The settings that the source leaves to the framework's defaults."""
 
     def length(self, *stated: int | None) -> int | None:
-        """The run's length. Frameworks write -1, 0 or null for one that is not known yet."""
+        """The run's length: the caller's `total_steps`, or else the first positive `stated` value.
+
+        Frameworks write -1, 0 or null for a length that is not known yet, and that gives None.
+        """
         return self.total_steps or next((steps for steps in stated if steps and steps > 0), None)
 
     def deprecated(self, old: str, new: str) -> None:
+        """Warn that the config uses the key `old`, whose value replaces that of `new`."""
         self.notes.append(f"{old} is deprecated, and beats {new}; rename it")
         warn(self.notes[-1])
 
@@ -87,7 +93,7 @@ class Keys(BaseModel):
                 yield name
 
     def unused(self, context: Context, keys: Iterable[str], reason: str) -> None:
-        """Note each of `keys` that is not at its default."""
+        """For each of `keys` that is not at its default, note "<key> has no effect <reason>"."""
         values, fields = dict(self), type(self).model_fields
         for key in keys:
             if values[key] != fields[key].get_default(call_default_factory=True):
@@ -95,16 +101,18 @@ class Keys(BaseModel):
 
 
 class Dialect(Keys):
-    """A framework's config. The fields are its keys, with its defaults.
+    """The base class for reading a framework's config.
 
-    A subclass that sets `dialect` is registered under that name when it is defined.
+    A subclass declares the framework's keys as pydantic fields, with the framework's defaults. It
+    sets `dialect` and `marks`, and implements `translate`. Defining the class registers it.
     """
 
     dialect: ClassVar[str]
+    """The name that `load_recipe` takes as `dialect=`, in lower case with hyphens."""
     marks: ClassVar[Collection[str]] = ()
-    """Keys that only this framework has. A dotted key is within a section."""
+    """Keys that only this framework has, by which it is detected. "a.b" is `b` in section `a`."""
     hints: ClassVar[Collection[str]] = ()
-    """Keys that this framework shares with a few related ones. Another dialect's mark wins."""
+    """Keys that a few related frameworks have too. They count only if no mark is found."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -125,17 +133,17 @@ class Dialect(Keys):
 
     @classmethod
     def recognises(cls, block: Mapping[str, Any]) -> bool:
-        """Whether `block` could be in this dialect. By default that takes evidence."""
+        """Whether `block` could be in this dialect. By default it must have one of `marks`."""
         return bool(cls.evidence(block))
 
     @classmethod
     def prepared(cls, block: Data) -> Data:
-        """The part of `block` that holds this class's keys."""
+        """The part of `block` that holds this class's keys. Override it if they are nested."""
         return block
 
     @abstractmethod
     def translate(self, context: Context) -> Data:
-        """The data of a native recipe."""
+        """The settings as a native recipe's sections, such as `{"optimizer": {"lr": 1e-4}}`."""
 
 
 DIALECTS: dict[str, type[Dialect]] = {}
@@ -156,7 +164,7 @@ def present(keys: Iterable[str], block: Mapping[str, Any]) -> list[str]:
 
 
 def misspelling(key: str, known: Collection[str]) -> str | None:
-    """The known key that `key` is a slip for. `adam_beta3` is no slip for `adam_beta2`."""
+    """The known key that `key` is a typo for, if any. `adam_beta3` is none for `adam_beta2`."""
     word = key.lower().replace("-", "_")
     if word in known:
         return word
@@ -185,7 +193,7 @@ def of_run(ratio: float, total: int | None, name: str, key: str) -> float:
 
 
 def schedule(name: str, total: int | None, warmup: int, **more: Any) -> Data:
-    """A native `schedule` section. What is as by default is left out, so it follows overrides."""
+    """A native `schedule` section. Default values are left out, so that they follow overrides."""
     if more.get("decay_start") == warmup and name != "wsd":
         del more["decay_start"]
     left = None if total is None else total - more.get("decay_start", warmup)

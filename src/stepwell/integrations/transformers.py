@@ -330,12 +330,14 @@ class TrainerMixin(_Trainer):
     """Gives any subclass of `transformers.Trainer` stepwell's optimizers and checkpoints.
 
     Write `class Mine(TrainerMixin, Theirs)`, with the bases in either order. The other class's
-    overrides still run, and reach stepwell's code through `super()`.
+    overrides still run, and reach stepwell's code through `super()`. To save more objects in each
+    checkpoint, override `extra_state()`, and add them by name to the dict that `super()` gives.
 
     Args:
-        recipe: The optimizer, schedule and clip, in place of those in the arguments.
-        overwrite: Let a fresh run delete the checkpoints that are in `output_dir`.
-        checkpoint_dir: A folder or URL for the checkpoints, if not `output_dir`.
+        recipe: Anything that `load_recipe` takes. Its optimizer, schedule and clip replace those
+            in the `TrainingArguments`.
+        overwrite: Let a run that does not resume delete the checkpoints in its folder.
+        checkpoint_dir: A folder or URL for the checkpoints. By default, `output_dir`.
         storage_options: The endpoint and credentials for a URL, as `Checkpoints` takes them.
     """
 
@@ -386,7 +388,14 @@ class TrainerMixin(_Trainer):
         overwrite: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """With `resume_from_checkpoint=True` it takes the newest whole checkpoint, if any."""
+        """Train as `transformers.Trainer.train` does.
+
+        Args:
+            resume_from_checkpoint: A checkpoint or a run's folder, or its URL. True takes this
+                run's newest whole checkpoint, and starts afresh if there is none yet.
+            trial: As for the stock Trainer.
+            overwrite: Let a run that does not resume delete the checkpoints in its folder.
+        """
         root: Location = Path(self._get_output_dir(trial)).absolute()
         if self._root is not None:
             root = self._root if trial is None else self._root / root.name
@@ -429,4 +438,4 @@ class TrainerMixin(_Trainer):
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """A drop-in subclass, with the further arguments of `TrainerMixin`."""
+    """A drop-in for `transformers.Trainer`, which also takes the arguments of `TrainerMixin`."""

@@ -28,7 +28,11 @@ _PROGRESS = "trl"
 
 
 class TrainerMixin(transformers.TrainerMixin):
-    """For TRL's other trainers. It adds a synced reference model to the checkpoints."""
+    """stepwell's optimizers and checkpoints for any other trainer of TRL's.
+
+    It is `stepwell.integrations.transformers.TrainerMixin`, with the same arguments, and it also
+    saves a reference model that `sync_ref_model` changes.
+    """
 
     def extra_state(self) -> dict[str, Any]:
         state = super().extra_state()
@@ -57,15 +61,15 @@ class _CountsTokens(TrainerMixin):
 
 
 class SFTTrainer(_CountsTokens, sft_trainer.SFTTrainer):
-    """A drop-in subclass, with the further arguments of `TrainerMixin`."""
+    """A drop-in for `trl.SFTTrainer`, which also takes the arguments of `TrainerMixin`."""
 
 
 class DPOTrainer(_CountsTokens, dpo_trainer.DPOTrainer):
-    """A drop-in subclass, with the further arguments of `TrainerMixin`."""
+    """A drop-in for `trl.DPOTrainer`, which also takes the arguments of `TrainerMixin`."""
 
 
 class GRPOTrainer(TrainerMixin, grpo_trainer.GRPOTrainer):
-    """A drop-in subclass, with the further arguments of `TrainerMixin`."""
+    """A drop-in for `trl.GRPOTrainer`, which also takes the arguments of `TrainerMixin`."""
 
     _sampler: Any = None
 
@@ -109,7 +113,10 @@ class _Attributes:
 
 
 class _Generation:
-    """GRPO's entropy controller, and its completions, which fit one division of the batch."""
+    """GRPO's entropy controller and its unused completions.
+
+    The completions fit only the ranks and batch sizes that they were generated for.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._entropy = trainer, _Attributes(trainer, trainers.GRPO_ENTROPY)

@@ -124,11 +124,22 @@ class UnfactoredAdafactorRule(_Options):
 
 @register_optimizer("stepwell.Adafactor")
 class Adafactor(Optimizer):
-    """A drop-in for transformers' `Adafactor`, which keeps only row and column means of a matrix.
+    """A drop-in for transformers' `Adafactor` (Shazeer and Stern 2018).
 
-    Under `relative_step` the rule picks its own rate. `lr` then starts at 1, and is a factor on
-    that rate for a schedule to move. A recipe's defaults are those of transformers' Trainer: `lr`
-    is the rate, and `relative_step` and `scale_parameter` are off.
+    For a matrix it keeps the row and column means of the squared gradient, not a whole moment.
+    In a recipe the defaults are those of transformers' Trainer: `lr` is 1e-3, and `relative_step`
+    and `scale_parameter` are off.
+
+    Args:
+        lr: The learning rate. Under `relative_step` leave it out: it starts at 1, and is a factor
+            on the rule's own rate, which a schedule can change.
+        eps: What is added to the squared gradient, and the least RMS for `scale_parameter`.
+        clip_threshold: The largest RMS that an update may have, before the rate is applied.
+        decay_rate: The second moment's beta at step t is `1 - t**decay_rate`.
+        beta1: The momentum's beta. None keeps no momentum.
+        scale_parameter: Multiply each parameter's rate by the RMS of its weights.
+        relative_step: Use the rate `min(1e-2, 1 / sqrt(t))`.
+        warmup_init: Under `relative_step`, use `1e-6 * t` in place of 1e-2.
     """
 
     rule = AdafactorRule

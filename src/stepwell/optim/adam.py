@@ -20,9 +20,10 @@ def adam_state(beta1: float) -> dict[str, State]:
 
 
 def next_square(e: Element, grad: Tensor, beta2: float) -> Tensor:
-    """The next second moment. A term that would be denormal is slow to make, so it is raised.
+    """The next second moment, `beta2 * exp_avg_sq + (1 - beta2) * grad**2`.
 
-    Dropping the term would leave a live first moment over nothing but eps, which may be tiny too.
+    Denormal numbers are slow, so a tiny nonzero gradient is raised until its term is normal.
+    Rounding it to 0 would leave a first moment that is divided by eps alone, which may be tiny.
     """
     size, least = grad.abs(), (2 * torch.finfo(e.dtype).tiny / (1 - beta2)) ** 0.5
     size = size.clamp(min=least).where(size > 0, size)
@@ -85,7 +86,10 @@ class AdamWRule(AdamRule):
 
 @register_optimizer("adam")
 class Adam(Optimizer):
-    """A drop-in for `torch.optim.Adam`: weight decay joins the gradient."""
+    """A drop-in for `torch.optim.Adam`. Weight decay is added to the gradient, as an L2 penalty.
+
+    It has torch's arguments and defaults, and the options that all of stepwell's optimizers take.
+    """
 
     rule = AdamRule
 
@@ -99,7 +103,10 @@ class Adam(Optimizer):
     },
 )
 class AdamW(Adam):
-    """A drop-in for `torch.optim.AdamW`: weight decay shrinks the weight."""
+    """A drop-in for `torch.optim.AdamW`. Weight decay shrinks the weight, apart from the gradient.
+
+    It has torch's arguments and defaults, and the options that all of stepwell's optimizers take.
+    """
 
     rule = AdamWRule
 

@@ -56,13 +56,14 @@ class AdEMAMixRule(Rule):
 
 @register_optimizer("stepwell.AdEMAMix")
 class AdEMAMix(Optimizer):
-    """AdamW with a second, far slower average of the gradient added to the first.
+    """AdamW with a second, far slower average of the gradient (Pagliardini et al. 2024).
 
     Args:
-        betas: Those of the fast average, the squared gradient and the slow average.
-        alpha: The weight of the slow average.
-        t_alpha: The updates over which `alpha` rises from 0.
-        t_beta3: The updates over which the third beta rises from the first.
+        betas: The decay rates of the fast average, the squared gradient and the slow average.
+        alpha: The factor by which the slow average is added to the fast one.
+        t_alpha: The number of updates over which that factor rises from 0 to `alpha`.
+        t_beta3: The number of updates over which the slow average's beta rises from `betas[0]`
+            to `betas[2]`.
     """
 
     rule = AdEMAMixRule

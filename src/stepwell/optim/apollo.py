@@ -247,22 +247,23 @@ def _gaussian(size: tuple[int, int], seed: int, period: int) -> Tensor:
     aliases={"apollo_adamw": {}, "apollo_mini": {"rank": 1, "scale_type": "tensor", "scale": 128}},
 )
 class Apollo(Optimizer):
-    """Keeps Adam's moments for a low-rank sketch of each matrix, and runs AdamW on the rest.
+    """Scales each matrix's gradient as Adam would scale a low-rank sketch of it (Zhu et al. 2025).
 
-    APOLLO-Mini is `rank=1, scale_type="tensor", scale=128`.
+    Only the sketch has moments. All other parameters get AdamW. APOLLO-Mini is
+    `rank=1, scale_type="tensor", scale=128`.
 
     Args:
-        rank: The sketch's rank; 0 is AdamW for everything. By default 256, but if some groups
-            give a rank, those that do not are AdamW's, as in apollo-torch.
-        proj: "random" keeps only a seed; "svd" keeps the leading singular vectors.
+        rank: The sketch's rank, or 0 for AdamW. By default 256. As in apollo-torch, if any group
+            gives a rank, then the default for the other groups is 0.
+        proj: The projection: "random" needs only a seed, and "svd" keeps singular vectors.
         scale_type: One factor on the gradient for each "channel", or for the whole "tensor".
-        scale: The update is multiplied by its root.
-        update_proj_gap: The updates between new projections.
+        scale: The update is multiplied by the square root of this.
+        update_proj_gap: The number of updates after which a new projection is made.
         proj_type: "std" projects the shorter side away, "reverse_std" the longer, "left" the rows
             and "right" the columns.
-        scale_front: Apply `scale` before the limit on the norm's growth.
+        scale_front: Apply `scale` before the limit on the update's norm, which may grow 1% a step.
         disable_nl: Turn that limit off.
-        matrices: What to make of more than two dimensions, as for `Muon`.
+        matrices: What to do with a tensor of more than two dimensions, as for `Muon`.
     """
 
     rule = ApolloRule

@@ -109,10 +109,15 @@ class UnfactoredCAMERule(_Options):
 
 @register_optimizer("came", aliases=["came_pytorch"])
 class CAME(Optimizer):
-    """Adafactor, steered by its confidence in the momentum: one full moment, and factored ones.
+    """Adafactor with momentum, slowed where the update strays from that momentum (Luo et al. 2023).
 
-    `eps` is added to the squared gradient and to the instability. `betas` are those of the
-    momentum, the squared gradient and the instability.
+    For a matrix it keeps the whole momentum, and row and column means of two averages: the squared
+    gradient, and the instability, which is the squared difference of update and momentum.
+
+    Args:
+        eps: What is added to the squared gradient, and to the instability.
+        clip_threshold: The largest RMS that an update may have, before the rate is applied.
+        betas: The decay rates of the momentum, the squared gradient and the instability.
     """
 
     rule = CAMERule

@@ -14,10 +14,14 @@ from stepwell.runtime.loading import load_uncast
 
 
 class MasterCopies(torch.optim.Optimizer):
-    """Lets `optimizer`, which has not stepped yet, update fp32 copies of its 16-bit weights.
+    """Wraps another library's optimizer, so that it updates fp32 copies of 16-bit weights.
 
-    This one's groups hold the model's own parameters, and their options are the ones to edit. A
-    weight that is edited from outside is adopted. stepwell's optimizers need none of this.
+    After each step the copies are rounded into the model. Change options such as `lr` in the
+    wrapper's `param_groups`, which hold the model's own parameters. If you edit a weight yourself,
+    its copy takes the new value. stepwell's own optimizers keep masters, and need no wrapper.
+
+    Args:
+        optimizer: An optimizer over the model's parameters, which has not stepped yet.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:

@@ -33,9 +33,13 @@ class LionRule(DecoupledRule):
 
 @register_optimizer("lion", aliases=["lion_32bit"])
 class Lion(DecoupledOptimizer):
-    """Steps by the sign of a blend of momentum and gradient.
+    """Moves each weight by the sign of a blend of its momentum and its gradient (Chen et al. 2023).
 
-    With `decouple_lr`, decay is `weight_decay * lr / max_lr` a step; `max_lr` defaults to `lr`.
+    Args:
+        betas: The momentum's share in that blend, and the momentum's decay rate.
+        decouple_lr: Shrink the weights by `weight_decay * lr / max_lr` at each step, in place of
+            `weight_decay * lr`.
+        max_lr: The peak rate, for `decouple_lr`. By default, the `lr` that is given here.
     """
 
     rule = LionRule

@@ -195,18 +195,22 @@ class MuonAdamWRule(Rule):
 
 @register_optimizer("muon")
 class Muon(Optimizer):
-    """`torch.optim.Muon` for matrices, and AdamW for the rest.
+    """`torch.optim.Muon` for matrices, and AdamW for all other parameters (Jordan et al. 2024).
 
-    Anything else, and all of a group with `use_muon=False`, gets AdamW. Its rate is `adamw_lr`
-    while the group's `lr` is as it began, and follows that in proportion, so one scheduler drives
-    both.
+    A group with `use_muon=False` gets AdamW throughout. AdamW's rate begins at `adamw_lr`, and
+    changes in proportion to the group's `lr`, so one scheduler drives both rates.
 
     Args:
-        ns_coefficients: Three numbers for all `ns_steps` iterations, or a list of three for each.
-        matrices: What to make of more than two dimensions. "2d" leaves such tensors to AdamW.
-            "stack" takes the last two as matrices, as for experts. "flatten" joins all but the
-            first, as for convolutions. "all" is "stack" for three dimensions, else "flatten".
-        split: The row counts of the parts of a fused weight, each of which is a matrix by itself.
+        ns_coefficients: Three numbers that all `ns_steps` Newton-Schulz iterations use, or a list
+            with three numbers for each iteration.
+        adjust_lr_fn: How a matrix's shape scales its rate: by `sqrt(max(1, rows / columns))`, or
+            with "match_rms_adamw" by `0.2 * sqrt(max(rows, columns))`.
+        matrices: What to do with a tensor of more than two dimensions. "2d" leaves it to AdamW.
+            "stack" takes its last two dimensions as matrices, as for experts. "flatten" joins all
+            but the first, as for convolutions. "all" stacks a 3-D tensor and flattens longer ones.
+        split: The row counts of the parts of a fused weight, such as q, k and v. Each part is
+            orthogonalised by itself.
+        adamw_lr: AdamW's peak rate. `adamw_betas` and `adamw_eps` are its other options.
     """
 
     rule = MuonRule

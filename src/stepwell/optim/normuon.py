@@ -57,10 +57,12 @@ def _norm(row_means: Tensor, columns: int) -> Tensor:
 
 @register_optimizer("normuon")
 class NorMuon(Muon):
-    """Muon with a running mean square for each row, which evens out the neurons' updates.
+    """Muon with a running mean square for each row, to even out neurons' updates (Li et al. 2025).
 
-    It has Muon's arguments, and `beta2` for that mean. Its defaults for `lr` (0.02), `weight_decay`
-    (0) and `matrices` ("all") differ.
+    It takes Muon's arguments, with other defaults: `lr=0.02`, `weight_decay=0`, `matrices="all"`.
+
+    Args:
+        beta2: The decay rate of the rows' mean squares.
     """
 
     rule = NorMuonRule

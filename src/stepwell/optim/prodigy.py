@@ -122,17 +122,19 @@ class ProdigyRule(Rule):
 
 @register_optimizer("prodigy")
 class Prodigy(Optimizer):
-    """AdamW that estimates its own rate, `d`, from how far the weights have come. Leave `lr` at 1.
+    """AdamW that estimates its own learning rate (Mishchenko and Defazio 2024). Leave `lr` at 1.
 
-    All groups share one `d`, which is in each as `group["d"]`. A group's rate is `d * lr`.
+    The estimate, `d`, grows with the distance that the weights have moved. All groups share it,
+    and show it as `group["d"]`. A group's rate is `d * lr`.
 
     Args:
-        beta3: That of the sums behind `d`. By default, the root of the second beta.
+        beta3: The decay rate of the sums from which `d` is estimated. By default `sqrt(betas[1])`.
         decouple: Decay the weights as AdamW does, and not through the gradient.
-        safeguard_warmup: Keep a warm-up's low rates from inflating `d`.
-        d0: The first estimate.
-        d_coef: A factor on the estimate, and the option to tune.
-        growth_rate: The most by which `d` is multiplied in a step.
+        use_bias_correction: Apply Adam's bias correction to the rate.
+        safeguard_warmup: Keep the low rates of a warm-up from inflating `d`.
+        d0: The first value of `d`.
+        d_coef: A factor on the estimate. This is the option to tune.
+        growth_rate: The largest factor by which `d` may grow in one step.
     """
 
     rule = ProdigyRule

@@ -79,21 +79,22 @@ class ScheduleFreeAdamWRule(Rule):
 
 
 def average_from(y: Tensor, z: Tensor, beta1: float) -> Tensor:
-    """x. Each operation rounds by itself, so every device and shard gives the same bits."""
+    """The averaged weights x. No operation is fused, so all devices give the same bits."""
     return y + (z - y) * (1 - 1 / beta1)
 
 
 @register_optimizer("schedule_free_adamw")
 class ScheduleFreeAdamW(Optimizer):
-    """AdamW that averages its weights in place of decaying its rate.
+    """AdamW that averages its weights, and so needs no decay of its rate (Defazio et al. 2024).
 
-    Call `eval()` before evaluating or exporting the model, and `train()` before going on. It starts
-    in train mode. A state dict may be taken in either mode, and resumes in the same one.
+    Call `eval()` before evaluating or exporting the model, and `train()` before training on. It
+    starts in train mode. A state dict may be taken in either mode, and resumes in the same one.
 
     Args:
-        warmup_steps: The updates over which the rate rises linearly to `lr`.
-        r: Update k counts in the average in proportion to `k ** r`,
-        weight_lr_power: and to this power of the highest rate so far.
+        warmup_steps: The number of updates over which the rate rises linearly to `lr`.
+        r: Update k has the weight `k**r * highest**weight_lr_power` in the average, where
+            `highest` is the highest rate so far.
+        weight_lr_power: The power of the highest rate in that weight.
     """
 
     rule = ScheduleFreeAdamWRule
@@ -135,7 +136,10 @@ class ScheduleFreeAdamW(Optimizer):
             group["train_mode"] = True
 
     def average(self, param: Tensor) -> Tensor:
-        """A full-precision copy of x, in either mode; or of the EMA, under `ema_decay`."""
+        """A full-precision copy of the averaged weights of `param`, in train or eval mode.
+
+        Under `ema_decay` it is a copy of the EMA instead.
+        """
         settings, layout, state = self._state_of(param)
         group = next(g for g in self.param_groups if id(param) in map(id, g["params"]))
         if group["train_mode"] or settings.extras.ema_decay is not None:

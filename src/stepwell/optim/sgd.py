@@ -39,7 +39,10 @@ class SGDRule(Rule):
 
 @register_optimizer("sgd")
 class SGD(Optimizer):
-    """A drop-in for `torch.optim.SGD`."""
+    """A drop-in for `torch.optim.SGD`, with optional momentum in its plain or Nesterov form.
+
+    It has torch's arguments and defaults, and the options that all of stepwell's optimizers take.
+    """
 
     rule = SGDRule
     _NEEDS_STEP = False

@@ -44,9 +44,14 @@ class StableAdamWRule(DecoupledRule):
 
 @register_optimizer("stableadamw", aliases=["stable_adamw"])
 class StableAdamW(DecoupledOptimizer):
-    """AdamW that slows a tensor whose gradient outruns its second moment.
+    """AdamW that lowers a tensor's rate when its gradient jumps (Wortsman et al. 2023).
 
-    With `decouple_lr`, decay is `weight_decay * lr / max_lr` a step; `max_lr` defaults to `lr`.
+    Each tensor's rate is divided by the RMS of `grad / sqrt(second moment)`, if that is above 1.
+
+    Args:
+        decouple_lr: Shrink the weights by `weight_decay * lr / max_lr` at each step, in place of
+            `weight_decay * lr`.
+        max_lr: The peak rate, for `decouple_lr`. By default, the `lr` that is given here.
     """
 
     rule = StableAdamWRule

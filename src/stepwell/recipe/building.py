@@ -21,10 +21,11 @@ Options = dict[str, Any]
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """The recipe's optimizer over the model's trainable parameters, at the peak rate.
+    """Build the recipe's optimizer over the model's trainable parameters, at the peak rate.
 
-    Each group has `param_names` and an `lr_scale`. Clipping is folded into stepwell's own
-    optimizers; for another library's, a `Stepper` does it.
+    Each parameter group has `param_names` and an `lr_scale`. stepwell's optimizers and their
+    subclasses apply the recipe's clip within the update. Another library's optimizer is clipped
+    only if a `Stepper` drives it. Add a `Scheduler` to follow the recipe's schedule.
     """
     return optimizer_over(_with_flat_parameters(parameter_groups(model, recipe), model), recipe)
 

@@ -92,7 +92,7 @@ _PACKAGES = {
 
 
 def look_up(name: str) -> Known:
-    """Raises `ValueError` with the end of a sentence about the key."""
+    """What the optimizer `name` stands for. A `ValueError`'s text follows the key's name."""
     name = name.strip()
     module, _, last = name.rpartition(".")
     word = last.lower().replace("-", "_")

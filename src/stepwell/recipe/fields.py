@@ -14,7 +14,7 @@ def _number(value: object) -> object:
 
 
 def _whole_number(value: object) -> object:
-    """YAML reads 1e4 as text."""
+    """Take 1e4 for a whole number too, which YAML reads as text."""
     if isinstance(value, str) and "e" in value.lower():
         try:
             return float(value)

@@ -19,7 +19,7 @@ from stepwell.runtime.settings import Settings
 
 @dataclass(frozen=True)
 class RulePlan:
-    """Those of a group's parameters that get one rule at one peak rate."""
+    """The parameters of a group that get the same update rule at the same peak rate."""
 
     rule: str
     lr: float
@@ -29,49 +29,61 @@ class RulePlan:
 
 @dataclass(frozen=True)
 class GroupPlan:
+    """One parameter group: its parameters' names, their number of weights, and its options."""
+
     names: tuple[str, ...]
     elements: int
     options: dict[str, Any]
-    """Its rate, and whatever else differs from the optimizer's options."""
+    """The group's rate, and whatever else differs from the optimizer's options."""
     rules: tuple[RulePlan, ...] = ()
-    """What its parameters really get, for one of stepwell's optimizers."""
+    """Each parameter's rule, such as Muon or its AdamW. Empty for another library's optimizer."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on the fullest rank. Activations and temporaries come on top."""
+    """Bytes on the rank that holds the most. Activations and temporaries are not counted."""
 
     weights: int
     gradients: int
     state: int | None
-    """Moments and master bits. None for another library's optimizer."""
+    """The optimizer's moments and master bits. None for another library's optimizer."""
     offloaded: int = 0
     """The part of `state` that is on the host, under `state_device`."""
 
     @property
     def on_device(self) -> int | None:
+        """`total` without the state that is offloaded to the host."""
         return None if self.total is None else self.total - self.offloaded
 
     @property
     def total(self) -> int | None:
+        """The weights, the gradients and the optimizer's state."""
         return None if self.state is None else self.weights + self.gradients + self.state
 
     @property
     def checkpoint(self) -> int | None:
+        """This rank's share of a checkpoint: the weights and the optimizer's state."""
         return None if self.state is None else self.weights + self.state
 
 
 @dataclass(frozen=True)
 class RunPlan:
+    """What `plan_run` returns: the parameter groups, and the memory that training will take."""
+
     groups: tuple[GroupPlan, ...]
     frozen_elements: int
+    """The number of weights that are not trained."""
     memory: Memory
 
 
 def plan_run(model: nn.Module, recipe: Recipe, *, world_size: int = 1) -> RunPlan:
-    """The model may be on the meta device. Several ranks share it by rows, as under FSDP2.
+    """Work out the parameter groups and the memory that a recipe gives a model, without training.
 
-    They share the gradients too, unless the recipe turns `accumulation.sharded` off.
+    Args:
+        model: Only its shapes and dtypes are read, so it may be on the meta device.
+        recipe: A recipe from `load_recipe`.
+        world_size: The number of ranks that shard the model by rows, as under FSDP2. They shard
+            the gradients too, unless the recipe turns `accumulation.sharded` off.
     """
     if world_size < 1:
         raise RecipeError(f"world_size={world_size}; make it 1 or more")

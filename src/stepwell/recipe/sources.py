@@ -17,7 +17,7 @@ _REFERENCE = re.compile(r"\$\{(\w+(?:\.\w+)*)\}")
 
 
 def plain(value: object, origin: str, depth: int = 0) -> Any:
-    """A copy, so an override edits one place and never the caller's data."""
+    """`value` as nested dicts and lists. It is a copy, which overrides are free to edit."""
     if depth > MAX_DEPTH:
         raise RecipeError(f"{origin} is nested too deeply: over {MAX_DEPTH} levels")
     if isinstance(value, Enum):

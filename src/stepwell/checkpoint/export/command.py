@@ -42,22 +42,26 @@ def export_checkpoint(
     trust_remote_code: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> list[Location]:
-    """Write a model to a new folder as its own library would, and return the folder's files.
+    """Write a checkpoint's model to a new folder, in the form that its own library saves.
 
     Args:
-        path: A checkpoint, or a run's folder for the newest whole checkpoint in it.
-        out: A new or empty folder.
-        dtype: By default the model's own. Any other comes from the master weights.
-        max_shard_size: The most bytes in a file of weights, but for a single larger tensor.
-        to: "trainer" adds the moments, the schedule and the generators, for transformers' Trainer.
-        entry: Which module of the state. By default "model", or the only one.
-        best: Take the run's best checkpoint.
-        ema: Take the optimizer's average of the weights: its EMA, or a schedule-free one's.
+        path: A checkpoint, or a run's folder, from which the newest whole checkpoint is taken.
+        out: A new or empty folder, or its URL.
+        dtype: The dtype to write, cast from the master weights. By default, the model's own.
+        max_shard_size: The most bytes in one file of weights. A larger tensor gets its own file.
+        to: "pretrained" writes what `from_pretrained` opens. "trainer" adds the optimizer's
+            moments, the schedule and the random generators, so that the stock Trainer can resume.
+        entry: The name in the state of the module to export. By default "model", or the only one.
+        best: Take the run's best checkpoint in place of the newest.
+        ema: Take the optimizer's EMA of the weights, or a schedule-free optimizer's average.
         average: Take the mean of this many checkpoints, ending with the one that `path` gives.
         merge_lora: Write the base model with the adapter merged into it.
-        base: The base's folder, if that is not where the adapter's config says.
-        trust_remote_code: Let the merge run a base model's own code.
-        storage_options: For whichever of `path`, `out` and `base` are in a bucket.
+        base: The base model's folder for `merge_lora`. By default, the adapter's config names it.
+        trust_remote_code: Let `merge_lora` run the code that is in the base model's folder.
+        storage_options: The endpoint and credentials for URLs, as `Checkpoints` takes them.
+
+    Returns:
+        The files that were written.
     """
     if to not in _TARGETS:
         raise CheckpointError(f"cannot export to {to!r}; {suggestion(str(to), _TARGETS)}")

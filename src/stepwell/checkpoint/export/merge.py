@@ -197,7 +197,10 @@ def _stored_base(adapter: Model, state: ModuleState) -> Tensors:
 
 
 def _check_base(adapter: Model, values: Tensors, folder: Location, *, is_chosen: bool) -> None:
-    """The run may have loaded the base in any dtype, and the fingerprints depend on which."""
+    """Refuse a base that the adapter was not trained on; only warn if the user chose that base.
+
+    A fingerprint depends on the dtype in which the run loaded the base, so each dtype is tried.
+    """
     dtypes, other = [torch.float32, torch.bfloat16, torch.float16, torch.float64], []
     for name, mark in adapter.notes.get("frozen", {}).items():
         if (saved := values.get(_plain(name))) is None or not saved.dtype.is_floating_point:

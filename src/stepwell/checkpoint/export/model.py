@@ -248,7 +248,7 @@ def _averages(model: Model) -> dict[str, LazyTensor]:
 
 
 def _pruned_ranks(model: Model) -> object:
-    """AdaLoRA's matrices may have one shape, and yet hold different ranks."""
+    """Which ranks AdaLoRA kept. Two adapters of the same shapes may have kept different ones."""
     return json.loads(model.layout.companions.get(ADAPTER_CONFIG, "{}")).get("rank_pattern")
 
 

@@ -79,7 +79,7 @@ def _as_trainer_loads(model: Model) -> Model:
 
 
 def _optimizer_of(model: Model, saved: NativeReader) -> tuple[Any, dict[str, Any]]:
-    """The state of any Stepper, and of the one optimizer that trains the model, by its names."""
+    """The Stepper's state or None, and the state of the one optimizer that trains the model."""
     found = list(StoredModule(saved, model.entry).optimizers())
     if len(found) != 1:
         problem = "several optimizers" if found else "no optimizer's state"
@@ -194,7 +194,7 @@ def _moment(state: Mapping[str, Any], key: str, weight: LazyTensor) -> Iterator[
 
 
 def _schedule(saved: NativeReader, groups: list[dict[str, Any]], stepper: Any) -> dict[str, Any]:
-    """How far the schedule has got, as `LambdaLR` keeps that. The curve is the arguments'."""
+    """The schedule's position, as `LambdaLR` saves it. The Trainer's arguments give the curve."""
     own = {} if stepper else _object_with(saved, "last_epoch")
     step = stepper["schedule_step"] if stepper else own.get("last_epoch", saved.step)
     scalars = {key: value for key, value in own.items() if not isinstance(value, list | dict)}
@@ -225,7 +225,7 @@ def _object_with(saved: NativeReader, key: str) -> dict[str, Any]:
 
 
 def _progress(saved: NativeReader) -> bytes:
-    """The Trainer fails without a batch size to compare, or its own callback's state to replace."""
+    """`trainer_state.json`, with the two keys without which the stock Trainer fails to resume."""
     control = {"args": {f"should_{each}": False for each in _CONTROL}, "attributes": {}}
     state = {"train_batch_size": 1, "stateful_callbacks": {"TrainerControl": control}}
     state |= history.read_json(saved.folder / history.NAME)

@@ -72,7 +72,7 @@ def _holder(param: Tensor, label: str, names: Names) -> _Holder:
 def by_model_names(
     named: State, optimizer: torch.optim.Optimizer, names: Names, topology: Topology
 ) -> State:
-    """A named state dict, to be saved. Under FSDP1, all ranks call this and get the same keys."""
+    """`named` with FSDP1's flat state split by the model's own parameters. All ranks call this."""
     if not (holders := _holders(optimizer, names)):
         return named
     own = {label: named["state"].get(label, {}) for label in holders}
@@ -102,7 +102,7 @@ class _Form(NamedTuple):
 
 
 def _outlined(value: Any) -> Any:
-    """What the other ranks need to know. They may have no element of the parameter, nor state."""
+    """A tensor's dtype and shape, or a scalar itself, for ranks that hold none of the state."""
     if not isinstance(value, Tensor):
         return value
     return _Form(value.dtype, value.shape) if value.dim() else value.to("cpu", copy=True)
@@ -155,7 +155,7 @@ def _spread(
 
 @dataclass(frozen=True, eq=False)
 class Spliced(LazyTensor):
-    """Runs of other tensors' elements, each at its place among zeros. All count as flattened."""
+    """Zeros, with runs of other tensors' elements put in. Positions are in flattened tensors."""
 
     parts: Sequence[tuple[LazyTensor, int, int, int]]
     """A source, the first of its elements that is used, how many are, and where they go."""
@@ -185,7 +185,7 @@ def read_run(saved: LazyTensor, target: FlatShard) -> None:
 
 
 def for_holders(saved: State, optimizer: torch.optim.Optimizer, names: Names) -> State:
-    """A saved named state dict, still unread, as `optimizer` holds its parameters."""
+    """The inverse of `by_model_names`, for `optimizer`'s sharding. No tensor is read yet."""
     holders = _holders(optimizer, names)
     held = {name for holder in holders.values() for name in holder.shapes}
     for param, name in names.items():  # a resume may add groups for parameters that were unfrozen

@@ -76,7 +76,11 @@ def fitted_model(state: ModuleState, tensors: Tensors, *, is_published: bool) ->
 
 
 def adapter_tensors(state: ModuleState, adapter: str, saved: Tensors) -> tuple[Tensors, Tensors]:
-    """One adapter's file by the module's names, and by PEFT's keys whatever only PEFT can place."""
+    """Sort one adapter's saved tensors into two dicts.
+
+    The first has those that the module holds, under the module's names. The second has those that
+    only PEFT can load, under PEFT's keys.
+    """
     with original_classes(state.module):
         names = peft.adapter_sources(state, adapter)
     bare = {key.removeprefix(peft.PREFIX): key for key in (*state.tensors, *names)}
@@ -135,7 +139,7 @@ def _prepare_adapters(saved: Reader, state: ModuleState, top: Tensors) -> Callab
 
 
 def _within_task(state: ModuleState, tensors: Tensors) -> Tensors:
-    """A `LightningModule` has its network in an attribute, and the module may be that network."""
+    """If the module is one attribute of a saved `LightningModule`, its tensors without prefix."""
     names = state.tensors.keys() - state.aliases.keys()
     if not names or names <= tensors.keys():
         return tensors
@@ -153,7 +157,7 @@ def _within_task(state: ModuleState, tensors: Tensors) -> Tensors:
 
 
 def _check_scaling(saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
-    """The tensors would fit, and the outputs would be wrong."""
+    """Refuse an adapter with another scaling: its tensors would fit, but give wrong outputs."""
     for key in _SCALING:
         if key in saved and key in live and (saved[key] or None) != (live[key] or None):
             raise CheckpointError(

@@ -39,5 +39,5 @@ class Generators:
 
 
 def following(states: Mapping[int, Any], then: int, now: int) -> dict[int, Any]:
-    """Each device's generator, for a rank that had the device `then` and has `now`."""
+    """The saved generators by device, with those of the devices `then` and `now` swapped."""
     return {{then: now, now: then}.get(index, index): state for index, state in states.items()}

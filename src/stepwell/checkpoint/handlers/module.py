@@ -38,7 +38,7 @@ class ModuleEntry:
     name: str
     target: nn.Module
     trainable_only: bool | None = None
-    """By default, for a model with adapters."""
+    """Whether to leave out unchanged frozen tensors. None does so for a model with adapters."""
     in_engine: bool = False
     """Whether DeepSpeed runs it. Under ZeRO-3 the weights are then only in the engine's shards."""
     main: nn.Module | None = None
@@ -154,7 +154,7 @@ class ModuleEntry:
         return f"{self.name}/" if is_free else f"modules/{self.name}/"
 
     def _layout(self, state: ModuleState, frozen: Frozen) -> Layout | None:
-        """A library that cannot describe a model must not cost the run its checkpoint."""
+        """None, with a warning, if the library fails: that must not cost the run its checkpoint."""
         try:
             with original_classes(state.module):
                 return layout_of(state, frozen.trained)

@@ -49,9 +49,9 @@ class OptimizerEntry:
 
 
 def placed(saved: Mapping[str, Any], optimizer: torch.optim.Optimizer, names: Names) -> Any:
-    """A named state dict with its tensors read: into the optimizer's own, where those fit.
+    """A named state dict with its tensors read, into the optimizer's own tensors where they fit.
 
-    For a sharded parameter, only this rank's block is.
+    For a sharded parameter, only this rank's block is read.
     """
     params, states = {name: param for param, name in names.items()}, {}
     for name, state in saved["state"].items():

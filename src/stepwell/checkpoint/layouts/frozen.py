@@ -83,7 +83,7 @@ def examine(state: ModuleState, topology: Topology | None, *, is_late: bool = Fa
 
 
 def _lasting(target: nn.Module) -> nn.Module:
-    """The same object at every call, however `target` is wrapped later."""
+    """The key for a module's history, which stays the same however `target` is wrapped later."""
     return target if isinstance(target, Modules) else unwrap(target)
 
 

@@ -93,7 +93,7 @@ class ModuleState:
 
 
 def is_extra(name: str, value: object) -> bool:
-    """`get_extra_state` may give anything, even a tensor whose shape changes."""
+    """Whether a state dict's item cannot be streamed: extra state, or no dense tensor."""
     if name.rpartition(".")[2] == "_extra_state" or not isinstance(value, Tensor):
         return True
     return value.layout != torch.strided or value.is_quantized

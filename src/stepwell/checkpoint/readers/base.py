@@ -43,12 +43,12 @@ class Reader(ABC):
 
     @property
     def metrics(self) -> Mapping[str, float | None]:
-        """Those that it was saved with."""
+        """The metrics that the checkpoint was saved with."""
         return {}
 
     @abstractmethod
     def weights(self) -> Weights:
-        """The model's, in its own dtypes."""
+        """The model's weights, in its own dtypes."""
 
     def masters(self) -> Mapping[str, LazyTensor]:
         """The full-precision values of those weights that have them."""
@@ -62,7 +62,7 @@ class Reader(ABC):
     def checks(self) -> Sequence[Check]: ...
 
     def checks_before_loading(self, *, alone: bool) -> Sequence[Check]:
-        """Those that loading does not make by itself. `alone` says that there is one rank."""
+        """The checks that loading does not make by itself. `alone` says that there is one rank."""
         return self.checks()
 
     def deferring_errors(self) -> AbstractContextManager[None]:
@@ -74,6 +74,7 @@ class Reader(ABC):
         return ["weights"]
 
     def why_weights_only(self) -> str | None:
+        """Why a run cannot go on from this checkpoint, or None if it can."""
         return f"{self.folder} is a {self.kind} checkpoint, of which only the weights are read"
 
     def files(self) -> list[Location]:
@@ -116,7 +117,7 @@ def read_on_each(ranks: Ranks, read: Callable[[], T]) -> list[T]:
 
 
 def check_placeholders(tensors: Mapping[str, LazyTensor], where: Location) -> None:
-    """An empty buffer here and there is a model's own affair."""
+    """Refuse ZeRO-3's empty placeholders. A few empty buffers are allowed, as models have them."""
     empty = [name for name, tensor in tensors.items() if tensor.shape == (0,)]
     if 2 * len(empty) > len(tensors) or any(name.endswith(("weight", "bias")) for name in empty):
         raise DamagedError(

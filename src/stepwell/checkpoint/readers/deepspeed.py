@@ -46,7 +46,7 @@ class DeepSpeed(Reader):
         return [*(partial(check_archive, path) for path in paths), self.weights]
 
     def weights(self) -> Weights:
-        """A copy of a master is cast as the engine casts it, so it is the weight itself."""
+        """A weight that only the masters hold is cast from its master, as the engine casts it."""
         first, masters = self._models[0], self.masters()
         module = {canonical(k): v for k, v in first["module"].items() if isinstance(v, LazyTensor)}
         tensors = module | self._frozen()
@@ -116,7 +116,7 @@ class DeepSpeed(Reader):
 
     @cached_property
     def _optimizers(self) -> list[dict[str, Any]]:
-        """Rank 0's says how many there are, so a missing one is named."""
+        """Each rank's optimizer shard. Rank 0's gives their number, so a missing one is named."""
         prefix = "bf16_" if any(self.folder.glob("bf16_zero_pp_rank_*")) else ""
 
         def shard(rank: int) -> Any:

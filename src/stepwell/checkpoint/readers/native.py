@@ -46,7 +46,11 @@ class NativeReader(Reader):
         return cls(Snapshot.of(path))
 
     def as_seen_by(self, rank: int, size: int, *, weights_only: bool) -> Self:
-        """With that rank's own values, if as many ranks saved it. Otherwise the common ones."""
+        """A reader for rank `rank` of `size`.
+
+        If as many ranks saved the checkpoint, it gives that rank's own values. Otherwise it gives
+        the common ones, and this raises if the ranks had different models.
+        """
         differences = Differences.read(self.folder, self.manifest)
         if size != self.manifest.ranks:
             differences.check_common_version(

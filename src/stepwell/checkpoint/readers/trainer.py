@@ -115,7 +115,7 @@ class TrainerFolder(TrainingState):
 
     @property
     def step(self) -> int | None:
-        """Accelerate keeps no count of updates but the optimizer's own."""
+        """Accelerate's folders record no step, so there it is the optimizer's count of updates."""
         if (step := self.progress.global_step) is not None:
             return step
         if self.kind == "trainer" and (named := COMMITTED.fullmatch(self.folder.name)):
@@ -145,7 +145,7 @@ class TrainerFolder(TrainingState):
         return [*checks, partial(Progress.read, self.folder)]
 
     def check_placeholders(self) -> None:
-        """A file beside ZeRO's shards is what `from_pretrained` would open."""
+        """Check any file of weights beside ZeRO's shards, since `from_pretrained` would open it."""
         (HuggingFace.found_in(self.folder) or self._source).check_placeholders()
 
     def holds(self) -> list[str]:
@@ -192,7 +192,7 @@ class TrainerFolder(TrainingState):
         return (path := self._generators_file(rank)) and load_archive(path)
 
     def controller(self) -> dict[str, Any]:
-        """maxent-grpo's, which may be in the run's folder instead."""
+        """The state of maxent-grpo's controller, from the checkpoint or from the run's folder."""
         return history.read_json(path) if (path := self._controller_file()) else {}
 
     def _generators_file(self, rank: int) -> Location | None:

@@ -54,7 +54,7 @@ class Bucket:
 
     @property
     def identity(self) -> tuple[str, str]:
-        """Two servers may each have a bucket of the same name."""
+        """The endpoint and the bucket's URL, since two servers may have buckets of one name."""
         return str(self._client.config.get("endpoint")), self.top
 
     def head(self, key: str) -> Version | None:
@@ -171,7 +171,7 @@ class Bucket:
     def _request(
         self, verb: str, key: str, send: Callable[[], T], *, may_be_absent: bool = False
     ) -> T | Any:
-        """obstore has already retried whatever may pass. Its errors can hold credentials."""
+        """Call `send`. A failure becomes `StoreError`, without any credentials that it quotes."""
         from obstore.exceptions import BaseError, PreconditionError
 
         global _first_user

@@ -94,7 +94,7 @@ class ObjectStore:
         self._lease = None
 
     def stamp(self) -> None:
-        """The lease keeps other writers out, and a listing at each save would grow with the run."""
+        """Always None: the lease keeps others out, and listing at each save would be slow."""
 
     def sweep(self, only: str | None = None) -> Undeleted:
         undeleted: Undeleted = {}
@@ -109,11 +109,10 @@ class ObjectStore:
         return undeleted
 
     def begin(self, step: int) -> str:
-        if (
-            self.root / f"checkpoint-{step}" / _DOOMED
-        ).is_file():  # or the mark would doom this too
-            self._clear(f"checkpoint-{step}")
-        return f"checkpoint-{step}/save-{secrets.token_hex(8)}"
+        name = f"checkpoint-{step}"
+        if (self.root / name / _DOOMED).is_file():  # the mark would hide the new checkpoint too
+            self._clear(name)
+        return f"{name}/save-{secrets.token_hex(8)}"
 
     def staging(self, name: str) -> ObjectStaging:
         return ObjectStaging(self._bucket, self.root / name)
@@ -162,7 +161,7 @@ class ObjectStore:
         self._bucket.delete([(self.root / name).key])
 
     def set_aside(self, step: int) -> str:
-        """A save that has a manifest among its own files is a checkpoint by itself, and stays."""
+        """The manifest moves in among the save's own files, which then make a checkpoint alone."""
         folder = self.root / (name := f"checkpoint-{step}")
         if (manifest := Manifest.read_if_whole(folder)) is not None and manifest.folder:
             target = f"{name}/{manifest.folder}"

@@ -17,10 +17,15 @@ _KEY = "stepwell_generators"
 
 
 class Stepwell(Callback):
-    """Installs `CheckpointIO`, saves each rank's random generators, and folds the clip in.
+    """A callback that gives a Lightning `Trainer` stepwell's checkpoints, and its clipping.
 
-    The arguments are those of `CheckpointIO`. `gradient_clip_val` is folded into the update if all
-    the optimizers are stepwell's; otherwise Lightning clips as usual.
+    It installs `CheckpointIO`, and adds each rank's random generators to the checkpoints. If all
+    the optimizers are stepwell's, they apply `gradient_clip_val` within the update; otherwise
+    Lightning clips as usual.
+
+    Args:
+        keep: How many versions to keep of a path that is written repeatedly, such as `last.ckpt`.
+        storage_options: The endpoint and credentials for URLs, as `Checkpoints` takes them.
     """
 
     def __init__(self, *, keep: int = 2, storage_options: Mapping[str, Any] | None = None) -> None:

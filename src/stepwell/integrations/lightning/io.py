@@ -35,10 +35,12 @@ class _OfOneProcess(Checkpoints):
 
 
 class CheckpointIO(plugins.CheckpointIO):
-    """Crash-safe, verified checkpoints without pickles. It also reads Lightning's own files.
+    """A Lightning plugin that writes crash-safe, verified checkpoints without pickles.
+
+    Each checkpoint's path becomes a folder. Lightning's own `.ckpt` files are still read.
 
     Args:
-        keep: How many versions stay of a path that is written again and again, as `last.ckpt` is.
+        keep: How many versions to keep of a path that is written repeatedly, such as `last.ckpt`.
             If the newest is damaged, the one before it is loaded, with a warning.
         storage_options: The endpoint and credentials for URLs, as `Checkpoints` takes them.
     """
@@ -51,6 +53,7 @@ class CheckpointIO(plugins.CheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Address, storage_options: Any = None
     ) -> None:
+        """Commit Lightning's `checkpoint` dict to the folder `path`."""
         place = locate(path, storage_options or self._storage_options)
         if not isinstance(place, Path) or (place.is_dir() and not place.is_symlink()):
             self._write(checkpoint, place)
@@ -74,7 +77,10 @@ class CheckpointIO(plugins.CheckpointIO):
     def load_checkpoint(
         self, path: Address, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Lightning's `weights_only` is about unpickling, so it concerns only its own files."""
+        """Verify and read the checkpoint at `path`.
+
+        `weights_only` limits unpickling, so it affects only files that Lightning itself wrote.
+        """
         place = locate(path, self._storage_options)
         checkpoint: dict[str, Any] = {}
 
@@ -95,6 +101,7 @@ class CheckpointIO(plugins.CheckpointIO):
         return move_data_to_device(checkpoint, map_location) if is_device else checkpoint
 
     def remove_checkpoint(self, path: Address) -> None:
+        """Delete the checkpoint at `path`, with all its versions."""
         place = locate(path, self._storage_options)
         if not isinstance(place, Path):
             store = run_store(place)
@@ -130,7 +137,16 @@ def load_from_checkpoint(
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Module:
-    """`kind.load_from_checkpoint(path, **options)`, which by itself can open only a file."""
+    """Build a module from one of stepwell's checkpoints, as `kind.load_from_checkpoint` would.
+
+    Lightning's own method opens only a file, and these checkpoints are folders.
+
+    Args:
+        kind: A subclass of `LightningModule` or `LightningDataModule`.
+        path: The checkpoint, such as `last.ckpt`, or its URL.
+        storage_options: The endpoint and credentials for a URL, as `Checkpoints` takes them.
+        **options: Passed on to `kind.load_from_checkpoint`.
+    """
     buffer = io.BytesIO()
     torch.save(CheckpointIO(storage_options=storage_options).load_checkpoint(path), buffer)
     buffer.seek(0)

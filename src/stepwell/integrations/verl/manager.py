@@ -12,10 +12,10 @@ from stepwell.errors import CheckpointError
 
 
 class CheckpointManager(FSDPCheckpointManager):  # type: ignore[misc]
-    """Commits a checkpoint of stepwell's within each folder that verl names.
+    """A replacement for verl's `FSDPCheckpointManager` that writes stepwell's checkpoints.
 
-    It takes the arguments of verl's manager, and a gradient `scaler` to save as well. A folder
-    that verl's own manager wrote is loaded by that manager.
+    It takes the same arguments, and an optional gradient `scaler` to save as well. Folders that
+    verl's own manager wrote still load.
     """
 
     def __init__(self, *args: Any, scaler: Any = None, **kwargs: Any) -> None:
@@ -29,7 +29,7 @@ class CheckpointManager(FSDPCheckpointManager):  # type: ignore[misc]
         global_step: int = 0,
         max_ckpt_to_keep: int | None = None,
     ) -> None:
-        """verl deletes an old checkpoint before it writes the new one; here that comes after."""
+        """Commit a checkpoint in `local_path`. Old ones are deleted only after that."""
         if local_path is None:
             return
         with Checkpoints(
@@ -39,9 +39,8 @@ class CheckpointManager(FSDPCheckpointManager):  # type: ignore[misc]
             tokenizer=self.processing_class,
             consolidate=self.should_save_hf_model,
         ) as checkpoints:
-            checkpoints._go_on_from(
-                global_step
-            )  # verl repeats a save that a kill kept it from listing
+            # After a kill, verl may repeat a save that it had not yet recorded as finished.
+            checkpoints._go_on_from(global_step)
             checkpoints.save(global_step)
         self.previous_global_step = global_step
         if self.rank == 0 and local_path not in self.previous_saved_paths:
@@ -53,6 +52,7 @@ class CheckpointManager(FSDPCheckpointManager):  # type: ignore[misc]
         hdfs_path: str | None = None,
         del_local_after_load: bool = False,
     ) -> None:
+        """Verify and restore the checkpoint in `local_path`."""
         if local_path is None:
             return
         if not listed(folder := Path(local_path)) and any(folder.glob("*_world_size_*.pt")):
