@@ -96,7 +96,7 @@ def _key(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> str:
 def _hash(path: Path) -> str:
     algorithm: Any = xxhash.xxh3_128
     with path.open("rb") as file:
-        return hashlib.file_digest(file, algorithm).hexdigest()
+        return str(hashlib.file_digest(file, algorithm).hexdigest())
 
 
 def _write(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, file: IO[bytes]) -> None:
