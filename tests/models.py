@@ -174,6 +174,9 @@ def quantised(kind):
             )
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
         model.model.requires_grad_(False)
+        # With AVX-512 BF16, bitsandbytes repacks layers in eval mode, and spoils their scales.
+        for module in model.modules() if kind == "4bit" else ():
+            module.support_avx512bf16_for_cpu = False
         return model
 
     sizes = {"hidden_size": 64, "intermediate_size": 64}

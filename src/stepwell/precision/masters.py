@@ -11,7 +11,6 @@ from stepwell.precision.fields import Field
 from stepwell.precision.rounding import Noise, float_bits, top_half
 
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-MASTER_BITS = (32, 24, 16)
 HIDDEN_NAMES = ("remainder", "master")
 
 _SIGN = -(2**31)
