@@ -46,6 +46,7 @@ def test_a_recipe_keeps_its_values_and_unpickles(released, rule):
 
 
 def test_every_call_that_worked_still_binds(released):
+    stepwell.Recipe.model_rebuild()  # pydantic writes the signature only at the first use
     now = signatures()
     for label, every in released["signatures"].items():
         then = [each for each in every if not each[0].startswith("_")]
