@@ -19,6 +19,7 @@ NAMES = (
     "accumulation",
     "owners",
     "memory",
+    "data",
     "instructions",
     "checkpoints",
     "buckets",

@@ -67,6 +67,12 @@ def test_the_demo_learns_offline_and_prints_a_sample(cli):
     assert [row["step"] for row in rows] == list(range(1, 41))
     assert rows[0]["loss"] == pytest.approx(math.log(256), abs=0.3)
     assert rows[-1]["eval_loss"] < 3.3
+    assert [row["step"] for row in rows if "update_norm/model.norm.weight" in row] == [
+        10,
+        20,
+        30,
+        40,
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -176,6 +182,22 @@ def test_a_mistake_gives_one_message_and_no_traceback(cli, train, arguments, mes
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_plateau_schedule_follows_the_held_out_loss(train):
+    schedule = "schedule: {name: plateau, patience: 0, factor: 0.5, threshold: 0.9}"
+    Path("recipe.yaml").write_text(f"optimizer: {{lr: 0.004}}\n{schedule}")
+    train("--recipe", "recipe.yaml", "--steps", 4, "--eval-every", 1)
+    assert [row["lr"] for row in metrics()] == [4e-3, 4e-3, 2e-3, 1e-3]
+
+
+def test_a_run_that_keeps_diverging_rolls_back_and_then_stops(cli, train):
+    options = "--steps", 30, "--set", "optimizer.lr=1e30", "--roll-back", 1
+    code, _, err = cli("train", *SMALL, *options)
+    said = " ".join(err.split())
+    assert (code, said.count("rolled back to checkpoint-0")) == (1, 1)
+    assert "has rolled back 1 time(s) already" in said
+    assert [row["step"] for row in metrics()] == list(range(1, len(metrics()) + 1))
+
+
 def test_a_full_disk_is_named_and_the_run_goes_on_later(cli, train, monkeypatch):
     train("--steps", 2)
     real_open = Path.open

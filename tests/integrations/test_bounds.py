@@ -23,7 +23,8 @@ def pins(name):
 
 def test_each_lower_bound_is_a_version_that_is_installed_and_tested():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [each for name, each in project["optional-dependencies"].items() if name != "dev"]
+    optional = project["optional-dependencies"]
+    extras = [optional[name] for name in optional.keys() - {"dev", "docs"}]
     bounds = versions([line for each in (project["dependencies"], *extras) for line in each], ">=")
     tested = pins("constraints.txt") | pins("constraints-lowest.txt")
     del bounds["torch"]  # PyPI has older releases only as CUDA builds of several GB

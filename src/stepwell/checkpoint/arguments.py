@@ -43,6 +43,8 @@ class SaveArguments(BaseModel):
         try:
             data = read_file(source) if isinstance(source, str | os.PathLike) else source
             if not isinstance(data := plain(data, "the arguments"), dict):
+                if isinstance(source, str | os.PathLike):
+                    raise CheckpointError(f"{source} holds no keys; give output_dir at least")
                 data = plain(vars(source), "the arguments")
             given = {key: value for key, value in data.items() if value is not None and value != ""}
             return cls.model_validate({key: given[key] for key in given.keys() & cls.model_fields})

@@ -87,6 +87,8 @@ class SideGroup:
             name = f"stepwell/{xxhash.xxh64_hexdigest(repr(ranks).encode())}/{_MADE[ranks]}"
             try:
                 self._gloo = gloo_backend(name, self.rank, self.size, self.timeout)
+                # A rank that closed the group at once would fail a peer that is still connecting.
+                self._gloo.barrier().wait()
             except RuntimeError as cause:
                 raise TrainingError(
                     f"ranks {listing(map(str, ranks))} could not connect over gloo ({cause}). All "

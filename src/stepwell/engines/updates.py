@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from stepwell.distributed.topology import Topology
-from stepwell.errors import TrainingError, warn
+from stepwell.errors import warn
 from stepwell.kernels.decision import Slot
 from stepwell.optim.copies import MasterCopies
+from stepwell.recipe.building import fold_clip
 from stepwell.recipe.schema import ClipConfig
 from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.gradients import examine, scale_
@@ -90,20 +91,3 @@ class ForeignUpdate:
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def fold_clip(
-    optimizer: Optimizer, *, norm: float | None, value: float | None, whose: str = "the trainer"
-) -> None:
-    """Hand a clip to one of stepwell's optimizers, which does it within the update."""
-    groups = [optimizer.defaults, *optimizer.param_groups]
-    limits = {"max_grad_norm": norm, "max_grad_value": value}
-    limits = {name: limit for name, limit in limits.items() if limit}
-    for name, limit in limits.items():
-        if others := {group[name] for group in groups if group[name]} - {limit}:
-            raise TrainingError(
-                f"the optimizer has {name}={others.pop()}, but {whose} clips at {limit}; "
-                "set it in one place"
-            )
-    for group in groups:
-        group.update(limits)

@@ -20,7 +20,7 @@ class TensorBoardLogger:
 
     def __init__(self, folder: OptionalPath = None) -> None:
         if find_spec("tensorboard") is None:
-            raise StepwellError("logging there needs tensorboard; run: pip install tensorboard")
+            raise StepwellError("TensorBoardLogger needs tensorboard; run: pip install tensorboard")
         self._given = folder
         self._writer: Any = None
         self._opened = 0

@@ -20,7 +20,7 @@ class WandbLogger:
 
     def __init__(self, **options: Any) -> None:
         if find_spec("wandb") is None:
-            raise StepwellError("logging there needs wandb; run: pip install wandb")
+            raise StepwellError("WandbLogger needs wandb; run: pip install wandb")
         self._options = options
         self.run: Any = None
         """The `wandb.Run`, from the first row until `Checkpoints` is closed."""

@@ -16,7 +16,6 @@ from torch import Tensor
 from stepwell.precision.fields import BLOCK, Field
 from stepwell.precision.rounding import float_bits, top_half
 
-
 Rounding = Callable[[int], Tensor | int]
 """What to add to an integer before dropping this many low bits."""
 

@@ -21,8 +21,8 @@ class StepReport:
     tokens_seen: int
     epoch: float | None
     _outcome: Outcome = field(compare=False)
-    _norms: Norms | None = field(compare=False)
-    _usual: Norms | None = field(compare=False)
+    _norms: Norms | None = field(default=None, compare=False)
+    _usual: Norms | None = field(default=None, compare=False)
     """Those of the latest step before this one that is known not to have been skipped."""
 
     @property

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from stepwell import StepwellError
+from stepwell import Logger, RollBack, StepwellError, TensorBoardLogger, WandbLogger
 from stepwell.cli.console import console, say
 from stepwell.cli.extras import require
 from stepwell.cli.options import AsJSON, Dialect, DType, Host, Overrides, Section
@@ -82,6 +82,12 @@ def train(
     chat_template: Annotated[
         Path | None, Option(help="A Jinja file, for conversations.  [default: the tokenizer's]")
     ] = None,
+    wandb: Annotated[
+        str | None, Option(metavar="PROJECT", help="Also log to Weights & Biases.")
+    ] = None,
+    roll_back: Annotated[
+        int, Option(min=0, help="The most times to go back after 3 skips in 20 steps.")
+    ] = 0,
 ) -> None:
     """Train a causal language model. Run it again to resume, after any kill."""
     is_first = os.environ.get("RANK", "0") == "0"
@@ -113,8 +119,8 @@ def train(
     elif data_config or data_split:
         raise StepwellError("--data-config and --data-split choose a part of --data; give --data")
     require("transformers", "stepwell train")
-    if tensorboard:
-        require("tensorboard", "--tensorboard")
+    loggers: list[Logger] = [TensorBoardLogger()] if tensorboard else []
+    loggers += [WandbLogger(project=wandb, config=chosen.to_dict())] if wandb else []
     from stepwell.cli.train.run import run  # importing transformers is slow
 
     settings = Settings(
@@ -134,7 +140,9 @@ def train(
         eval_every=eval_every,
         keep=keep,
         overwrite=overwrite,
-        tensorboard=tensorboard,
+        loggers=loggers,
+        monitored=recipe is None,
+        roll_back=RollBack(limit=roll_back, data="data") if roll_back else None,
         prompt=prompt,
         sample_tokens=sample_tokens,
     )

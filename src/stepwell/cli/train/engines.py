@@ -23,7 +23,9 @@ class World:
     rank: int = 0
     size: int = 1
 
-    def stepper(self, model: nn.Module, recipe: Recipe, batches_per_epoch: int) -> Stepper:
+    def stepper(
+        self, model: nn.Module, recipe: Recipe, batches_per_epoch: int, *, monitored: bool
+    ) -> Stepper:
         accelerator = None
         if self.engine is Engine.ddp:
             # Otherwise DDP regroups its buckets after a start, and so reorders its sums.
@@ -32,6 +34,10 @@ class World:
             _shard(model, self)
         elif self.engine is not Engine.local:
             accelerator = _accelerator(self, next(model.parameters()).dtype)
+        is_zero = accelerator is not None and accelerator.distributed_type == "DEEPSPEED"
+        if monitored and not is_zero and recipe.monitor.every is None:
+            every = max(10, (recipe.schedule.total_steps or 0) // 200)  # enough for the plot's map
+            recipe = recipe.changed(monitor={"every": every})
         return Stepper(model, recipe, accelerator=accelerator, batches_per_epoch=batches_per_epoch)
 
 

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from stepwell import Checkpoints, Recipe, Stepper, StepwellError
+from stepwell import Checkpoints, JSONLinesLogger, Recipe, Stepper, StepwellError
 from stepwell.cli.console import say
 from stepwell.cli.train import engines, models
 from stepwell.cli.train.cache import tokens_of
@@ -20,7 +19,6 @@ from stepwell.cli.train.chat import Template, is_chat, split_conversations
 from stepwell.cli.train.corpus import Corpus, builtin_documents
 from stepwell.cli.train.inference import evaluate, mean_loss, sample
 from stepwell.cli.train.loader import Loader
-from stepwell.cli.train.metrics import Log, as_json, logging_to
 from stepwell.cli.train.progress import progress
 from stepwell.cli.train.settings import Settings
 from stepwell.cli.train.tokens import Stream, count_tokens, inputs_and_labels, split, tokenise
@@ -36,7 +34,8 @@ class Result:
     sample: str | None
 
     def to_dict(self) -> dict[str, Any]:
-        return as_json(asdict(self))
+        """JSON has no NaN or infinity, so such a loss becomes null."""
+        return asdict(self) | ({} if math.isfinite(self.eval_loss) else {"eval_loss": None})
 
     def __str__(self) -> str:
         lines = [
@@ -85,7 +84,7 @@ def _train(
         f"{count_tokens(held_out):,} held out"
     )
     model = models.with_lora(model, settings.lora) if settings.lora else model
-    stepper = world.stepper(model.train(), recipe, batches_per_epoch=len(loader))
+    stepper = world.stepper(model.train(), recipe, len(loader), monitored=settings.monitored)
     if world.rank:  # for its own dropout
         transformers.set_seed((settings.seed + world.rank) % 2**32)
 
@@ -97,16 +96,17 @@ def _train(
         overwrite=settings.overwrite,
         tokenizer=tokenizer,
         consolidate=True,
+        loggers=[JSONLinesLogger(), *settings.loggers],
+        roll_back=settings.roll_back,
     ) as checkpoints:
         if start := checkpoints.resume():
             say(
                 f"resumed from step {start}" + (", and the run is complete" if stepper.done else "")
             )
-        checkpoints.save_if_due(start)  # another writer is refused before the log is touched
-        quiet: Any = nullcontext(lambda row, saving: None)
-        logging = logging_to(settings.out, start, tensorboard=settings.tensorboard)
-        with quiet if world.rank else logging as log:
-            eval_loss = _loop(settings, stepper, loader, checkpoints, held_out_loss, log)
+        checkpoints.save_if_due(start)  # another writer is refused before any work is done
+        if settings.roll_back and not start:
+            checkpoints.save(0)
+        eval_loss = _loop(settings, stepper, loader, checkpoints, held_out_loss)
 
     text, is_whole = None, stepper.engine in ("local", "ddp")
     if settings.sample_tokens and math.isfinite(eval_loss) and is_whole and not world.rank:
@@ -129,7 +129,6 @@ def _loop(
     loader: Loader,
     checkpoints: Checkpoints,
     held_out_loss: Callable[[], float],
-    log: Log,
 ) -> float:
     """Gives the last held-out loss."""
     metrics: dict[str, float] = {}
@@ -138,18 +137,24 @@ def _loop(
             began, tokens_before = time.perf_counter(), stepper.tokens_seen
             for batch in stepper.accumulate(loader.window(settings.accumulate), count_tokens):
                 stepper.backward(mean_loss(stepper, batch))
-            row = stepper.step().to_dict()
+            row = (report := stepper.step()).to_dict()  # which waits for the device
             seconds = time.perf_counter() - began
-            row["tokens_per_second"] = (stepper.tokens_seen - tokens_before) / seconds
+            speed = {"tokens_per_second": (stepper.tokens_seen - tokens_before) / seconds}
+            checkpoints.log(step := report.step, report, in_history=False)
+            checkpoints.log(step, speed, in_history=False)
+            checkpoints.save_if_due(step)
+            if stepper.step_count != step:  # it has rolled back
+                continue
 
-            step = stepper.step_count
             evaluating, saving = (
                 stepper.done or step % every == 0
                 for every in (settings.eval_every, settings.save_every)
             )
             metrics = {"eval_loss": held_out_loss()} if evaluating else {}
-            log(row | metrics, saving)
-            show(row | metrics)
+            if step % settings.eval_every == 0 and stepper.recipe.schedule.name == "plateau":
+                stepper.observe(metrics["eval_loss"])
+            checkpoints.log(step, metrics, in_history=False)
+            show(row | speed | metrics)
             if saving:
                 checkpoints.save(step, metrics)
     return metrics["eval_loss"] if metrics else held_out_loss()

@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from stepwell import Recipe, RecipeError, load_recipe
+from stepwell import Logger, Recipe, RecipeError, RollBack, load_recipe
 from stepwell.cli.options import DType
 
 DEFAULT_STEPS = 300
@@ -41,7 +41,11 @@ class Settings:
     eval_every: int
     keep: int
     overwrite: bool
-    tensorboard: bool
+    loggers: list[Logger]
+    """Besides `metrics.jsonl`."""
+    monitored: bool
+    """Whether to log each parameter's norms, even if the recipe does not ask for them."""
+    roll_back: RollBack | None
     prompt: str
     sample_tokens: int
 
