@@ -11,8 +11,8 @@ from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.outcome import Outcome
-from stepwell.stepper.accumulation import Accumulation
 from stepwell.stepper.update import Updater
+from stepwell.stepper.windows.accumulation import Accumulation
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.outcome import Outcome, SkipCounter
 from stepwell.stepper.features import loss_scale_for, spike_guard_for
+from stepwell.stepper.guards.skips import Skips
 from stepwell.stepper.monitor.monitor import Monitor
 from stepwell.stepper.report import StepReport
-from stepwell.stepper.skips import Skips
 
 
 class Updater:

@@ -18,7 +18,7 @@ from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.outcome import HostCopy, Outcome
 from stepwell.stepper.monitor.norms import Norms
 from stepwell.stepper.monitor.roster import Roster, trained_names
-from stepwell.stepper.votes import Votes
+from stepwell.stepper.windows.votes import Votes
 
 _PARAMS = itemgetter("params")
 

@@ -16,7 +16,7 @@ from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.building import parameter_groups
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.named import group_names
-from stepwell.stepper.regroup import Options, group_options
+from stepwell.stepper.groups.regroup import Options, group_options
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 

@@ -1,0 +1,1 @@
+"""Keeping the optimizer's groups in step with the model and the recipe."""

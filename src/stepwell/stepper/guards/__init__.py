@@ -1,0 +1,1 @@
+"""What keeps bad gradients from the weights: the loss scale, the spike limit and the skips."""

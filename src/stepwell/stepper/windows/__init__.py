@@ -1,0 +1,1 @@
+"""Accumulating a window of micro-batches, and the ranks' agreement on it."""
