@@ -1,10 +1,6 @@
 """Muon on two ranks of one thread each, beside the same with every rank doing every matrix."""
 
-import os
-import tempfile
-
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import stepwell
@@ -16,7 +12,7 @@ from benchmarks.harness import (
     table,
     timing_options,
 )
-from benchmarks.sharded import RANKS, sharded
+from benchmarks.sharded import on_ranks, sharded
 
 
 def muon(params: list[Tensor], topology: stepwell.Topology | None = None) -> stepwell.Muon:
@@ -24,9 +20,7 @@ def muon(params: list[Tensor], topology: stepwell.Topology | None = None) -> ste
     return stepwell.Muon(groups, max_grad_norm=1.0, topology=topology)
 
 
-def on_rank(rank: int, store: str, rounds: int) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
+def on_rank(rank: int, rounds: int) -> None:
     ways = {
         "repeated": muon(parameters(llama_shapes(), torch.float32)).step,
         "Replicas, as under DDP": muon(
@@ -43,11 +37,7 @@ def on_rank(rank: int, store: str, rounds: int) -> None:
         ]
         print(machine("torch"), "\n")
         table(["Muon", "ms", "Repeated, ms", "Speed", "Target"], rows)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = f"{folder}/store", timing_options(__doc__, rounds=4).rounds
-        torch.multiprocessing.spawn(on_rank, arguments, RANKS)
+    on_ranks(on_rank, timing_options(__doc__, rounds=4).rounds)

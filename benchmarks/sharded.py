@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -34,9 +35,7 @@ def sharded() -> list[Tensor]:
     return list(model.parameters())
 
 
-def on_rank(rank: int, store: str, rounds: int) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
+def on_rank(rank: int, rounds: int) -> None:
     ours = stepwell.AdamW(params := sharded(), max_grad_norm=1.0)
     ways = {
         "stepwell": ours.step,
@@ -56,11 +55,21 @@ def on_rank(rank: int, store: str, rounds: int) -> None:
             ["State on a rank", f"{share:.3f}", "1/2"],
         ]
         table(["Figure", "Measured", "Target"], rows)
+
+
+def _joined(rank: int, store: str, work: Callable[[int, int], None], rounds: int) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
+    work(rank, rounds)
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+def on_ranks(work: Callable[[int, int], None], rounds: int) -> None:
+    """Run `work` in a process of one thread for each rank."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
-        arguments = f"{folder}/store", timing_options(__doc__, rounds=40).rounds
-        torch.multiprocessing.spawn(on_rank, arguments, RANKS)
+        torch.multiprocessing.spawn(_joined, (f"{folder}/store", work, rounds), RANKS)
+
+
+if __name__ == "__main__":
+    on_ranks(on_rank, timing_options(__doc__, rounds=40).rounds)

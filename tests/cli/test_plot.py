@@ -54,7 +54,7 @@ def test_the_trainers_run_is_compared_with_ours_whatever_their_names(cli):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_log_reads_alike_however_it_was_saved(tmp_path, encoding):
-    text = '{"step": 1, "loss": 2}\r\n\r\n{"step": 2, "loss": NaN, "é": 1}\r\n{"step": 3, "l'
+    text = '{"step": 1, "loss": 2}\r\n\r\n{"step": 2.0, "loss": NaN, "é": 1}\r\n{"step": 3, "l'
     (tmp_path / "m.jsonl").write_bytes(text.encode(encoding))
     first, second = stepwell.read_log(tmp_path / "m.jsonl").rows
     assert (first, second["é"], math.isnan(second["loss"])) == ({"step": 1, "loss": 2}, 1, True)

@@ -54,7 +54,8 @@ class Parallel(Engine):
         has_meshes = any(map(is_dtensor, params))
         has_own = any(topology.kind(param) == "per_rank" for param in params)
         names = sorted(wrapper.name for wrapper in wrappers)
-        self.name = names[-1] if names else "fsdp2" if has_meshes else "manual"
+        wrapped_in = names[-1] if names else "fsdp2" if has_meshes else "manual"
+        self.name = "pipeline" if topology.stages > 1 else wrapped_in
         self.ranks = topology.size
         unwrapped = 1 if has_meshes else self.ranks // topology.stages
         self.copies = self.ranks // max((each.data_ranks for each in wrappers), default=unwrapped)
@@ -63,7 +64,7 @@ class Parallel(Engine):
         self.whole_windows_only = next(filter(None, reasons), None)
         gated = [wrapper.module for wrapper in wrappers] or [model]
         self._gate = ForwardGate(gated if self.lockstep and topology.stages == 1 else [])
-        if self.name.startswith("fsdp"):
+        if wrapped_in.startswith("fsdp"):
             self._check_held({*params, *all_names(model)})
 
     def begin_window(self, before_forward: Callable[[], None]) -> None:
@@ -134,17 +135,6 @@ class Parallel(Engine):
 
 class Pipeline(Parallel):
     """The schedule of `torch.distributed.pipelining` runs the passes and averages gradients."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        recipe: Recipe,
-        topology: Topology,
-        wrappers: list[Wrapper],
-    ) -> None:
-        super().__init__(model, optimizer, recipe, topology, wrappers)
-        self.name = "pipeline"
 
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         pass

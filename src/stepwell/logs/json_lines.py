@@ -72,9 +72,9 @@ def parsed(text: str, path: object) -> Iterator[tuple[int, dict[str, Any]]]:
 def _row(line: str | bytes) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
-    except (ValueError, RecursionError):
+        return {**row, "step": int(row["step"])}
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
-    return row if isinstance(row, dict) and type(row.get("step")) is int else None
 
 
 def _cut(path: Path, step: int, *, is_ours: bool) -> None:
