@@ -38,6 +38,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_if_no_docstring: true
             show_root_heading: true
             show_root_full_path: false
             show_signature_annotations: true

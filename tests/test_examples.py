@@ -15,6 +15,7 @@ import torch
 import transformers
 from ranks import ENVIRONMENT, free_port, launch
 from safetensors.torch import load_file
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stepwell
 
@@ -195,3 +196,26 @@ def test_a_task_page_quotes_its_script(name):
     assert excerpts
     for excerpt in excerpts:
         assert " ".join(excerpt.split()) in script
+
+
+def test_a_loader_that_joins_the_state_after_a_resume_starts_afresh_and_is_saved(tmp_path):
+    """What the page on checkpoints advises when a rank's share of the data has changed."""
+
+    def state_with(rows):
+        return {"model": torch.nn.Linear(1, 1), "data": StatefulDataLoader(range(rows))}
+
+    state = state_with(8)
+    list(itertools.islice(state["data"], 6))
+    stepwell.Checkpoints(tmp_path, state).save(6)
+
+    state = state_with(4)
+    loader = state.pop("data")
+    with stepwell.Checkpoints(tmp_path, state) as checkpoints:
+        with pytest.warns(stepwell.StepwellWarning, match="'data', which is not restored"):
+            assert checkpoints.resume() == 6
+        state["data"] = loader
+        assert next(iter(loader)) == 0
+        checkpoints.save(7)
+
+    stepwell.Checkpoints(tmp_path, state := state_with(4)).resume()
+    assert [int(row) for row in state["data"]] == [1, 2, 3]
