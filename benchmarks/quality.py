@@ -185,7 +185,7 @@ def precision(train_all: Train, options: argparse.Namespace) -> None:
 def muon(train_all: Train, options: argparse.Namespace) -> None:
     """Muon and NorMuon beside AdamW, each at the rate that was best with another seed."""
     names = "AdamW", "Muon", "NorMuon"
-    runs = [Run(name, options.steps, experts=moe) for moe in (False, True) for name in names]
+    runs = [Run(name, options.short_steps, experts=moe) for moe in (False, True) for name in names]
     trials = {run: [replace(run, seed=TUNING_SEED, lr=lr) for lr in RATES] for run in runs}
     curves = train_all(trial for each in trials.values() for trial in each)
     best = [min(each, key=lambda trial: curves[trial][-1]) for each in trials.values()]
@@ -201,7 +201,7 @@ def muon(train_all: Train, options: argparse.Namespace) -> None:
 
 def rules(train_all: Train, options: argparse.Namespace) -> None:
     """Each rule with 8-bit state, beside itself with 32."""
-    wide = [Run(name, options.steps) for name in SECTIONS if name != "AdamW"]
+    wide = [Run(name, options.short_steps) for name in SECTIONS if name != "AdamW"]
     pairs = {run: replace(run, bits=(8, 32)) for run in wide}
     losses = final_losses(train_all, [*pairs, *pairs.values()])
     rows = [[a.optimizer, mean(losses[a]), gap(losses[b], losses[a])] for a, b in pairs.items()]
@@ -210,7 +210,7 @@ def rules(train_all: Train, options: argparse.Namespace) -> None:
 
 def spikes(train_all: Train, options: argparse.Namespace) -> None:
     """AdamW with bad batches planted, under each guard against spikes."""
-    runs = [Run("AdamW", options.steps, guard=guard, bad_batches=True) for guard in GUARDS]
+    runs = [Run("AdamW", options.short_steps, guard=guard, bad_batches=True) for guard in GUARDS]
     losses = final_losses(train_all, runs)
     rows = [[run.guard, mean(losses[run]), gap(losses[run], losses[runs[0]])] for run in runs]
     table(["Guard", "Loss", "Over a global clip's (target 1% with adaptive_clip)"], rows)
@@ -222,14 +222,15 @@ STUDIES = {study.__name__: study for study in (precision, muon, rules, spikes)}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=STUDIES, default=list(STUDIES))
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=800, help="for the precision study")
+    parser.add_argument("--short-steps", type=int, default=400, help="for the other studies")
     parser.add_argument("--long-steps", type=int, default=4000, help="0 leaves the long run out")
     parser.add_argument("--jobs", "--processes", type=int, default=2, help="runs at once")
     parser.add_argument("--plot", type=Path, default=Path("docs/precision.png"))
     options = parser.parse_args()
     dense, experts = (sum(map(torch.numel, Model(moe).parameters())) for moe in (False, True))
     print(machine("torch"))
-    print(f"{dense:,} parameters, or {experts:,} with experts; {options.steps} updates")
+    print(f"{dense:,} parameters, or {experts:,} with experts")
     print(f"{len(corpus()[0]):,} bytes of text, {len(corpus()[1]):,} held out\n")
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
 
