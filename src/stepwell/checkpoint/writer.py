@@ -200,6 +200,7 @@ class Writer:
         found = self.store.survey().committed
         self._own |= found.keys() & self._attempted  # an interrupt may have followed the commit
         if foreign := [name for step, name in found.items() if step not in self._own]:
+            self.release()  # or a writer that is refused would keep the right one out
             raise CheckpointError(
                 f"{self.store.root} holds {listing(foreign)} from another run; call resume() "
                 "first to go on with that run, give overwrite=True, or save to another folder"

@@ -144,8 +144,9 @@ def test_going_back_sets_later_checkpoints_aside_for_good(place):
 
 def test_a_used_folder_is_refused_unless_it_is_overwritten(place):
     place.save(4).write("notes.txt", b"mine")
+    refused = place.checkpoints(Filled())
     with pytest.raises(CheckpointError, match="checkpoint-4 from another run"):
-        place.checkpoints(Filled()).save(1)
+        refused.save(1)
     assert place.save(1, overwrite=True).folders() == ["checkpoint-1", "notes.txt"]
 
 
