@@ -1,8 +1,9 @@
 """Any object with a state dict. Each rank saves its own."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.handlers.base import Restore, Stateful, state_files
@@ -22,7 +23,7 @@ class ObjectEntry:
     rank: int
 
     def files(self) -> Files:
-        files = state_files(self._stem(self.rank), self.target.state_dict())
+        files = state_files(self._stem(self.rank), self._state())
         tensors = (t for each in files.values() if isinstance(each, dict) for t in each.values())
         if any(map(is_dtensor, tensors)):
             raise CheckpointError(
@@ -32,15 +33,16 @@ class ObjectEntry:
         return files
 
     def prepare(self, saved: NativeReader) -> Restore:
-        state = saved.state(self._stem(self.rank % saved.manifest.ranks))
+        return partial(self._load, saved.state(self._stem(self.rank % saved.manifest.ranks)))
 
-        def restore() -> None:
-            self.target.load_state_dict(state)
-            # A loader that applies its state lazily draws a seed from torch's generator when it
-            # does. Asking for its state makes that happen now, before the generators are restored.
-            self.target.state_dict()
+    def _state(self) -> Any:
+        return self.target.state_dict()
 
-        return restore
+    def _load(self, state: Any) -> None:
+        self.target.load_state_dict(state)
+        # A loader that applies its state lazily draws a seed from torch's generator when it
+        # does. Asking for its state makes that happen now, before the generators are restored.
+        self.target.state_dict()
 
     def _stem(self, rank: int) -> str:
         return f"ranks/{rank}/{self.stem}" if rank else self.stem

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.format.tensors import Files
@@ -20,6 +21,7 @@ from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
 from stepwell.checkpoint.handlers.foreign import prepare_training_state
 from stepwell.checkpoint.handlers.foreign_weights import prepare_foreign_weights
 from stepwell.checkpoint.handlers.generators import Generators
+from stepwell.checkpoint.handlers.loader import LoaderEntry
 from stepwell.checkpoint.handlers.module import ModuleEntry
 from stepwell.checkpoint.handlers.object import ObjectEntry
 from stepwell.checkpoint.handlers.optimizer import OptimizerEntry
@@ -80,6 +82,8 @@ def entries_of(
             entries[name] = OptimizerEntry(
                 f"state/{name}", _bare(target), parameter_names(modules), ranks.topology
             )
+        elif isinstance(target, DataLoader):
+            entries[name] = LoaderEntry(f"state/{name}", target, ranks.rank)
         elif name not in modules:
             entries[name] = ObjectEntry(f"state/{name}", target, ranks.rank)
     return entries
