@@ -61,7 +61,8 @@ $(VERL)/.ready: pyproject.toml constraints.txt | $(TRAINS)
 
 test-versions: $(LOWEST)/.ready $(VERL)/.ready
 	$(LOWEST)/bin/pytest -m "not slow" tests/integrations tests/recipe/test_loading.py \
-		tests/dialects/test_detection.py tests/cli/test_checkpoints.py
+		tests/dialects/test_detection.py tests/cli/test_checkpoints.py tests/cli/test_data.py \
+		tests/cli/test_tokens.py tests/cli/test_chat.py
 	$(VERL)/bin/pytest tests/integrations/test_verl.py
 
 # The GPU kernels as they are compiled for an H100, executed on the CPU.
