@@ -55,6 +55,8 @@ class Norms:
         now, before = self.by_name(), {} if usual is None else usual.by_name()
         if broken := [name for name, each in now.items() if not math.isfinite(each.grad_norm)]:
             return broken[-1]
+        if (param := self.outcome.culprit) is not None:  # only another replica's copy is broken
+            return self.roster.names[self.roster.places([param])[0]]
 
         def growth(name: str) -> float:
             new, old = now[name].grad_norm, before.get(name, ParameterStats(0)).grad_norm
