@@ -123,6 +123,8 @@ class Monitor:
             places = roster.places_on([p for each in moves for p in each.params], table.device)
             table.index_add_(0, places, torch.cat([each.squares.to(table) for each in moves]))
         unread = table[:, 0] == 0
+        if unread.is_cpu and not unread.any():  # to ask a GPU would be to wait for it
+            return
         weights = {param: local(param) for param in roster.params if not is_lazy(param)}
         params, sizes = measured(weights, lambda some: unread[roster.places_on(some, table.device)])
         places = roster.places_on(params, table.device)
