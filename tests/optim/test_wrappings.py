@@ -109,7 +109,7 @@ def test_the_adaptive_clip_holds_one_tensors_spike_to_its_usual_norm(backend, re
         return [(old - new).mean().item() for old, new in zip(before, params, strict=True)]
 
     assert moves(1, 2, 0) == [1, 2, 0]
-    assert moves(1, 2000, 0) == pytest.approx([1, 8, 0])  # four times, while it warms up
+    assert moves(1, 2000, 0) == pytest.approx([1, 2.1, 0])
     for _ in range(110):
         moves(1, 2, 0)
     usual = optimizer.state[spiking]["grad_norm_avg"].item() / 10
@@ -119,6 +119,16 @@ def test_the_adaptive_clip_holds_one_tensors_spike_to_its_usual_norm(backend, re
     assert optimizer.state[late]["grad_norm_avg"] == 30
     twin = copy.deepcopy(optimizer)
     assert_same_bits(snapshot(run(twin, [0])), snapshot(run(optimizer, [0])))
+
+
+def test_the_adaptive_clip_soon_follows_a_gradient_that_starts_near_zero():
+    param = nn.Parameter(torch.zeros(100))  # as LoRA's A, whose gradient grows with B
+    optimizer = stepwell.SGD([param], 1.0, adaptive_clip=1.05)
+    for size in [0, 1e-4, *[1] * 70]:
+        param.detach().zero_()
+        param.grad = torch.full_like(param, size)
+        optimizer.step()
+    assert param.mean().item() == pytest.approx(-1)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "SGD"])
