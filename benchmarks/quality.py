@@ -27,6 +27,8 @@ WAYS = [BASELINE, *BITS, PLAIN]
 BATCH, PEAK_RATE, EVALUATIONS = 16, 2e-3, 10
 SEEDS, TUNING_SEED, RATES = range(3), 3, (2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2)
 BAD_EVERY = 40
+TUNED_MUON_RATE = 1.6e-2
+"""The best of `RATES` in the `muon` study."""
 
 _LIKE_ADAMW = {"matrices": "all", "adjust_lr_fn": "match_rms_adamw"}
 SECTIONS: dict[str, dict[str, Any]] = {
@@ -202,18 +204,27 @@ def muon(train_all: Train, options: argparse.Namespace) -> None:
 def rules(train_all: Train, options: argparse.Namespace) -> None:
     """Each rule with 8-bit state, beside itself with 32."""
     wide = [Run(name, options.short_steps) for name in SECTIONS if name != "AdamW"]
+    wide += [Run(name, options.short_steps, lr=TUNED_MUON_RATE) for name in ("Muon", "NorMuon")]
     pairs = {run: replace(run, bits=(8, 32)) for run in wide}
     losses = final_losses(train_all, [*pairs, *pairs.values()])
-    rows = [[a.optimizer, mean(losses[a]), gap(losses[b], losses[a])] for a, b in pairs.items()]
-    table(["Optimizer", "Loss at 32 bits", "At 8 bits (target 0.5%)"], rows)
+    rows = [
+        [a.optimizer, a.recipe()["optimizer"]["lr"], mean(losses[a]), gap(losses[b], losses[a])]
+        for a, b in pairs.items()
+    ]
+    table(["Optimizer", "Rate", "Loss at 32 bits", "At 8 bits (target 0.5%)"], rows)
 
 
 def spikes(train_all: Train, options: argparse.Namespace) -> None:
     """AdamW with bad batches planted, under each guard against spikes."""
-    runs = [Run("AdamW", options.short_steps, guard=guard, bad_batches=True) for guard in GUARDS]
-    losses = final_losses(train_all, runs)
-    rows = [[run.guard, mean(losses[run]), gap(losses[run], losses[runs[0]])] for run in runs]
-    table(["Guard", "Loss", "Over a global clip's (target 1% with adaptive_clip)"], rows)
+    clean = [Run("AdamW", options.short_steps, guard=guard) for guard in GUARDS]
+    pairs = {replace(run, bad_batches=True): run for run in clean}
+    losses, clipped = final_losses(train_all, [*pairs, *clean]), next(iter(pairs))
+    rows = [
+        [bad.guard, mean(losses[bad]), gap(losses[bad], losses[clipped]), mean(losses[good])]
+        for bad, good in pairs.items()
+    ]
+    over = "Over a global clip's (target 1% with adaptive_clip)"
+    table(["Guard", "Loss", over, "Loss without bad batches"], rows)
 
 
 STUDIES = {study.__name__: study for study in (precision, muon, rules, spikes)}
