@@ -1,6 +1,7 @@
 """Kills, full disks and bad bytes."""
 
 import errno
+import json
 import os
 import random
 import shutil
@@ -10,9 +11,15 @@ import threading
 import pytest
 import torch
 import xxhash
-from support import TinyModel, assert_same_bits, python
+from support import TinyModel, assert_same_bits, llama, python
 
-from stepwell import CheckpointError, Checkpoints, StepwellWarning, verify_checkpoints
+from stepwell import (
+    CheckpointError,
+    Checkpoints,
+    StepwellWarning,
+    export_checkpoint,
+    verify_checkpoints,
+)
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and resource limits")
 
@@ -96,6 +103,29 @@ def test_a_manifest_cannot_lead_outside_its_folder(new_run, tmp_path):
     rewrite_manifest(tmp_path / "checkpoint-1", b'"generators.json"', b'"../generators.json"')
     with pytest.raises(CheckpointError, match="outside the checkpoint"):
         new_run().checkpoints.resume()
+
+
+@pytest.mark.parametrize(
+    "forgery",
+    [
+        {"folder": "state/", "companions": ["../config.json"]},
+        {"folder": "../"},
+        {"companions": ["/config.json"]},
+        {"files": {"../model.safetensors": {"metadata": {}, "tensors": {}}}},
+        {"written": {"model.safetensors": ["../model.safetensors"]}},
+    ],
+    ids=str,
+)
+def test_a_layout_cannot_lead_outside_its_folder_or_the_exports(tmp_path, forgery):
+    with Checkpoints(tmp_path / "run", {"model": llama()}) as checkpoints:
+        folder = checkpoints.save(1)
+    old = (path := folder / "layouts/model.json").read_bytes()
+    new = json.dumps(json.loads(old) | forgery, separators=",:").encode().ljust(len(old))
+    path.write_bytes(new)
+    rewrite_manifest(folder, *(xxhash.xxh3_128_hexdigest(each).encode() for each in (old, new)))
+    with pytest.raises(CheckpointError, match="outside the checkpoint"):
+        export_checkpoint(folder, tmp_path / "out")
+    assert [each.name for each in tmp_path.iterdir()] == ["run"]
 
 
 def test_everything_is_flushed_before_the_rename_and_pruned_after(new_run, tmp_path, monkeypatch):

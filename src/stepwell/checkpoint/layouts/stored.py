@@ -8,7 +8,7 @@ import torch
 
 from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.lazy_tensor import Derived, LazyTensor
-from stepwell.checkpoint.format.manifest import load_json
+from stepwell.checkpoint.format.manifest import inside, load_json
 from stepwell.checkpoint.format.shards import is_sharded
 from stepwell.checkpoint.format.tensors import TensorFile
 from stepwell.checkpoint.layouts import base
@@ -55,10 +55,9 @@ class StoredModule:
         """None for a module of no library, and in format 1."""
         if not (record := self._record):
             return None
-        folder = self._saved.folder / record["folder"] if record["folder"] else self._saved.folder
-        return Layout.from_json(
-            record, {n: (folder / n).read_bytes() for n in record["companions"]}
-        )
+        folder, prefix = self._saved.folder, record["folder"]
+        companions = {n: (folder / f"{prefix}{n}").read_bytes() for n in record["companions"]}
+        return Layout.from_json(record, companions)
 
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
@@ -158,7 +157,11 @@ class StoredModule:
     def _record(self) -> dict[str, Any]:
         if (name := layout_file(self._entry)) not in self._saved.manifest.files:
             return {}
-        return dict(load_json(self._saved.folder / name, limits.INDEX_BYTES))
+        record = dict(load_json(path := self._saved.folder / name, limits.INDEX_BYTES))
+        parts = [part for parts in record["written"].values() for part in parts]
+        for listed in (record["folder"] or ".", *record["companions"], *record["files"], *parts):
+            inside(self._saved.folder, listed, path)  # an export reads and writes by these names
+        return record
 
 
 def _master(weight: LazyTensor, hidden: LazyTensor) -> LazyTensor:
