@@ -9,8 +9,13 @@ import pytest
 import stores
 import torch
 from huggingface_hub import constants
+from integrations.test_trainer import trainer
+from transformers.trainer import hf_api
 
 from stepwell import CheckpointError, Checkpoints, Hub, StepwellWarning
+from stepwell.integrations.transformers import Trainer
+
+PUSHING = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": "hf_made_up"}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -20,6 +25,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/api/repos/create":
             server.created.append(json.loads(body))
             answer = {"url": f"{server.url}/me/model"}
+        elif self.path == "/api/validate-yaml":  # the Trainer's model card
+            pass
         elif "/branch/" in self.path:
             server.branches.add(self.path.rpartition("/")[2])
         elif "/preupload/" in self.path:
@@ -34,6 +41,12 @@ class Handler(BaseHTTPRequestHandler):
             contents = {file["path"]: base64.b64decode(file["content"]) for file in files}
             server.commits.append((self.path.rpartition("/")[2], contents))
             answer = {"commitUrl": f"{server.url}/me/model/commit/0", "commitOid": "0" * 40}
+        self.answer(status, answer)
+
+    def do_GET(self):
+        self.answer(200, {"id": "me/model", "private": not self.server.is_public})
+
+    def answer(self, status, answer):
         content = json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
@@ -49,13 +62,14 @@ def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.created, server.branches, server.commits, server.failures = [], set(), [], 0
-        server.gate = threading.Event()
+        server.is_public, server.gate = False, threading.Event()
         server.gate.set()
         server.hub = lambda **more: Hub(
             "me/model", token="t", endpoint=server.url, backoff=0, **more
         )
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(hf_api(), "endpoint", server.url)  # the Trainer's client is made once
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -124,6 +138,30 @@ def test_placeholders_are_not_uploaded(server, tmp_path):
     ):
         checkpoints.save(1)
     assert not server.created
+
+
+def test_a_public_repository_gets_nothing_unless_that_was_asked_for(server, new_run, tmp_path):
+    server.is_public = True
+    with pytest.warns(StepwellWarning, match="me/model is public"):
+        new_run(tmp_path / "a", hub=server.hub()).save_at(1).checkpoints.close()
+    with pytest.raises(CheckpointError, match="hub_private_repo=False"):
+        trainer(Trainer, tmp_path / "b", arguments=PUSHING)
+    assert not server.commits
+    new_run(tmp_path / "c", hub=server.hub(private=False)).save_at(1).checkpoints.close()
+    assert len(server.commits) == 1
+
+
+def test_the_trainer_pushes_in_private_and_writes_its_token_nowhere(server, tmp_path):
+    run = trainer(Trainer, tmp_path, arguments=PUSHING)
+    run.train()
+    run.push_to_hub()
+    assert all(each.get("private") or each["visibility"] == "private" for each in server.created)
+    assert "training_args.bin" in server.commits[-1][1]
+    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    pushed = [content for _, files in server.commits for content in files.values()]
+    assert not any(b"hf_made_up" in content for content in written + pushed)
+    assert torch.load(tmp_path / "training_args.bin", weights_only=False).hub_token is None
+    assert run.args.hub_token == "hf_made_up"
 
 
 def test_bad_settings_are_named():

@@ -29,6 +29,12 @@ class Hub(BaseHTTPRequestHandler):
                 row["value"] for row in map(json.loads, body.splitlines()) if row["key"] == "file"
             ]
             self.server.commits.append({f["path"]: base64.b64decode(f["content"]) for f in files})
+        self.answer(answer)
+
+    def do_GET(self):
+        self.answer({"id": "me/model", "private": True})
+
+    def answer(self, answer):
         content = json.dumps(answer).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(content)))

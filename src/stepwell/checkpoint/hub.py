@@ -5,13 +5,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO, Literal, get_args
+from typing import TYPE_CHECKING, BinaryIO, Literal, get_args
 
 from stepwell.checkpoint.layouts.base import is_model_file
 from stepwell.checkpoint.readers.native import NativeReader
 from stepwell.checkpoint.readers.snapshot import Snapshot
 from stepwell.checkpoint.stores.paths import Location, name_within
 from stepwell.errors import CheckpointError, suggestion, warn
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 Strategy = Literal["end", "every_save", "checkpoint", "all_checkpoints"]
 
@@ -28,7 +31,7 @@ class Hub:
         strategy: As transformers' `hub_strategy`. "end" uploads the model's files when the run
             ends, and "every_save" after each save. "checkpoint" also uploads each whole checkpoint
             to `last-checkpoint/`, and "all_checkpoints" to a folder of its own.
-        private: Whether a new repository is private.
+        private: Whether the repository must be private. False allows a public one, and makes one.
         token: The access token. By default, the one that huggingface_hub finds.
         endpoint: The address of another Hub than huggingface_hub's default.
         attempts: How often an upload is tried.
@@ -113,6 +116,8 @@ class Uploads:
             targets |= {f"{within[hub.strategy]}/{name}": name for name in names}
         api = HfApi(endpoint=hub.endpoint, token=hub.token)
         repo = api.create_repo(hub.repo_id, private=hub.private, exist_ok=True).repo_id
+        if hub.private:
+            check_private(api, repo, "private=False")
         if hub.revision != "main":
             api.create_branch(repo, branch=hub.revision, exist_ok=True)
         api.create_commit(
@@ -120,6 +125,15 @@ class Uploads:
             [CommitOperationAdd(target, _content(saved, name)) for target, name in targets.items()],
             commit_message=f"Step {saved.step}",
             revision=hub.revision,
+        )
+
+
+def check_private(api: "HfApi", repo: str, way_out: str) -> None:
+    """Creating a repository that exists already leaves it as public as it was."""
+    if not api.repo_info(repo).private:
+        raise CheckpointError(
+            f"the repository {repo} is public, so nothing is uploaded; make it private, or pass "
+            f"{way_out} to publish the model"
         )
 
 

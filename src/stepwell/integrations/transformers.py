@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from huggingface_hub import HfApi
 from torch.distributed.fsdp import StateDictType
 from transformers.trainer_callback import ExportableState
 
@@ -20,6 +21,7 @@ from stepwell.checkpoint.format import history
 from stepwell.checkpoint.format.manifest import DamagedError
 from stepwell.checkpoint.handlers.generators import Generators
 from stepwell.checkpoint.handlers.module import ModuleEntry
+from stepwell.checkpoint.hub import check_private
 from stepwell.checkpoint.manager import Checkpoints
 from stepwell.checkpoint.ranks import Ranks, topology_of
 from stepwell.checkpoint.readers.base import Reader
@@ -44,6 +46,16 @@ __all__ = ["Trainer", "TrainerMixin"]
 _ENDLESS = 10**9  # an optimizer does not depend on the run's length, but a recipe needs one
 _OPTIMIZER_ONLY = "deepspeed=null", "lr_scheduler_type=constant", "lr_scheduler_kwargs={}"
 _GATHER = "stage3_gather_16bit_weights_on_model_save"
+
+
+class _Secret(str):
+    """Pickles as None. The Trainer pickles its arguments beside the model, and pushes that file."""
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: object) -> "_Secret":
+        return self
 
 
 @dataclasses.dataclass
@@ -148,8 +160,19 @@ class _Core(transformers.Trainer):
             logs["grad_norm"] = last.grad_norm
         super().log(logs, *args, **kwargs)
 
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        """The repository is private unless `hub_private_repo` is False."""
+        if self.args.hub_private_repo is None:
+            self.args.hub_private_repo = True
+        super().init_hf_repo(*args, **kwargs)
+        private = self.args.hub_private_repo if kwargs.get("private") is None else kwargs["private"]
+        if private and self.is_world_process_zero():
+            api = HfApi(token=kwargs.get("token") or self.args.hub_token)
+            check_private(api, str(self.hub_model_id), "hub_private_repo=False")
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write the whole model to a folder or a URL, however the model is sharded."""
+        self._hide_token()
         target = self._remote if output_dir is None else self._locate(output_dir)
         plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
         if plugin is not None:  # for any other type, the stock method writes nothing
@@ -163,6 +186,9 @@ class _Core(transformers.Trainer):
         finally:
             if plugin is not None:
                 plugin.state_dict_type = kind
+
+    def _hide_token(self) -> None:
+        self.args.hub_token = self.args.hub_token and _Secret(self.args.hub_token)
 
     def _locate(self, address: Address) -> Location:
         return locate(address, self._storage_options)
@@ -275,6 +301,7 @@ class _Core(transformers.Trainer):
             self._push(folder)
 
     def _push(self, folder: Location) -> None:
+        self._hide_token()
         if isinstance(folder, Path):
             self._push_from_checkpoint(str(folder))
         elif self.is_world_process_zero() and self.args.hub_strategy != "end":
