@@ -16,7 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import stepwell
 from stepwell import OptimizerError
 from stepwell.compat.tensor_facts import EMPTY, Fact, Facts
-from stepwell.runtime.launches import planner
+from stepwell.runtime.update import planner
 
 
 def within_a_bucket(tensor):

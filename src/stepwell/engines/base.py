@@ -11,7 +11,7 @@ from stepwell.engines.updates import parameters_of, update_for
 from stepwell.names import reshard
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.grad_stats import Controls
-from stepwell.runtime.outcome import Outcome
+from stepwell.runtime.result import Outcome
 
 
 class Engine:

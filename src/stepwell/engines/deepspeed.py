@@ -9,12 +9,12 @@ from torch import Tensor
 
 from stepwell.distributed.topology import Topology
 from stepwell.engines.base import Engine
-from stepwell.engines.lockstep import ForwardGate
+from stepwell.engines.forward_gate import ForwardGate
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.outcome import Outcome
+from stepwell.runtime.result import Outcome
 
 
 class DeepSpeed(Engine):

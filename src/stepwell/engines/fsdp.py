@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from stepwell.compat import fsdp1, fsdp2
 from stepwell.distributed.shards import is_dtensor
-from stepwell.engines.wrappers import Wrapper
+from stepwell.engines.ddp import Wrapper
 from stepwell.errors import TrainingError
 
 

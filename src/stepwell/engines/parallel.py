@@ -11,15 +11,15 @@ from stepwell.compat import fsdp1
 from stepwell.distributed.shards import is_dtensor
 from stepwell.distributed.topology import Topology
 from stepwell.engines.base import Engine
-from stepwell.engines.lockstep import ForwardGate
+from stepwell.engines.ddp import DDP, Wrapper
+from stepwell.engines.forward_gate import ForwardGate
 from stepwell.engines.updates import parameters_of
-from stepwell.engines.wrappers import DDP, Wrapper
 from stepwell.errors import TrainingError
 from stepwell.names import all_names
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.outcome import Outcome
+from stepwell.runtime.result import Outcome
 
 
 def wrappers_in(module: nn.Module, recipe: Recipe, topology: Topology) -> Iterator[Wrapper]:

@@ -14,7 +14,7 @@ from stepwell.recipe.schema import ClipConfig
 from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.gradients import examine, scale_
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.outcome import Outcome
+from stepwell.runtime.result import Outcome
 
 
 class Update(Protocol):

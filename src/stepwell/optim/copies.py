@@ -10,7 +10,7 @@ from torch.optim.optimizer import StateDict
 from stepwell.distributed.shards import local
 from stepwell.errors import OptimizerError
 from stepwell.precision.masters import unless_stale
-from stepwell.runtime.loading import load_uncast
+from stepwell.runtime.state_dicts import load_uncast
 
 
 class MasterCopies(torch.optim.Optimizer):

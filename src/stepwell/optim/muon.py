@@ -29,12 +29,12 @@ from stepwell.rule import (
     State,
     Update,
 )
-from stepwell.runtime.launches.passes import has_fast_bf16
-from stepwell.runtime.launches.planner import describe
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.options import Group, number
 from stepwell.runtime.registry import register_optimizer
 from stepwell.runtime.settings import Settings
+from stepwell.runtime.update.passes import has_fast_bf16
+from stepwell.runtime.update.planner import describe
 
 Coefficients = tuple[Finite, Finite, Finite]
 

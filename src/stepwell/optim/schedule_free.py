@@ -20,9 +20,9 @@ from stepwell.rule import Batch, Beta, Element, Range, Rule, Scope, State, Updat
 from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.options import Group
-from stepwell.runtime.outcome import Outcome
 from stepwell.runtime.registry import register_optimizer
 from stepwell.runtime.release import Bucket
+from stepwell.runtime.result import Outcome
 from stepwell.runtime.state.averages import overwrite
 from stepwell.runtime.state.fitting import StateDict
 

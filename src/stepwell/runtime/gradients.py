@@ -15,7 +15,7 @@ from stepwell.kernels.uploads import addresses_of
 from stepwell.runtime.checks import check_gradient, readable_gradient
 from stepwell.runtime.grad_stats import NO_CONTROLS, Controls, GradStats, replicas_of
 from stepwell.runtime.options import limit
-from stepwell.runtime.outcome import Outcome
+from stepwell.runtime.result import Outcome
 
 
 def examine(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from stepwell.errors import CheckpointError, listing
-from stepwell.runtime.loading import load_uncast
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.state_dicts import load_uncast
 
 Names = Mapping[Tensor, str]
 

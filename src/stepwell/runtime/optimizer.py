@@ -18,16 +18,16 @@ from stepwell.errors import OptimizerError, warn
 from stepwell.runtime.arguments import check_rule, defaults_from, signature_of
 from stepwell.runtime.checks import check_parameter
 from stepwell.runtime.grad_stats import Controls
-from stepwell.runtime.launches.group_state import start_group_state
-from stepwell.runtime.launches.passes import Progress
-from stepwell.runtime.launches.planner import Planner, describe, is_elementwise
-from stepwell.runtime.loading import foreign, merged_groups
 from stepwell.runtime.options import REQUIRED, Extras, Group, options_of
-from stepwell.runtime.outcome import Outcome, SkipCounter
+from stepwell.runtime.result import Outcome, SkipCounter
 from stepwell.runtime.settings import Settings, all_options, check_together
 from stepwell.runtime.state import averages, fitting, placement
 from stepwell.runtime.state.layout import Layout, layout_of
+from stepwell.runtime.state_dicts import foreign, merged_groups
 from stepwell.runtime.stepping import Stepping
+from stepwell.runtime.update.group_state import start_group_state
+from stepwell.runtime.update.passes import Progress
+from stepwell.runtime.update.planner import Planner, describe, is_elementwise
 
 Result = TypeVar("Result")
 

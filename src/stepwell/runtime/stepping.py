@@ -15,12 +15,12 @@ from stepwell.kernels.decision import Slot
 from stepwell.kernels.program import widest_float
 from stepwell.rule import Rule
 from stepwell.runtime.grad_stats import NO_CONTROLS, Controls, GradStats
-from stepwell.runtime.launches.group_state import Transition
-from stepwell.runtime.launches.passes import Progress
-from stepwell.runtime.launches.planner import Moves, Planner, describe
-from stepwell.runtime.outcome import Outcome
 from stepwell.runtime.release import Bucket, Release
+from stepwell.runtime.result import Outcome
 from stepwell.runtime.settings import Settings
+from stepwell.runtime.update.group_state import Transition
+from stepwell.runtime.update.passes import Progress
+from stepwell.runtime.update.planner import Moves, Planner, describe
 
 
 class Stepping(torch.optim.Optimizer):

@@ -10,9 +10,9 @@ from stepwell.engines.updates import parameters_of
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.outcome import Outcome
+from stepwell.runtime.result import Outcome
+from stepwell.stepper.accumulation import Accumulation
 from stepwell.stepper.update import Updater
-from stepwell.stepper.windows.accumulation import Accumulation
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from stepwell.errors import TrainingError
 from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.stepper.guards.loss_scale import LossScale
 from stepwell.stepper.guards.spikes import SpikeGuard
+from stepwell.stepper.loss_scale import LossScale
 
 CANNOT_ACCUMULATE = (
     "gradient_release updates during each backward, so it cannot accumulate; use one micro-batch "

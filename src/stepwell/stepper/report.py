@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwell.errors import TrainingError
 from stepwell.kernels.decision import Slot
-from stepwell.runtime.outcome import Outcome
+from stepwell.runtime.result import Outcome
 from stepwell.stepper.monitor.norms import Norms, ParameterStats
 
 

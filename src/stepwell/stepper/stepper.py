@@ -17,7 +17,8 @@ from stepwell.names import names_of
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.named import check_same_names, load_named_state_dict, named_state_dict
 from stepwell.runtime.options import number
-from stepwell.runtime.outcome import Outcome
+from stepwell.runtime.result import Outcome
+from stepwell.stepper.accumulation import Accumulation
 from stepwell.stepper.agreement import agree_on_backend, check_replicas
 from stepwell.stepper.base_rate import BaseRate
 from stepwell.stepper.capture import capture
@@ -26,16 +27,15 @@ from stepwell.stepper.features import (
     accumulate_in_fp32,
     releases_gradients,
 )
-from stepwell.stepper.groups.parameters import Parameters
 from stepwell.stepper.groups.regroup import reapply, regrouped, with_schedules
 from stepwell.stepper.monitor.monitor import Monitor
+from stepwell.stepper.parameters import Parameters
 from stepwell.stepper.rates import Rates
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.scheduler import write_weight_decay
 from stepwell.stepper.update import Updater
-from stepwell.stepper.windows.accumulation import Accumulation
-from stepwell.stepper.windows.votes import Votes
-from stepwell.stepper.windows.window import Batch, Count
+from stepwell.stepper.votes import Votes
+from stepwell.stepper.window import Batch, Count
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

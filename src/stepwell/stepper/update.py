@@ -12,7 +12,7 @@ from stepwell.kernels.decision import Slot
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.outcome import Outcome, SkipCounter
+from stepwell.runtime.result import Outcome, SkipCounter
 from stepwell.stepper.features import loss_scale_for, spike_guard_for
 from stepwell.stepper.guards.skips import Skips
 from stepwell.stepper.monitor.monitor import Monitor

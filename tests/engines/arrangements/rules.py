@@ -93,7 +93,7 @@ def each_matrix_has_one_owner_on_a_mesh_of_two_dimensions(first, second):
 
 @scenario()
 def large_matrices_are_batched_so_that_every_rank_has_one():
-    with patch("stepwell.runtime.launches.sorting._SHAPED_ELEMENTS", 10):
+    with patch("stepwell.runtime.update.sorting._SHAPED_ELEMENTS", 10):
         assert equals_one_process("Muon", cut((SIZE,), 0), shapes=[(9, 10)] * 4) == [8, 8]
 
 

@@ -13,12 +13,12 @@ from stepwell.engines.base import Engine
 from stepwell.engines.updates import parameters_of
 from stepwell.optim.copies import MasterCopies
 from stepwell.runtime.gradients import measured
-from stepwell.runtime.launches.planner import Moves
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.outcome import HostCopy, Outcome
+from stepwell.runtime.result import HostCopy, Outcome
+from stepwell.runtime.update.planner import Moves
 from stepwell.stepper.monitor.norms import Norms
 from stepwell.stepper.monitor.roster import Roster, trained_names
-from stepwell.stepper.windows.votes import Votes
+from stepwell.stepper.votes import Votes
 
 _PARAMS = itemgetter("params")
 

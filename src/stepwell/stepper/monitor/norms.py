@@ -8,7 +8,7 @@ from types import MappingProxyType
 from torch import Tensor
 
 from stepwell.kernels.decision import Slot
-from stepwell.runtime.outcome import HostCopy, Outcome
+from stepwell.runtime.result import HostCopy, Outcome
 from stepwell.stepper.monitor.roster import Roster
 
 

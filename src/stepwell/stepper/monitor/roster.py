@@ -13,7 +13,7 @@ from stepwell.distributed.groups import SideGroup
 from stepwell.distributed.topology import Topology
 from stepwell.kernels.uploads import uploaded
 from stepwell.runtime.checks import check_parameter
-from stepwell.runtime.launches.planner import describe
+from stepwell.runtime.update.planner import describe
 
 
 def trained_names(

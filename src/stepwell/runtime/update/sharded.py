@@ -9,8 +9,8 @@ from torch import Tensor
 from stepwell.distributed.shards import Shard
 from stepwell.kernels.program import Result
 from stepwell.rule import BroadcastInput, Input
-from stepwell.runtime.launches.owners import Transform, over_mesh
-from stepwell.runtime.launches.passes import Passes
+from stepwell.runtime.update.owners import Transform, over_mesh
+from stepwell.runtime.update.passes import Passes
 
 
 class ShardedPasses(Passes):

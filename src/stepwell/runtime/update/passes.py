@@ -17,8 +17,9 @@ from stepwell.kernels.reference import coefficients
 from stepwell.kernels.uploads import addresses_of
 from stepwell.precision.fields import as_matrix
 from stepwell.rule import BroadcastInput, Input, Rule, Update
-from stepwell.runtime.launches.owners import Transform, among_replicas, on_matrices
-from stepwell.runtime.launches.tracing import (
+from stepwell.runtime.state.layout import Layout
+from stepwell.runtime.update.owners import Transform, among_replicas, on_matrices
+from stepwell.runtime.update.tracing import (
     NUMBER,
     UNWRAPPED,
     Kind,
@@ -27,7 +28,6 @@ from stepwell.runtime.launches.tracing import (
     gradient_factor,
     traced,
 )
-from stepwell.runtime.state.layout import Layout
 
 
 class Progress:

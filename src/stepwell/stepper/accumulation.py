@@ -15,8 +15,8 @@ from stepwell.distributed.shards import whole
 from stepwell.engines.base import Engine
 from stepwell.engines.updates import parameters_of
 from stepwell.errors import TrainingError
-from stepwell.stepper.windows.votes import Event, Votes
-from stepwell.stepper.windows.window import Batch, Count, Tally, Window, measured, nullified
+from stepwell.stepper.votes import Event, Votes
+from stepwell.stepper.window import Batch, Count, Tally, Window, measured, nullified
 
 _INSIDE = "step() was called inside accumulate()'s loop; call it after"
 _SYNCED, _STACKED, _FAILED = 1, 2, 4

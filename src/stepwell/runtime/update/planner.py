@@ -13,13 +13,13 @@ from stepwell.errors import OptimizerError, warn
 from stepwell.kernels.uploads import is_capturing
 from stepwell.names import canonical
 from stepwell.rule import Rule
-from stepwell.runtime.launches.batch import States
-from stepwell.runtime.launches.group_state import Transition, advance_groups, has_group_state
-from stepwell.runtime.launches.passes import Progress
-from stepwell.runtime.launches.plan import Measured, Plan, Tensors
-from stepwell.runtime.launches.sorting import batches_of, members_of
 from stepwell.runtime.options import Group
 from stepwell.runtime.settings import Settings, check_together
+from stepwell.runtime.update.batch import States
+from stepwell.runtime.update.group_state import Transition, advance_groups, has_group_state
+from stepwell.runtime.update.passes import Progress
+from stepwell.runtime.update.plan import Measured, Plan, Tensors
+from stepwell.runtime.update.sorting import batches_of, members_of
 
 _EXTRAS = attrgetter("extras")
 

@@ -14,11 +14,11 @@ from stepwell.distributed.topology import Topology
 from stepwell.kernels.backends import backend_for
 from stepwell.rule import Rule
 from stepwell.runtime.checks import check_idle, check_pair, readable_gradient
-from stepwell.runtime.launches.batch import Batch, States
 from stepwell.runtime.settings import Settings
 from stepwell.runtime.state.fitting import StateDict, fitted, misfit
 from stepwell.runtime.state.layout import Layout, layout_for
 from stepwell.runtime.state.placement import slab_for, wait_for_kernels
+from stepwell.runtime.update.batch import Batch, States
 
 _SHAPED_ELEMENTS = 2**23
 """A shaped rule may need temporaries the size of its batch, so that is bounded."""

@@ -17,10 +17,10 @@ from stepwell.kernels.decision import Slot
 from stepwell.kernels.program import widest_float
 from stepwell.rule import Rule
 from stepwell.runtime.grad_stats import total
-from stepwell.runtime.launches.batch import Batch
-from stepwell.runtime.launches.passes import Passes, Progress
 from stepwell.runtime.options import Group
 from stepwell.runtime.settings import Settings
+from stepwell.runtime.update.batch import Batch
+from stepwell.runtime.update.passes import Passes, Progress
 
 
 class Transition(NamedTuple):

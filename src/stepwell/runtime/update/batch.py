@@ -17,13 +17,13 @@ from stepwell.kernels.decision import Slot
 from stepwell.kernels.program import widest_float
 from stepwell.kernels.protocol import Arguments, Backend, Columns
 from stepwell.rule import Rule
-from stepwell.runtime.launches.adaptive_clip import adaptive_clip
-from stepwell.runtime.launches.passes import Launcher, Passes, Progress
-from stepwell.runtime.launches.sharded import ShardedPasses
-from stepwell.runtime.launches.tracing import RuleOptions, Wrapping
 from stepwell.runtime.settings import Settings
 from stepwell.runtime.state.fitting import StateDict
 from stepwell.runtime.state.layout import NORM_AVERAGE, Layout, layout_for
+from stepwell.runtime.update.adaptive_clip import adaptive_clip
+from stepwell.runtime.update.passes import Launcher, Passes, Progress
+from stepwell.runtime.update.sharded import ShardedPasses
+from stepwell.runtime.update.tracing import RuleOptions, Wrapping
 
 States = MutableMapping[Tensor, StateDict]
 

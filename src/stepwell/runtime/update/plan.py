@@ -20,11 +20,11 @@ from stepwell.kernels.layout import is_walkable
 from stepwell.kernels.protocol import Measure
 from stepwell.kernels.uploads import AddressTable
 from stepwell.runtime.grad_stats import GradStats, replicas_of
-from stepwell.runtime.launches.batch import Batch, States
-from stepwell.runtime.launches.guards import FixedGuard, GradientGuard
-from stepwell.runtime.launches.passes import Passes, Progress
-from stepwell.runtime.launches.sorting import Member
 from stepwell.runtime.settings import Settings
+from stepwell.runtime.update.batch import Batch, States
+from stepwell.runtime.update.passes import Passes, Progress
+from stepwell.runtime.update.sorting import Member
+from stepwell.runtime.update.tensor_checks import FixedGuard, GradientGuard
 
 _GRAD = attrgetter("grad")
 

@@ -1,1 +1,0 @@
-"""Accumulating a window of micro-batches, and the ranks' agreement on it."""
