@@ -29,7 +29,6 @@ plugins:
         python:
           paths: [src]
           options:
-            extensions: [docs/signatures.py]
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             filters: ["!^_"]

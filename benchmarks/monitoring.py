@@ -18,20 +18,25 @@ from benchmarks.harness import Shape, llama_shapes, machine, parameters, side_by
 Step = Callable[[], object]
 
 
+def no_squares(*arguments: object, **options: object) -> None:
+    """A user cannot turn the gradients' norms off."""
+
+
 def stepper_step(shapes: list[Shape], dtype: torch.dtype, bits: tuple[int, int]) -> dict[str, Step]:
     """One Stepper's `step` without norms, with the gradients' and with all three."""
     model = nn.ParameterList(parameters(shapes, dtype))
     section = {"state_bits": bits[0], "master_bits": bits[1]}
     stepper = stepwell.Stepper(model, {"optimizer": section, "clip": {"norm": 1}})
-    params, monitor = list(model), stepper._monitor
-    grads, norms = [param.grad for param in params], monitor.norms
+    params, monitor = list(model), stepper.optimizer._monitor
+    grads, squares = [param.grad for param in params], monitor.squares
 
     def way(*, on: bool, monitored: bool) -> Step:
         def step() -> None:
             for param, grad in zip(params, grads, strict=True):
                 param.grad = grad
-            monitor.norms = norms if on else lambda outcome: None  # a user cannot turn them off
-            monitor._collect([] if monitored else None)
+            monitor.squares = squares if on else no_squares
+            for group in stepper.optimizer.param_groups:
+                group["monitor_every"] = 1 if monitored else None
             stepper.step()
 
         return step
@@ -50,7 +55,7 @@ def whole_loop() -> dict[str, Step]:
         recipe = {"clip": {"norm": 1}, "monitor": {"every": every}}
         stepper, batch = stepwell.Stepper(host.mlp(5, 64), recipe), torch.randn(32, 64)
         if not on:
-            stepper._monitor.norms = lambda outcome: None
+            stepper.optimizer._monitor.squares = no_squares
 
         def step() -> None:
             stepper.backward(stepper.model(batch).square().mean())

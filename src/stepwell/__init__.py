@@ -32,6 +32,7 @@ from stepwell.rule import Rule, State
 from stepwell.runtime.gradients import clip_grad_norm_, gradient_norm, max_gradient
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.registry import list_optimizers, register_optimizer
+from stepwell.runtime.result import ParameterStats, StepResult
 
 if TYPE_CHECKING:
     from stepwell.checkpoint.export import export_checkpoint
@@ -41,15 +42,13 @@ if TYPE_CHECKING:
     from stepwell.checkpoint.retention import Best
     from stepwell.checkpoint.roll_back import RollBack
     from stepwell.checkpoint.tools import inspect_checkpoints, prune_checkpoints, verify_checkpoints
-    from stepwell.loading import load_recipe
+    from stepwell.loading import build_optimizer, load_recipe
     from stepwell.logs.json_lines import JSONLinesLogger
     from stepwell.logs.protocol import LogEvent, Logger
     from stepwell.logs.tensorboard import TensorBoardLogger
     from stepwell.logs.wandb import WandbLogger
-    from stepwell.recipe.building import build_optimizer
     from stepwell.recipe.planning import RunPlan, plan_run
     from stepwell.recipe.schema import Recipe
-    from stepwell.stepper.monitor.norms import ParameterStats
     from stepwell.stepper.report import StepReport
     from stepwell.stepper.scheduler import Scheduler
     from stepwell.stepper.stepper import Stepper
@@ -82,18 +81,17 @@ _LAZY = {
     "JSONLinesLogger": "logs.json_lines",
     "TensorBoardLogger": "logs.tensorboard",
     "WandbLogger": "logs.wandb",
-    "build_optimizer": "recipe.building",
+    "build_optimizer": "loading",
     "load_recipe": "loading",
     "plan_run": "recipe.planning",
     "RunPlan": "recipe.planning",
     "Scheduler": "stepper.scheduler",
     "Recipe": "recipe.schema",
-    "ParameterStats": "stepper.monitor.norms",
     "StepReport": "stepper.report",
     "Stepper": "stepper.stepper",
 }
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CAME",
@@ -129,6 +127,7 @@ __all__ = [
     "StableAdamW",
     "State",
     "StepReport",
+    "StepResult",
     "Stepper",
     "StepwellError",
     "StepwellWarning",

@@ -1,4 +1,4 @@
-"""`load_recipe`: from a config in any form and dialect to a checked `Recipe`."""
+"""From a config in any form and dialect to a checked `Recipe`, and to its optimizer."""
 
 import os
 import reprlib
@@ -7,13 +7,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import torch
 from pydantic import TypeAdapter, ValidationError
+from torch import nn
 
 from stepwell.dialects.base import NATIVE, Context, Data
 from stepwell.dialects.detection import checked_name, locate
 from stepwell.dialects.strays import check_composed, check_strays, note_defaults
 from stepwell.dialects.translation import translate
 from stepwell.errors import RecipeError, suggestion
+from stepwell.recipe import building
 from stepwell.recipe.fields import PositiveCount
 from stepwell.recipe.files import read_file
 from stepwell.recipe.overrides import parse_override, set_key
@@ -87,6 +90,22 @@ def load_recipe(
     if isinstance(source, Recipe):
         return recipe.read_from(source.dialect, source.reading_notes)
     return recipe.read_from(name, context.notes)
+
+
+def as_recipe(source: Source) -> Recipe:
+    return source if isinstance(source, Recipe) else load_recipe(source)
+
+
+def build_optimizer(model: nn.Module, recipe: Source) -> torch.optim.Optimizer:
+    """Build a recipe's optimizer over the model's trainable parameters, at the peak rate.
+
+    Each parameter group has `param_names` and an `lr_scale`. stepwell's optimizers clip, skip and
+    monitor as the recipe says. Add a `Scheduler` to follow the recipe's schedule.
+
+    Args:
+        recipe: A `Recipe`, or anything that `load_recipe` reads.
+    """
+    return building.build_optimizer(model, as_recipe(recipe))
 
 
 def _recipe(name: str, block: Data, changes: Data, context: Context) -> Recipe:

@@ -29,7 +29,7 @@ class Meaning:
     def state_dict(self):
         optimizer = self.stepper.optimizer
         groups = [{"params": group["params"]} for group in optimizer.param_groups]
-        wide = stepwell.AdamW(groups)
+        wide = stepwell.AdamW(groups, spike_sigmas=6)
         wide.load_state_dict(optimizer.state_dict())
         return [
             [value.flatten()[::41] for value in (wide.master(p), s["exp_avg"], s["exp_avg_sq"])]

@@ -93,7 +93,7 @@ def rewrite_manifest(folder, old, new):
 
 def test_a_newer_format_is_not_taken_for_damage(new_run, tmp_path):
     new_run().save_at(1, 2)
-    rewrite_manifest(tmp_path / "checkpoint-2", b'"version": 1', b'"version": 99')
+    rewrite_manifest(tmp_path / "checkpoint-2", b'"version": 3', b'"version": 99')
     with pytest.raises(CheckpointError, match=r"format version 99.*upgrade stepwell"):
         new_run().checkpoints.resume()
 

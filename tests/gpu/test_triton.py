@@ -216,6 +216,7 @@ def test_a_capturable_step_makes_no_host_read_and_no_new_table(device, monkeypat
     params[0].grad[0, 0] = math.nan
     before = snapshot(optimizer)
     with monkeypatch.context() as patch, Operations(patch) as operations:
+        patch.setattr("stepwell.runtime.guarded.is_capturing", lambda: True)
         for name in ("tolist", "item", "__float__", "__bool__"):
             patch.setattr(torch.Tensor, name, out_of_order)
         patch.setattr(gpu, "uploaded", out_of_order)
@@ -259,7 +260,7 @@ def tried(device, monkeypatch):
     place = torch.empty(0, device=device).device
     backend = backends.tried_triton_or_reference(place)
     assert type(backend) is Tried
-    for module in ("launches.sorting", "launches.plan", "grad_stats"):
+    for module in ("update.sorting", "update.batch", "update.plan", "grad_stats"):
         monkeypatch.setattr(f"stepwell.runtime.{module}.backend_for", lambda *_: backend)
     return backend
 

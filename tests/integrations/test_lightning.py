@@ -99,7 +99,8 @@ def test_a_run_goes_on_from_lightnings_own_file_and_replaces_it(tmp_path):
         run = fit(tmp_path, start="last", max_epochs=2, gradient_clip_val=0.25)
     assert run.optimizers[0].param_groups[0]["max_grad_norm"] == 0.25
     assert [each.step for each in stepwell.inspect_checkpoints(tmp_path / "last.ckpt")] == [8]
-    run = fit(tmp_path, start="last", gradient_clip_val=None)
+    with pytest.warns(stepwell.StepwellWarning, match=r"max_grad_norm: 0\.25 -> None"):
+        run = fit(tmp_path, start="last", gradient_clip_val=None)
     assert not run.optimizers[0].param_groups[0]["max_grad_norm"]
 
 
@@ -125,7 +126,7 @@ def test_hyperparameters_of_common_classes_come_back(tmp_path):
 
 
 def test_what_cannot_be_honoured_is_refused(tmp_path):
-    with pytest.raises(stepwell.TrainingError, match=r"max_grad_norm=2.*clips at 0\.5"):
+    with pytest.raises(stepwell.TrainingError, match=r"max_grad_norm=2.*sets 0\.5"):
         fit(tmp_path, net={"max_grad_norm": 2})
     with pytest.raises(stepwell.TrainingError, match="has the plugin AsyncCheckpointIO"):
         fit(tmp_path, plugins=[lightning.pytorch.plugins.AsyncCheckpointIO()])

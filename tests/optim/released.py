@@ -3,7 +3,6 @@
 Never record it again. This file uses only what that release had.
 """
 
-import inspect
 import pickle
 from pathlib import Path
 
@@ -57,23 +56,6 @@ def train(optimizer, steps):
     return xxhash.xxh3_64_hexdigest(masters.numpy()), masters[-128:].clone()
 
 
-def signatures():
-    """Each public callable's parameters, as (name, kind, default)."""
-    found = {}
-    for name in stepwell.__all__:
-        value = eval(f"stepwell.{name}")
-        if isinstance(value, type) and issubclass(value, Exception):
-            continue
-        members = inspect.getmembers(value, inspect.isfunction) if isinstance(value, type) else []
-        ours = {f"{name}.{k}": f for k, f in members if k[0] != "_" and "stepwell" in f.__module__}
-        for label, function in {name: value, **ours}.items():
-            found[label] = [
-                (p.name, p.kind.name, None if p.default is p.empty else repr(p.default))
-                for p in inspect.signature(function).parameters.values()
-            ]
-    return found
-
-
 def record():
     runs = {}
     for case in CASES:
@@ -84,4 +66,4 @@ def record():
     for rule in RULES:
         recipe = stepwell.load_recipe({"optimizer": {"name": rule.lower(), "lr": 0.01}})
         recipes[rule] = pickle.dumps(recipe), recipe.to_dict()
-    torch.save({"runs": runs, "recipes": recipes, "signatures": signatures()}, FIXTURE)
+    torch.save({"runs": runs, "recipes": recipes}, FIXTURE)

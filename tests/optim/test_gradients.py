@@ -64,5 +64,4 @@ def test_one_tensor_no_gradients_and_repeats():
     param.grad = torch.tensor([3.0, -4.0])
     assert stepwell.gradient_norm(param) == stepwell.gradient_norm([param, param]) == 5
     param.grad = param.grad.to_sparse()
-    with pytest.raises(stepwell.OptimizerError, match="sparse"):
-        stepwell.gradient_norm(param)
+    assert stepwell.gradient_norm(param) == 5

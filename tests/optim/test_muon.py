@@ -1,7 +1,6 @@
 """Muon, NorMuon and Apollo on stacks, convolutions and fused weights."""
 
 import inspect
-import warnings
 
 import pytest
 import pytorch_optimizer
@@ -182,15 +181,16 @@ def test_a_recipe_stacks_experts_and_flattens_a_conv1d(section, groups):
     assert all("momentum_buffer" in state[p] for p in model.parameters() if p.dim() > 2)
 
 
-def test_a_stored_run_whose_experts_had_adamw_goes_on_so():
-    def build(**options):
-        with warnings.catch_warnings(action="ignore"):
-            return stepwell.Muon(parameters(shapes=[(6, 5), (2, 3, 4)]), **options)
+@pytest.mark.filterwarnings("ignore:Muon leaves")
+def test_a_run_whose_experts_had_adamw_goes_on_so():
+    def build(matrices):
+        return stepwell.Muon(parameters(shapes=[(6, 5), (2, 3, 4)]), matrices=matrices)
 
-    first, second = run(build(), range(2)), run(build(), range(2))
-    released = first.state_dict()
-    del released["param_groups"][0]["matrices"], released["param_groups"][0]["split"]
-    second.load_state_dict(released)
+    first, second = run(build("2d"), range(2)), build("all")
+    for param, trained in zip(
+        *(each.param_groups[0]["params"] for each in (second, first)), strict=True
+    ):
+        param.data.copy_(trained)
+    with pytest.warns(stepwell.StepwellWarning, match="matrices stays 2d"):
+        second.load_state_dict(first.state_dict())
     assert_same_bits(snapshot(run(second, [2])), snapshot(run(first, [2])))
-    with pytest.raises(stepwell.OptimizerError, match="needs momentum_buffer"):
-        build(matrices="all").load_state_dict(released)

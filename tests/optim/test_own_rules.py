@@ -129,5 +129,5 @@ def test_a_subclass_with_a_step_of_its_own_has_it_run_under_a_stepper():
         stepper = stepwell.Stepper(model, {"clip": {"norm": 1}}, optimizer=kind(model.parameters()))
         results.append(([r.to_dict() for r in train(stepper, 8)], snapshot(stepper.optimizer)))
     assert_same_bits(*results)
-    assert stepper.optimizer.calls == 8 - stepper.skipped_steps
+    assert stepper.optimizer.calls == 8
     assert stepper.optimizer.skipped_steps == stepper.skipped_steps > 0

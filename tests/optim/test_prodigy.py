@@ -95,12 +95,12 @@ def test_the_estimate_can_be_logged_and_neither_a_skip_nor_an_idle_step_moves_it
         logged.append(group["d"])
         descend(optimizer, [step])
     assert logged[0] == 1e-6 < logged[-2] < logged[-1]
-    before = json.dumps(optimizer.state_dict()["param_groups"][0] | {"skipped_steps": 0})
+    before = json.dumps(optimizer.torch_state_dict()["param_groups"])
     params[0].grad[0, 0] = math.inf
     optimizer.step()
     optimizer.zero_grad()
     optimizer.step()
-    assert json.dumps(optimizer.state_dict()["param_groups"][0] | {"skipped_steps": 0}) == before
+    assert json.dumps(optimizer.torch_state_dict()["param_groups"]) == before
     optimizer.load_state_dict(fresh)
     assert optimizer.param_groups[0]["d"] == 1e-6
 

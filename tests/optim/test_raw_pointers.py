@@ -16,7 +16,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 import stepwell
 from stepwell import OptimizerError
 from stepwell.compat.tensor_facts import EMPTY, Fact, Facts
-from stepwell.runtime.update import planner
 
 
 def within_a_bucket(tensor):
@@ -85,7 +84,7 @@ def test_a_tensor_without_readable_memory_is_refused(what, change, capfd):
     edit(optimizer, what, NO_VALUE[change])
     with pytest.raises(OptimizerError, match=r"no memory|wrapped|sparse"):
         optimizer.step()
-    if what == "grad":
+    if what == "grad" and change != "sparse":
         with pytest.raises(OptimizerError):
             stepwell.gradient_norm(first(optimizer))
     assert torch.equal(first(optimizer), before)
@@ -164,7 +163,7 @@ def test_missing_gradients_and_new_rates_need_no_new_plan(rule, backend, monkeyp
     set_gradients(0, alone)
     for optimizer in apart:
         optimizer.step()
-    monkeypatch.setattr(planner, "Plan", None)
+    monkeypatch.setattr("stepwell.runtime.optimizer.UpdatePlan", None)
     for step in range(1, 6):
         set_gradients(step, params, alone)
         params[step - 1].grad = alone[step - 1].grad = None

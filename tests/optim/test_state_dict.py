@@ -28,7 +28,7 @@ def test_a_round_trip_keeps_every_dtype_and_bit(backend, dtype):
     params = parameters(dtype)
     first = stepwell.AdamW(params, lr=1e-5, amsgrad=True, max_grad_norm=1.0, backend=backend)
     run(first, range(20))
-    second = stepwell.AdamW(through_a_file(params), backend=backend)
+    second = stepwell.AdamW(through_a_file(params), max_grad_norm=1.0, backend=backend)
     second.load_state_dict(through_a_file(first.state_dict()))
     assert_same_bits(second.state_dict(), first.state_dict())
     assert_same_bits(snapshot(run(second, range(20, 40))), snapshot(run(first, range(20, 40))))
@@ -74,7 +74,7 @@ def test_torchs_bf16_moments_are_widened_and_our_settings_stay():
     assert_same_bits(ours.master(params[0]), params[0].float())
     assert ours.param_groups[0]["max_grad_norm"] == 2.0
 
-    other = stepwell.AdamW(wide_copies(params), backend="numba")
+    other = stepwell.AdamW(wide_copies(params), max_grad_norm=2.0, backend="numba")
     other.load_state_dict(ours.state_dict())
     assert other.param_groups[0]["backend"] == "numba"
     assert "remainder" not in snapshot(other)[0]
@@ -112,7 +112,7 @@ def test_copies_go_on_alike_and_keep_the_count_of_skips(clone):
     params[0].grad.fill_(math.inf)
     with pytest.warns(stepwell.StepwellWarning):
         optimizer.step()
-    twin, loaded = clone(optimizer), stepwell.AdamW(parameters(torch.bfloat16))
+    twin, loaded = clone(optimizer), stepwell.AdamW(parameters(torch.bfloat16), max_grad_norm=1.0)
     loaded.load_state_dict(optimizer.state_dict())
     assert twin.skipped_steps == loaded.skipped_steps == 1
     assert_same_bits(snapshot(run(twin, [2])), snapshot(run(optimizer, [2])))

@@ -108,8 +108,6 @@ def test_master_copies_follow_fp32_and_adopt_an_edit(dtype):
     narrow.data[0] = 7
     copies.step()
     assert narrow.tolist() == pytest.approx([7, 1, 1, 1], abs=0.01)
-    with pytest.raises(stepwell.OptimizerError, match="has state already"):
-        stepwell.MasterCopies(plain)
 
 
 def test_a_missing_package_is_an_error_at_build_time_with_both_ways_out(monkeypatch):

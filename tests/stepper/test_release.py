@@ -170,3 +170,18 @@ def test_experts_and_checkpointed_blocks_get_the_same_bits_in_small_buckets(monk
             optimizer.zero_grad()
         results.append(snapshot(optimizer))
     assert_same_bits(*results)
+
+
+@pytest.mark.filterwarnings("ignore:Muon leaves")
+@pytest.mark.parametrize("name", ["schedule_free_adamw", "adamw", "muon"])
+def test_a_layer_that_is_unfrozen_trains_as_it_does_without_release(name):
+    ends = []
+    for release in (True, False):
+        model = TinyModel()
+        model.block[2].requires_grad_(False)
+        stepper = Stepper(model, {"optimizer": {"name": name, "gradient_release": release}})
+        train(stepper, 2)
+        model.requires_grad_(True)
+        train(stepper, 3)
+        ends.append(snapshot(stepper.optimizer))
+    assert_same_bits(*ends)

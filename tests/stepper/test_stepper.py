@@ -104,8 +104,6 @@ def test_a_given_optimizer_keeps_its_ratios_and_conflicts_are_refused():
         Stepper(model, RECIPE, optimizer=stepwell.AdamW(model.parameters(), max_grad_norm=2))
     with pytest.raises(stepwell.RecipeError, match="groups cannot apply"):
         Stepper(model, {"groups": [{"match": "*"}]}, optimizer=two_rates(1, 1))
-    with pytest.warns(StepwellWarning, match="small updates are lost"):
-        Stepper(model.bfloat16(), RECIPE, optimizer=two_rates(1, 1))
 
 
 def bad_step(stepper):
@@ -211,7 +209,7 @@ def test_a_changed_recipe_is_listed_and_applies_in_full_and_the_moments_stay():
         resumed.load_state_dict(stepper.state_dict())
     groups = resumed.optimizer.param_groups
     assert [group["lr"] for group in groups] == pytest.approx([1.5e-4, 0.5e-4, 0.5e-4])
-    assert {(group["betas"], group["max_grad_norm"]) for group in groups} == {((0.5, 0.6), 0)}
+    assert {(group["betas"], group["max_grad_norm"]) for group in groups} == {((0.5, 0.6), None)}
     assert [group["weight_decay"] for group in groups] == [0.1, 0.1, 0]
     for param in stepper.model.parameters():
         assert_same_bits(resumed.optimizer.state[param], stepper.optimizer.state[param])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from stepwell.checkpoint.arguments import SaveArguments
 from stepwell.checkpoint.background import Background
@@ -80,7 +80,7 @@ class Checkpoints:
     def __init__(
         self,
         root: Address,
-        state: Mapping[str, Stateful],
+        state: Mapping[str, object],
         *,
         every: int | None = None,
         every_epochs: float | None = None,
@@ -102,6 +102,7 @@ class Checkpoints:
         lease_seconds: float = lease.SECONDS,
         topology: Topology | None = None,
     ) -> None:
+        state = cast(Mapping[str, Stateful], state)  # entries_of checks each object
         self._state, self._trainable_only, self._best = state, trainable_only, keep_best
         if ENGINE in entries_of(state, trainable_only) and background:
             raise CheckpointError(
@@ -140,7 +141,7 @@ class Checkpoints:
         self._arguments: SaveArguments | None = None
 
     @classmethod
-    def from_arguments(cls, args: object, state: Mapping[str, Stateful], **options: Any) -> Self:
+    def from_arguments(cls, args: object, state: Mapping[str, object], **options: Any) -> Self:
         """From `TrainingArguments`, or a mapping, namespace or file with its keys.
 
         `resume()` then obeys `resume_from_checkpoint` and `init_from_checkpoint`. `options` beat
@@ -478,5 +479,5 @@ class Checkpoints:
             self._signals.pass_on(self._signals.take())
 
 
-def _stepper_in(state: Mapping[str, Stateful]) -> Stepper | None:
+def _stepper_in(state: Mapping[str, object]) -> Stepper | None:
     return next((target for target in state.values() if isinstance(target, Stepper)), None)

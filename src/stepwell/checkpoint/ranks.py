@@ -9,9 +9,9 @@ from torch import nn
 
 from stepwell.distributed.groups import Failure, PeerError, SideGroup
 from stepwell.distributed.topology import Topology
-from stepwell.engines.updates import parameters_of
 from stepwell.errors import CheckpointError, TrainingError
-from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.groups import parameters_of
+from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.stepper.stepper import Stepper
 
 T = TypeVar("T")
@@ -21,7 +21,9 @@ def topology_of(state: Mapping[str, object], stated: Topology | None = None) -> 
     """The topology of a run's state: the stated one, or else a Stepper's or an optimizer's."""
     if not isinstance(stated, Topology | None):
         raise CheckpointError(f"topology={stated!r}; give a stepwell.Topology")
-    known = [each.topology for each in state.values() if isinstance(each, Stepper | Optimizer)]
+    known = [
+        each.topology for each in state.values() if isinstance(each, Stepper | GuardedOptimizer)
+    ]
     topology = stated or Topology.joined(filter(None, known))
     return topology.including(
         (each for each in state.values() if isinstance(each, nn.Module)),

@@ -13,7 +13,7 @@ from stepwell.checkpoint.log.journal import Journal
 from stepwell.checkpoint.retention import check_count
 from stepwell.errors import CheckpointError, TrainingError, listing, suggestion, warn
 from stepwell.logs.protocol import LogEvent
-from stepwell.stepper.guards.skips import REMEMBERED
+from stepwell.runtime.guards import REMEMBERED
 from stepwell.stepper.stepper import Stepper
 
 COUNT = "roll_backs"

@@ -222,6 +222,12 @@ class Topology:
         timeout = max((timeout_of(group.handle) for group in self._span.groups), default=None)
         return (SideGroup if private else SideGroup.shared)(self.ranks, timeout)
 
+    @property
+    def host_group(self) -> SideGroup:
+        """A side group that is kept for the rest of the run. All ranks ask for it together."""
+        self._side = self._side or self.side_group()
+        return self._side
+
     def __repr__(self) -> str:
         ranks = listing(map(str, self.ranks), most=8)
         return f"<Topology of ranks {ranks}: {self.stages} stage(s), {len(self._own)} per-rank>"
@@ -247,8 +253,7 @@ class Topology:
         return handles if takes else None
 
     def _gather_on_host(self, vector: Tensor) -> Tensor:
-        self._side = self._side or self.side_group()  # kept for the rest of the run
-        return self._side.gather(vector.cpu()).to(vector.device)
+        return self.host_group.gather(vector.cpu()).to(vector.device)
 
     def _observe(self, part: Part) -> None:
         if isinstance(part, nn.Module):

@@ -1,20 +1,18 @@
-"""What a `Stepper` needs of an engine. This class is the engine of a single process."""
+"""The one interface of an engine. This class is the engine of a single process."""
 
 from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, nn
 
-from stepwell.distributed.shards import local
 from stepwell.distributed.topology import Topology
-from stepwell.engines.updates import parameters_of, update_for
-from stepwell.names import reshard
-from stepwell.recipe.schema import Recipe
-from stepwell.runtime.grad_stats import Controls
-from stepwell.runtime.result import Outcome
+from stepwell.optim.copies import MasterCopies
+from stepwell.runtime.guarded import GuardedOptimizer
 
 
 class Engine:
+    """Runs a module's passes, and leaves gradients that are averaged over the ranks."""
+
     name = "local"
     lockstep = False
     """Whether every forward and backward pass is a collective, so no rank may leave one out."""
@@ -25,14 +23,17 @@ class Engine:
 
     ranks = 1
     """The processes that share each update."""
-    copies = 1
-    """How many of those read the same data, as under tensor or pipeline parallelism."""
+    data_ranks = 1
+    """How many of those read different data. Under tensor or pipeline parallelism, not all do."""
 
-    def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, recipe: Recipe, topology: Topology
-    ) -> None:
-        self.model, self.optimizer, self.topology = model, optimizer, topology
-        self._update = update_for(optimizer, recipe.clip, topology)
+    def __init__(self, model: nn.Module, topology: Topology) -> None:
+        self.model, self.topology = model, topology
+
+    def guard(self, optimizer: torch.optim.Optimizer, master_bits: int) -> GuardedOptimizer:
+        """What makes each update. It shares the groups and the state of `optimizer`."""
+        if isinstance(optimizer, GuardedOptimizer):
+            return optimizer
+        return MasterCopies(optimizer, master_bits=master_bits)
 
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         """All ranks call this. An engine in lockstep calls `before_forward` until `end_window`."""
@@ -52,19 +53,11 @@ class Engine:
     def sync_now(self) -> None:
         """Finish averaging the gradients of a window that had no last backward pass."""
 
-    @torch.no_grad()
-    def scale_gradients(self, factor: float) -> None:
-        """The model's too, as some may join the optimizer, or be flat parameters of FSDP1."""
-        reshard(self.model)
-        for param in dict.fromkeys([*parameters_of(self.optimizer), *self.model.parameters()]):
-            if param.grad is not None:
-                local(param.grad).mul_(factor)
-
-    def update(self, controls: Controls) -> Outcome:
-        return self._update(controls._replace(across_ranks=True) if self.ranks > 1 else controls)
+    def before_update(self) -> None:
+        """Leave averaged gradients on the optimizer's parameters."""
 
     def zero_grad(self) -> None:
-        self.optimizer.zero_grad(set_to_none=True)
+        """Drop any gradients that the engine keeps apart from the optimizer's parameters."""
 
     def drop_window(self, *, failed: bool) -> None:
         """Drop the gradients that an unfinished window has left inside the engine.
@@ -72,16 +65,12 @@ class Engine:
         If the window `failed`, its loop is over, and a pass may have stopped half-way.
         """
 
-    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> dict[Tensor, str]:
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Collection[Tensor]:
         """Take on parameters that became trainable during the run, and let go of replaced ones.
 
-        The result says, for each new parameter that the engine cannot train, why not.
+        It gives those of `new` that the engine can train.
         """
-        return {}
-
-    def backs_off_from(self, scale: float) -> bool:
-        """Whether an overflow at this scale is only the engine's own scaler finding its level."""
-        return False
+        return new
 
     def close(self) -> None:
         """Take the engine's hooks off the model."""

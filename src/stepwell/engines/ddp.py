@@ -1,52 +1,19 @@
-"""What the engine needs of each of torch's data-parallel wrappers."""
+"""torch's DistributedDataParallel."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from stepwell.compat import ddp
 from stepwell.distributed.shards import local
 from stepwell.distributed.topology import Topology
+from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
 
 _BUCKET_BYTES = 2**25
-
-
-class Wrapper:
-    """One wrapped module. The methods are those of `Engine`, for this module's parameters."""
-
-    name: str
-    module: nn.Module
-    data_ranks: int
-    """How many ranks' gradients it averages."""
-    lockstep = True
-    whole_windows_only: str | None = None
-
-    def begin_window(self) -> None: ...
-
-    def set_sync(self, sync: bool) -> None: ...
-
-    def end_window(self) -> None: ...
-
-    def cancel_sync(self) -> None: ...
-
-    def sync_now(self) -> None: ...
-
-    def before_update(self) -> None:
-        """Leave averaged gradients on the optimizer's parameters."""
-
-    def zero_grad(self) -> None: ...
-
-    def drop_window(self, *, failed: bool) -> None: ...
-
-    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Iterable[Tensor]:
-        """Gives those of `new` whose gradients it will average."""
-        return ()
-
-    def close(self) -> None: ...
 
 
 class _Reduction:
@@ -59,7 +26,7 @@ class _Reduction:
             self.expected = module.require_backward_grad_sync
 
 
-class DDP(Wrapper):
+class DDP(Engine):
     """Whatever DDP has not averaged by the update, this averages itself.
 
     That is so after a window without its last pass, when the loop calls the module inside the
@@ -67,35 +34,34 @@ class DDP(Wrapper):
     """
 
     name = "ddp"
-    lockstep = False
-    module: DistributedDataParallel
+    model: DistributedDataParallel
 
     def __init__(self, module: DistributedDataParallel, topology: Topology) -> None:
-        self.module, self._topology = module, topology
+        super().__init__(module, topology)
         self.data_ranks = dist.get_world_size(module.process_group)
         self._reduced = dict.fromkeys(p for p in ddp.reduced_parameters(module) if p.requires_grad)
         self._late: dict[Tensor, None] = {}
         self._reduction = _Reduction()
         self._hook = module.register_forward_hook(self._reduction)
 
-    def begin_window(self) -> None:
-        ddp.run_forward_collectives(self.module)
+    def begin_window(self, before_forward: Callable[[], None]) -> None:
+        ddp.run_forward_collectives(self.model)
 
     def set_sync(self, sync: bool) -> None:
-        self.module.require_backward_grad_sync = sync
+        self.model.require_backward_grad_sync = sync
 
     def end_window(self) -> None:
-        self.module.require_backward_grad_sync = True
+        self.model.require_backward_grad_sync = True
 
     def cancel_sync(self) -> None:
-        ddp.cancel_reduction(self.module)
+        ddp.cancel_reduction(self.model)
         self._reduction.expected = False
 
     def before_update(self) -> None:
         missed = [*(() if self._reduction.expected else self._reduced), *self._late]
         if missed and self.data_ranks > 1:
-            _average(missed, self.module.process_group)
-        self.module.require_forward_param_sync = True
+            _average(missed, self.model.process_group)
+        self.model.require_forward_param_sync = True
         self._reduction.expected = False
 
     def expect_reduction(self) -> None:
@@ -105,8 +71,8 @@ class DDP(Wrapper):
         if failed:
             self.cancel_sync()
 
-    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Iterable[Tensor]:
-        module = self.module
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Collection[Tensor]:
+        module = self.model
         if any(param in self._reduced for param in gone) and not module.find_unused_parameters:
             raise TrainingError(
                 "a parameter was replaced or removed inside DDP, which still waits for its "
@@ -118,7 +84,7 @@ class DDP(Wrapper):
         ignored = set(ddp.ignored_parameters(module))
         own = [param for param in module.parameters() if param in new and param not in ignored]
         for param in own:
-            if param in self._reduced or self._topology.kind(param) == "per_rank":
+            if param in self._reduced or self.topology.kind(param) == "per_rank":
                 continue
             if param not in built:  # each rank may have drawn other values
                 dist.broadcast(param.detach(), group=module.process_group, group_src=0)

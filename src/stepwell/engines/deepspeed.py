@@ -11,10 +11,14 @@ from stepwell.distributed.topology import Topology
 from stepwell.engines.base import Engine
 from stepwell.engines.forward_gate import ForwardGate
 from stepwell.errors import TrainingError
+from stepwell.kernels.decision import Slot
+from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.arguments import is_elementwise
+from stepwell.runtime.grad_stats import Controls, Measurement
+from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.result import Outcome
+from stepwell.runtime.result import StepResult
 
 
 class DeepSpeed(Engine):
@@ -26,13 +30,11 @@ class DeepSpeed(Engine):
     model: Any
 
     def __init__(self, engine: Any, recipe: Recipe, topology: Topology) -> None:
-        self.model, self.optimizer = engine, engine.basic_optimizer
-        self.topology = topology.including(engine)
-        self.ranks = self.topology.size
-        self.copies = self.ranks // engine.dp_world_size
+        super().__init__(engine, topology.including(engine))
+        self.ranks, self.data_ranks = self.topology.size, engine.dp_world_size
         self.stage = int(engine.zero_optimization_stage())
         check_recipe(recipe, self.stage)
-        check_optimizer(self.optimizer)
+        check_optimizer(engine.basic_optimizer)
         if (limit := engine.gradient_clipping()) != (recipe.clip.norm or 0):
             raise TrainingError(clip_conflict(limit, recipe))
         if engine.lr_scheduler is not None:
@@ -45,6 +47,9 @@ class DeepSpeed(Engine):
         self._synced = self._holds_gradients = False
         self._gate = ForwardGate([engine.module])
         self.set_sync(True)
+
+    def guard(self, optimizer: torch.optim.Optimizer, master_bits: int) -> GuardedOptimizer:
+        return _EngineStep(self, optimizer)
 
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         self._gate.callback = before_forward
@@ -68,19 +73,28 @@ class DeepSpeed(Engine):
         if not self._synced:
             self.model.step()  # between boundaries this only counts the micro-batch
 
-    def update(self, controls: Controls) -> Outcome:
+    def before_update(self) -> None:
         if not self._synced:
             raise TrainingError("DeepSpeed has no gradients; call stepper.backward(loss) first")
+
+    def update(self, loss: Tensor | None) -> Tensor:
+        """The engine's own step, and what it decided. It tells only the norm."""
         # Only fp16 is scaled, and the optimizer of bf16 with fp32 sums has no loss_scale at all.
         is_scaled = self.model.fp16_enabled()
         scale = float(self.model.optimizer.loss_scale) if is_scaled else 1.0
         self.model.step()
         self._synced = self._holds_gradients = False
         norm = math.inf if self.model.optimizer.overflow else self.model.get_global_grad_norm()
-        loss = controls.loss
         if loss is not None and self.ranks > 1:
             loss = self.topology.gather(loss.float().reshape(1)).mean()
-        return Outcome.from_engine(float(norm), scale, loss)
+        numbers = dict.fromkeys(Slot, 0.0) | {
+            Slot.NORM: float(norm),
+            Slot.PEAK: -1.0,
+            Slot.SKIP: float(not math.isfinite(norm)),
+            Slot.LOSS: math.nan if loss is None else float(loss),
+            Slot.LOSS_SCALE: scale,
+        }
+        return torch.tensor(list(numbers.values()), dtype=torch.float64, device="cpu")
 
     def zero_grad(self) -> None:
         if self._holds_gradients:
@@ -89,15 +103,30 @@ class DeepSpeed(Engine):
                 "step(), or restart from a checkpoint"
             )
 
-    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> dict[Tensor, str]:
-        reason = "ZeRO has partitioned the optimizer for good; start a new run from these weights"
-        return dict.fromkeys(new, reason)
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Collection[Tensor]:
+        return ()  # ZeRO has partitioned the optimizer for good
 
     def close(self) -> None:
         self._gate.remove()
 
-    def backs_off_from(self, scale: float) -> bool:
-        return bool(self.model.dynamic_loss_scale() and self.model.fp16_enabled() and scale > 1)
+
+class _EngineStep(MasterCopies):
+    """The guards around DeepSpeed's step. The engine has fp32 copies of its own."""
+
+    def __init__(self, engine: DeepSpeed, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(optimizer, master_bits=16)
+        self._engine = engine
+
+    def update(self, controls: Controls) -> StepResult:
+        backs_off = self._engine.model.dynamic_loss_scale()
+        return super().update(controls if backs_off else controls._replace(min_loss_scale=math.inf))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """The engine has dropped the gradients in its step."""
+
+    def _update(self, controls: Controls, *, monitored: bool) -> Measurement:
+        self._writing.is_set = True
+        return Measurement(self._engine.update(controls.loss), None, self._engine.topology)
 
 
 def check_recipe(recipe: Recipe, stage: int) -> None:
@@ -117,12 +146,19 @@ def check_recipe(recipe: Recipe, stage: int) -> None:
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     if not isinstance(optimizer, Optimizer):
         return
-    if not optimizer._IS_ELEMENTWISE:
+    if not is_elementwise(optimizer.rule):
         raise TrainingError(
             f"{type(optimizer).__name__} needs each parameter's shape, and ZeRO flattens them; "
             "use FSDP2, or AdamW, Adam, Lion or SGD"
         )
-    own = "max_grad_norm", "max_grad_value", "gradient_release", "adaptive_clip", "ema_decay"
+    own: tuple[str, ...] = (
+        "max_grad_norm",
+        "max_grad_value",
+        "gradient_release",
+        "adaptive_clip",
+        "ema_decay",
+    )
+    own += "spike_sigmas", "monitor_every"
     if asked := [key for group in optimizer.param_groups for key in own if group[key]]:
         raise TrainingError(
             f"under ZeRO the optimizer sees one shard at a time, so it cannot have {asked[0]}; "

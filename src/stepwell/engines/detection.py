@@ -17,7 +17,7 @@ from stepwell.errors import RecipeError, TrainingError, warn
 from stepwell.names import Modules, is_deepspeed, reshard
 from stepwell.recipe.building import optimizer_over, parameter_groups
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.guarded import GuardedOptimizer
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -32,7 +32,13 @@ def engine_for(
     recipe: Recipe,
     accelerator: "Accelerator | None",
     stated: Topology | None,
-) -> Engine:
+) -> tuple[Engine, torch.optim.Optimizer]:
+    """The model's engine, and the optimizer: the one that was given, or else the recipe's."""
+    if not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise TrainingError(
+            f"optimizer= is a {type(optimizer).__name__}; give one torch optimizer. stepwell.Muon "
+            "runs AdamW beside Muon, and other optimizers can each have a Stepper of their own"
+        )
     given = [] if optimizer is None else optimizer.param_groups
     if recipe.groups and not all("lr_scale" in group for group in given):
         raise RecipeError(
@@ -44,10 +50,11 @@ def engine_for(
     model, implied = _module_of(trainable)
     if accelerator is not None:
         model, optimizer = prepared(accelerator, model, optimizer, recipe)
-    own = optimizer.topology if isinstance(optimizer, Optimizer) else None
+    own = optimizer.topology if isinstance(optimizer, GuardedOptimizer) else None
     known = [each for each in (stated, own, *implied) if each is not None]
     if is_deepspeed(model):
-        return DeepSpeed(model, recipe, Topology.joined(known))
+        engine = DeepSpeed(model, recipe, Topology.joined(known))
+        return engine, engine.model.basic_optimizer
     if any(map(is_deepspeed, model.children())):
         raise TrainingError("a DeepSpeed engine has its own optimizer; give it its own Stepper")
     reshard(model)
@@ -55,16 +62,16 @@ def engine_for(
     optimizer = optimizer or optimizer_over(parameter_groups(model, recipe), recipe)
     wrappers = list(wrappers_in(model, recipe, topology))
     if topology.stages > 1:
-        return Pipeline(model, optimizer, recipe, topology, wrappers)
+        return Pipeline(model, topology, wrappers), optimizer
     is_stated = topology.size > 1 and (stated is not None or topology.is_split)
     if wrappers or is_stated or any(map(is_dtensor, model.parameters())):
-        return Parallel(model, optimizer, recipe, topology, wrappers)
+        return Parallel(model, topology, wrappers), optimizer
     if topology.size > 1:
         warn(
             f"this run has {topology.size} ranks, but the model is not wrapped, so each trains its "
             "own; pass the DDP or fully_shard model, accelerator= or topology="
         )
-    return Engine(model, optimizer, recipe, topology)
+    return Engine(model, topology), optimizer
 
 
 def _module_of(trainable: Any) -> tuple[nn.Module, list[Topology]]:

@@ -1,6 +1,6 @@
 """FSDP1 and FSDP2. By default both reduce each micro-batch's gradients to shards at once."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from math import prod
 
@@ -9,24 +9,27 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from stepwell.compat import fsdp1, fsdp2
 from stepwell.distributed.shards import is_dtensor
-from stepwell.engines.ddp import Wrapper
+from stepwell.distributed.topology import Topology
+from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
 
 
-class FSDP2(Wrapper):
+class FSDP2(Engine):
     """On a hybrid mesh, the all-reduce between replicas waits for the last micro-batch."""
 
     name = "fsdp2"
+    lockstep = True
 
-    def __init__(self, module: nn.Module, *, sharded: bool) -> None:
-        self.module, self._sharded = module, sharded
+    def __init__(self, module: nn.Module, topology: Topology, *, sharded: bool) -> None:
+        super().__init__(module, topology)
+        self._sharded = sharded
         self._units = [each for each in module.modules() if isinstance(each, FSDPModule)]
         self._groups = [group for unit in self._units for group in fsdp2.parameter_groups(unit)]
         self.data_ranks = max(map(fsdp2.data_ranks, self._groups), default=1)
         deferring = [group for group in self._groups if not sharded or fsdp2.is_hybrid(group)]
         self._held = list(map(fsdp2.HeldGradients, deferring))
 
-    def begin_window(self) -> None:
+    def begin_window(self, before_forward: Callable[[], None]) -> None:
         for held in self._held:
             held.watch()
 
@@ -44,7 +47,8 @@ class FSDP2(Wrapper):
 
     def sync_now(self) -> None:
         if self._held:
-            self.begin_window()
+            for held in self._held:
+                held.watch()
             for unit in self._units:
                 fsdp2.finish_backward(unit)
             self.end_window()
@@ -55,7 +59,7 @@ class FSDP2(Wrapper):
         for group in self._groups:
             fsdp2.HeldGradients(group).drop()
 
-    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Iterable[Tensor]:
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Collection[Tensor]:
         if any(map(is_dtensor, gone)):
             raise TrainingError(
                 "a sharded parameter was replaced or removed, and FSDP2 would put it back; change "
@@ -63,17 +67,20 @@ class FSDP2(Wrapper):
             )
         for group in self._groups:
             fsdp2.note_unfrozen(group)
-        return [param for param in self.module.parameters() if param in new and is_dtensor(param)]
+        return [param for param in self.model.parameters() if param in new and is_dtensor(param)]
 
 
-class FSDP1(Wrapper):
+class FSDP1(Engine):
     """Without use_orig_params, the Stepper's optimizer holds views of the flat parameters."""
 
     name = "fsdp1"
-    module: FullyShardedDataParallel
+    lockstep = True
+    model: FullyShardedDataParallel
 
-    def __init__(self, module: FullyShardedDataParallel, *, sharded: bool) -> None:
-        self.module = module
+    def __init__(
+        self, module: FullyShardedDataParallel, topology: Topology, *, sharded: bool
+    ) -> None:
+        super().__init__(module, topology)
         self.data_ranks = prod(group.size() for group in fsdp1.groups_of(module))
         self._flats = fsdp1.flat_parameters(module)
         self._bare = [param for param in module.parameters() if fsdp1.is_flat_parameter(param)]
@@ -89,7 +96,7 @@ class FSDP1(Wrapper):
             self._no_sync = None
         elif not sync and self._defers and self._no_sync is None:
             self._no_sync = ExitStack()
-            self._no_sync.enter_context(self.module.no_sync())
+            self._no_sync.enter_context(self.model.no_sync())
 
     def end_window(self) -> None:
         self.set_sync(True)
@@ -116,5 +123,5 @@ class FSDP1(Wrapper):
         for flat in self._flats:
             fsdp1.drop_gradients(flat)
 
-    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Iterable[Tensor]:
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Collection[Tensor]:
         return [view for flat in self._flats for view in fsdp1.views_of(flat) if view in new]

@@ -11,19 +11,19 @@ from stepwell.compat import fsdp1
 from stepwell.distributed.shards import is_dtensor
 from stepwell.distributed.topology import Topology
 from stepwell.engines.base import Engine
-from stepwell.engines.ddp import DDP, Wrapper
+from stepwell.engines.ddp import DDP
 from stepwell.engines.forward_gate import ForwardGate
-from stepwell.engines.updates import parameters_of
 from stepwell.errors import TrainingError
 from stepwell.names import all_names
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.arguments import is_elementwise
+from stepwell.runtime.groups import parameters_of
+from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.result import Outcome
 
 
-def wrappers_in(module: nn.Module, recipe: Recipe, topology: Topology) -> Iterator[Wrapper]:
-    """The outermost data-parallel wrappers."""
+def wrappers_in(module: nn.Module, recipe: Recipe, topology: Topology) -> Iterator[Engine]:
+    """An engine for each of the outermost data-parallel wrappers."""
     fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and needless until then
     if isinstance(module, DistributedDataParallel):
         yield DDP(module, topology)
@@ -31,7 +31,7 @@ def wrappers_in(module: nn.Module, recipe: Recipe, topology: Topology) -> Iterat
         from stepwell.engines.fsdp import FSDP1, FSDP2
 
         kind = FSDP1 if fsdp1.is_wrapper(module) else FSDP2
-        yield kind(module, sharded=recipe.accumulation.sharded)
+        yield kind(module, topology, sharded=recipe.accumulation.sharded)
     else:
         for child in module.children():
             yield from wrappers_in(child, recipe, topology)
@@ -40,15 +40,8 @@ def wrappers_in(module: nn.Module, recipe: Recipe, topology: Topology) -> Iterat
 class Parallel(Engine):
     """The model may hold any number of wrapped modules, or none if the ranks need no averaging."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        recipe: Recipe,
-        topology: Topology,
-        wrappers: list[Wrapper],
-    ) -> None:
-        super().__init__(model, optimizer, recipe, topology)
+    def __init__(self, model: nn.Module, topology: Topology, wrappers: list[Engine]) -> None:
+        super().__init__(model, topology)
         self._wrappers = wrappers
         params = list(model.parameters())
         has_meshes = any(map(is_dtensor, params))
@@ -58,19 +51,23 @@ class Parallel(Engine):
         self.name = "pipeline" if topology.stages > 1 else wrapped_in
         self.ranks = topology.size
         unwrapped = 1 if has_meshes else self.ranks // topology.stages
-        self.copies = self.ranks // max((each.data_ranks for each in wrappers), default=unwrapped)
+        self.data_ranks = max((each.data_ranks for each in wrappers), default=unwrapped)
         self.lockstep = has_meshes or has_own or any(wrapper.lockstep for wrapper in wrappers)
         reasons = (wrapper.whole_windows_only for wrapper in wrappers)
         self.whole_windows_only = next(filter(None, reasons), None)
-        gated = [wrapper.module for wrapper in wrappers] or [model]
+        gated = [wrapper.model for wrapper in wrappers] or [model]
         self._gate = ForwardGate(gated if self.lockstep and topology.stages == 1 else [])
-        if wrapped_in.startswith("fsdp"):
-            self._check_held({*params, *all_names(model)})
+        self._is_sharded = wrapped_in.startswith("fsdp")
+
+    def guard(self, optimizer: torch.optim.Optimizer, master_bits: int) -> GuardedOptimizer:
+        if self._is_sharded:
+            _check_held(optimizer, {*self.model.parameters(), *all_names(self.model)})
+        return super().guard(optimizer, master_bits)
 
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         self._gate.callback = before_forward
         for wrapper in self._wrappers:
-            wrapper.begin_window()
+            wrapper.begin_window(before_forward)
 
     def set_sync(self, sync: bool) -> None:
         for wrapper in self._wrappers:
@@ -89,13 +86,11 @@ class Parallel(Engine):
         for wrapper in self._wrappers:
             wrapper.sync_now()
 
-    def update(self, controls: Controls) -> Outcome:
+    def before_update(self) -> None:
         for wrapper in self._wrappers:
             wrapper.before_update()
-        return super().update(controls)
 
     def zero_grad(self) -> None:
-        super().zero_grad()
         for wrapper in self._wrappers:
             wrapper.zero_grad()
 
@@ -103,34 +98,17 @@ class Parallel(Engine):
         for wrapper in self._wrappers:
             wrapper.drop_window(failed=failed)
 
-    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> dict[Tensor, str]:
+    def adopt(self, new: Collection[Tensor], gone: Collection[Tensor]) -> Collection[Tensor]:
         self.topology.note_changes()
         averaged = {param for wrapper in self._wrappers for param in wrapper.adopt(new, gone)}
         if all(wrapper.data_ranks == 1 for wrapper in self._wrappers):
-            return {}
-        reason = (
-            f"{self.name} would not average their gradients; add them before wrapping the model"
-        )
-        return {p: reason for p in new if p not in averaged and self.topology.kind(p) != "per_rank"}
+            return new
+        return [p for p in new if p in averaged or self.topology.kind(p) == "per_rank"]
 
     def close(self) -> None:
         self._gate.remove()
         for wrapper in self._wrappers:
             wrapper.close()
-
-    def _check_held(self, live: set[Tensor]) -> None:
-        optimizer = self.optimizer
-        needs_shapes = isinstance(optimizer, Optimizer) and not optimizer._IS_ELEMENTWISE
-        if needs_shapes and any(map(Topology.is_flattened, parameters_of(optimizer))):
-            raise TrainingError(
-                f"{type(optimizer).__name__} needs each parameter's shape, and FSDP1 flattens "
-                "them; use FSDP2, or AdamW, Adam, Lion or SGD"
-            )
-        if any(param not in live for param in parameters_of(self.optimizer)):
-            raise TrainingError(
-                "the optimizer holds other tensors than the sharded model's parameters; build it "
-                "after sharding and before any forward pass, or let the Stepper build it"
-            )
 
 
 class Pipeline(Parallel):
@@ -148,8 +126,22 @@ class Pipeline(Parallel):
             "then stepper.step(losses=losses)"
         )
 
-    def update(self, controls: Controls) -> Outcome:
+    def before_update(self) -> None:
         for wrapper in self._wrappers:
             if isinstance(wrapper, DDP):  # the stage drives the reducer without a synced forward
                 wrapper.expect_reduction()
-        return super().update(controls)
+        super().before_update()
+
+
+def _check_held(optimizer: torch.optim.Optimizer, live: set[Tensor]) -> None:
+    needs_shapes = isinstance(optimizer, Optimizer) and not is_elementwise(optimizer.rule)
+    if needs_shapes and any(map(Topology.is_flattened, parameters_of(optimizer))):
+        raise TrainingError(
+            f"{type(optimizer).__name__} needs each parameter's shape, and FSDP1 flattens them; "
+            "use FSDP2, or AdamW, Adam, Lion or SGD"
+        )
+    if any(param not in live for param in parameters_of(optimizer)):
+        raise TrainingError(
+            "the optimizer holds other tensors than the sharded model's parameters; build it "
+            "after sharding and before any forward pass, or let the Stepper build it"
+        )

@@ -38,7 +38,7 @@ from stepwell.integrations.staging import download, upload
 from stepwell.loading import Source, load_recipe
 from stepwell.recipe.building import build_optimizer
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.stepper.scheduler import Scheduler
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -105,7 +105,7 @@ class _Core(transformers.Trainer):
     _run: _Run
     _per_epoch = 1
     _built: torch.optim.Optimizer | None = None
-    _folded: Optimizer | None = None
+    _folded: GuardedOptimizer | None = None
 
     def extra_state(self) -> dict[str, Any]:
         """Further objects with `state_dict` and `load_state_dict`, by name, for each checkpoint.
@@ -123,8 +123,8 @@ class _Core(transformers.Trainer):
         if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
             return super().create_optimizer(model)
         recipe = self._recipe(self.state.max_steps or _ENDLESS)
-        if recipe.skip.spike_sigmas or recipe.accumulation.fp32:
-            warn("the recipe's skip and accumulation sections have no effect without a Stepper")
+        if recipe.accumulation.fp32:
+            warn("the recipe's accumulation section has no effect without a Stepper")
         limit = recipe.clip.norm or 0.0
         if self.is_deepspeed_enabled:
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
@@ -136,7 +136,7 @@ class _Core(transformers.Trainer):
         optimizer = self.optimizer = self._built = build_optimizer(trained, recipe)
         if self.is_deepspeed_enabled:
             deepspeed.check_optimizer(optimizer)
-        elif isinstance(optimizer, Optimizer):
+        elif isinstance(optimizer, GuardedOptimizer):
             self._folded = optimizer
         elif recipe.clip.value:
             raise TrainingError("the Trainer can clip only by norm for another library's optimizer")

@@ -36,6 +36,10 @@ def tried_triton_or_reference(device: torch.device) -> Backend:
     return ReferenceBackend()
 
 
+def has_fast_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+
+
 def _numba(device: torch.device) -> Backend:
     if device.type != "cpu":
         raise OptimizerError(f"Numba's kernels do not run on {device}; use backend='auto'")

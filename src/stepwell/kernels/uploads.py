@@ -20,8 +20,12 @@ _replayed: list[Tensor] = []
 it is gone. Each is a few kilobytes."""
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device != _CPU and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def is_capturing(device: torch.device | None = None) -> bool:
+    """Whether a CUDA graph is being captured. With a `device`, only if that is a CUDA device."""
+    on_cuda = (
+        torch.cuda.is_initialized() if device is None else device != _CPU and device.type == "cuda"
+    )
+    return on_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def uploaded(values: ArrayLike, device: torch.device) -> Tensor:

@@ -8,14 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from stepwell import migrations
 from stepwell.errors import StepwellError
 from stepwell.logs.paths import OptionalPath, local_path, writing
-from stepwell.logs.protocol import LogEvent, Row
+from stepwell.logs.protocol import LogEvent, Logger, Row
 
 NAME = "metrics.jsonl"
 
 
-class JSONLinesLogger:
+class JSONLinesLogger(Logger):
     """Writes a JSON object for each step. NaN and infinity become null.
 
     Saves, resumes and roll-backs go to a second file, such as `metrics.events.jsonl`, so that a
@@ -78,7 +79,7 @@ def _row(line: str | bytes) -> dict[str, Any] | None:
 
 
 def _cut(path: Path, step: int, *, is_ours: bool) -> None:
-    """Drop the lines after `step`. The first release's log had no events file to vouch for it."""
+    """Drop the lines after `step`. `is_ours` says whether an events file vouches for the log."""
     with path.open("a+b") as file:
         file.seek(0)
         end = 0
@@ -86,7 +87,7 @@ def _cut(path: Path, step: int, *, is_ours: bool) -> None:
             # A kill tears the last line, and a power cut leaves zeros after the last flush.
             if b"\0" in line or (not line.endswith(b"\n") and (is_ours or end)):
                 break
-            if (row := _row(line)) is None or not (is_ours or "tokens_per_second" in row):
+            if (row := _row(line)) is None or not (is_ours or migrations.is_log_row(row)):
                 raise StepwellError(
                     f"{path}, line {number}: stepwell did not write this; move the file away, or "
                     "choose another path"

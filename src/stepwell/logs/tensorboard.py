@@ -6,10 +6,10 @@ from typing import Any
 
 from stepwell.errors import StepwellError
 from stepwell.logs.paths import OptionalPath, local_path, writing
-from stepwell.logs.protocol import LogEvent, Row
+from stepwell.logs.protocol import LogEvent, Logger, Row
 
 
-class TensorBoardLogger:
+class TensorBoardLogger(Logger):
     """Writes numbers as scalars, and culprits and events as text. Needs the `tensorboard` extra.
 
     After a resume or a roll-back, TensorBoard hides the steps that are made again.

@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from stepwell.errors import StepwellError
-from stepwell.logs.protocol import LogEvent, Row
+from stepwell.logs.protocol import LogEvent, Logger, Row
 
 
-class WandbLogger:
+class WandbLogger(Logger):
     """Logs to Weights & Biases. Needs the `wandb` extra.
 
     Each start of a script is one W&B run, in a group that is named after the run's folder. Pass

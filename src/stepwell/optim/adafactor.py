@@ -3,17 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import StateDict
+from torch.optim.optimizer import ParamsT, StateDict
 
 from stepwell.errors import OptimizerError
 from stepwell.optim.common.factored import factor_shapes, inverse_root_factors, update_clip
 from stepwell.rule import Batch, Beta, Element, Positive, Range, Rule, State, Update
+from stepwell.runtime.arguments import arguments_in
+from stepwell.runtime.groups import Group
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import Group, number
+from stepwell.runtime.options import SharedArguments, number
 from stepwell.runtime.registry import register_optimizer
 
 _LARGEST_RELATIVE_STEP = 1e-2
@@ -148,6 +150,22 @@ class Adafactor(Optimizer):
         "relative_step": False,
         "scale_parameter": False,
     }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor | None = None,
+        eps: tuple[float, float] = (1e-30, 0.001),
+        clip_threshold: float = 1.0,
+        decay_rate: float = -0.8,
+        beta1: float | None = None,
+        weight_decay: float = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))
 
     def _complete_defaults(self, defaults: Group, groups: Sequence[Group]) -> None:
         if defaults["lr"] is None and defaults["relative_step"]:

@@ -1,15 +1,19 @@
 """AdEMAMix (Pagliardini et al. 2024, algorithm 1), with bitsandbytes' arguments and defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Annotated, Unpack, cast
 
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from stepwell.errors import OptimizerError
 from stepwell.optim.adam import adam_state, next_square
-from stepwell.rule import Beta, Element, Rule, State, Update
+from stepwell.rule import Beta, Element, Rule, Scope, State, Update
+from stepwell.runtime.arguments import arguments_in
+from stepwell.runtime.groups import Group
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import SharedArguments, choice
 from stepwell.runtime.registry import register_optimizer
 
 
@@ -22,6 +26,9 @@ class AdEMAMixRule(Rule):
     t_beta3: int | None = None
     eps: float = 1e-8
     weight_decay: float = 1e-2
+    optim_bits: Annotated[int, Scope.IGNORED] = 32
+    min_8bit_size: Annotated[int, Scope.IGNORED] = 4096
+    is_paged: Annotated[bool, Scope.IGNORED] = False
 
     def __post_init__(self) -> None:
         if self.t_beta3 and not 0 < self.betas[0] <= self.betas[2]:
@@ -64,6 +71,28 @@ class AdEMAMix(Optimizer):
         t_alpha: The number of updates over which that factor rises from 0 to `alpha`.
         t_beta3: The number of updates over which the slow average's beta rises from `betas[0]`
             to `betas[2]`.
+        optim_bits: 8 is the same as `state_bits=8`. `min_8bit_size` and `is_paged` have no effect.
     """
 
     rule = AdEMAMixRule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        optim_bits: int = 32,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))
+
+    def _complete_defaults(self, defaults: Group, groups: Sequence[Group]) -> None:
+        if choice("optim_bits", defaults["optim_bits"], (8, 32)) == 8:
+            defaults["state_bits"] = min(8, defaults["state_bits"])

@@ -9,10 +9,11 @@ bias correction; and decay follows the update.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Unpack
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from stepwell.distributed.shards import shape_of
 from stepwell.errors import OptimizerError
@@ -31,8 +32,10 @@ from stepwell.rule import (
     State,
     Update,
 )
+from stepwell.runtime.arguments import arguments_in
+from stepwell.runtime.groups import Group
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import Group
+from stepwell.runtime.options import SharedArguments
 from stepwell.runtime.registry import register_optimizer
 
 _DEFAULT_RANK = 256
@@ -269,16 +272,39 @@ class Apollo(Optimizer):
     rule = ApolloRule
     _RECIPE_DEFAULTS: ClassVar[Mapping[str, Any]] = {"rank": _DEFAULT_RANK}
 
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        correct_bias: bool = True,
+        scale_front: bool = False,
+        disable_nl: bool = False,
+        no_deprecation_warning: bool | None = True,
+        *,
+        rank: int | None = None,
+        proj: Literal["random", "svd"] = "random",
+        scale_type: Literal["channel", "tensor"] = "channel",
+        scale: float = 1.0,
+        update_proj_gap: int = 200,
+        proj_type: Literal["std", "reverse_std", "left", "right"] = "std",
+        matrices: Matrices = "2d",
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))
+
     def _complete_defaults(self, defaults: Group, groups: Sequence[Group]) -> None:
         if defaults["rank"] is None:
             defaults["rank"] = 0 if any("rank" in group for group in groups) else _DEFAULT_RANK
 
     @classmethod
-    def _options_for_convolution(cls, options: Group, dimensions: int) -> Group:
+    def options_for_convolution(cls, options: Group, dimensions: int) -> Group:
         return convolution_options(options, dimensions)
 
     @classmethod
-    def _why_pointless(cls, groups: Sequence[Group]) -> str | None:
+    def why_pointless(cls, groups: Sequence[Group]) -> str | None:
         taken = (group for group in groups if group["rank"] != 0)
         if any(has_matrices(shape_of(p), g["matrices"]) for g in taken for p in g["params"]):
             return None

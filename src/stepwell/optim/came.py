@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Unpack
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from stepwell.optim.common.factored import factor_shapes, inverse_root_factors, update_clip
 from stepwell.rule import Batch, Beta, Element, Positive, Rule, State, Update
+from stepwell.runtime.arguments import arguments_in
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import SharedArguments
 from stepwell.runtime.registry import register_optimizer
 
 
@@ -121,3 +125,15 @@ class CAME(Optimizer):
     """
 
     rule = CAMERule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        eps: tuple[float, float] = (1e-30, 1e-16),
+        clip_threshold: float = 1.0,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        weight_decay: float = 0.0,
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))

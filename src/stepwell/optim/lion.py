@@ -2,9 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from stepwell.optim.common.decoupled import DecoupledOptimizer, DecoupledRule
 from stepwell.rule import Beta, Element, Ignored, State, Update
+from stepwell.runtime.arguments import arguments_in
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import SharedArguments
 from stepwell.runtime.registry import register_optimizer
 
 
@@ -44,3 +51,18 @@ class Lion(DecoupledOptimizer):
 
     rule = LionRule
     _NEEDS_STEP = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        decouple_lr: bool = False,
+        max_lr: float | None = None,
+        kahan_sum: bool | None = None,
+        foreach: bool | None = None,
+        triton: bool | None = None,
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))

@@ -6,14 +6,16 @@ It has torch's arguments and defaults, and runs AdamW on what is not a matrix.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Unpack
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import ParamsT
 
 from stepwell.distributed.shards import shape_of
 from stepwell.errors import OptimizerError, listing, warn
+from stepwell.kernels.backends import has_fast_bf16
 from stepwell.optim.adam import adam_state, adam_update
 from stepwell.optim.common.matrices import Matrices, MatrixView, convolution_options, has_matrices
 from stepwell.rule import (
@@ -29,12 +31,12 @@ from stepwell.rule import (
     State,
     Update,
 )
+from stepwell.runtime.arguments import arguments_in
+from stepwell.runtime.groups import Group, describe
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import Group, number
+from stepwell.runtime.options import SharedArguments, number
 from stepwell.runtime.registry import register_optimizer
 from stepwell.runtime.settings import Settings
-from stepwell.runtime.update.passes import has_fast_bf16
-from stepwell.runtime.update.planner import describe
 
 Coefficients = tuple[Finite, Finite, Finite]
 
@@ -215,8 +217,29 @@ class Muon(Optimizer):
 
     rule = MuonRule
     _NEEDS_STEP = False
-    _PEAK_OPTIONS = ("peak_lr",)
     _has_warned = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Coefficients | Sequence[Coefficients] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        *,
+        use_muon: bool = True,
+        matrices: Matrices = "2d",
+        split: Sequence[int] | None = None,
+        adamw_lr: float = 3e-4,
+        adamw_betas: tuple[float, float] = (0.9, 0.95),
+        adamw_eps: float = 1e-8,
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -241,19 +264,16 @@ class Muon(Optimizer):
             for shape in map(shape_of, _trained(group)):
                 own.for_shape(shape).rate(shape)
 
-    def _adopt_peak(self, group: Group, peak: float) -> None:
-        group["peak_lr"] = peak
-
     @classmethod
-    def _options_by_role(cls, *, embedding: bool, head: bool) -> Group:
+    def options_by_role(cls, *, embedding: bool, head: bool) -> Group:
         return {"use_muon": False} if embedding or head else {}
 
     @classmethod
-    def _options_for_convolution(cls, options: Group, dimensions: int) -> Group:
+    def options_for_convolution(cls, options: Group, dimensions: int) -> Group:
         return convolution_options(options, dimensions)
 
     @classmethod
-    def _why_pointless(cls, groups: Sequence[Group]) -> str | None:
+    def why_pointless(cls, groups: Sequence[Group]) -> str | None:
         taken = (group for group in groups if group["use_muon"])
         if any(has_matrices(shape_of(p), g["matrices"]) for g in taken for p in g["params"]):
             return None

@@ -1,14 +1,19 @@
 """NorMuon (Li et al. 2025, algorithm 1): Muon, with each neuron's update scaled as Adam would."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal, Unpack
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from stepwell.optim.common.matrices import Matrices, MatrixView
-from stepwell.optim.muon import Muon, MuonRule
+from stepwell.optim.muon import Coefficients, Muon, MuonRule
 from stepwell.rule import Batch, Beta, BroadcastInput, Element
+from stepwell.runtime.arguments import arguments_in
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import SharedArguments
 from stepwell.runtime.registry import register_optimizer
 
 _ROW_SQUARES = "second_momentum_buffer"
@@ -66,3 +71,26 @@ class NorMuon(Muon):
     """
 
     rule = NorMuonRule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-2,
+        weight_decay: float = 0.0,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Coefficients | Sequence[Coefficients] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        *,
+        use_muon: bool = True,
+        matrices: Matrices = "all",
+        split: Sequence[int] | None = None,
+        adamw_lr: float = 3e-4,
+        adamw_betas: tuple[float, float] = (0.9, 0.95),
+        adamw_eps: float = 1e-8,
+        beta2: float = 0.95,
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))

@@ -8,16 +8,19 @@ by the new `d`.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from stepwell.errors import OptimizerError
 from stepwell.optim.adam import adam_state, next_square
 from stepwell.rule import Batch, Beta, Element, Positive, Range, Rule, Scope, State, Update
+from stepwell.runtime.arguments import arguments_in
+from stepwell.runtime.groups import Group
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import Group
+from stepwell.runtime.options import SharedArguments
 from stepwell.runtime.registry import register_optimizer
 from stepwell.runtime.settings import Settings
 
@@ -139,6 +142,26 @@ class Prodigy(Optimizer):
 
     rule = ProdigyRule
     _RECIPE_DEFAULTS: ClassVar[Mapping[str, Any]] = {"growth_rate": None}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        growth_rate: float | None = math.inf,
+        fsdp_in_use: bool | None = False,
+        slice_p: int = 1,
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))
 
     def _complete_defaults(self, defaults: Group, groups: Sequence[Group]) -> None:
         self._complete_group(defaults)

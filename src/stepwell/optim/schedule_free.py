@@ -7,22 +7,24 @@ state holds z, from which x follows.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from stepwell.compat.unsharded import drop_unsharded_copies
 from stepwell.distributed.shards import local, shard_of, whole
 from stepwell.errors import OptimizerError
 from stepwell.optim.adam import next_square
 from stepwell.rule import Batch, Beta, Element, Range, Rule, Scope, State, Update
-from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.arguments import arguments_in
+from stepwell.runtime.grad_stats import Controls, Measurement
+from stepwell.runtime.groups import Group, require
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import Group
+from stepwell.runtime.options import SharedArguments
 from stepwell.runtime.registry import register_optimizer
-from stepwell.runtime.release import Bucket
-from stepwell.runtime.result import Outcome
+from stepwell.runtime.release import Bucket, Release
 from stepwell.runtime.state.averages import overwrite
 from stepwell.runtime.state.fitting import StateDict
 
@@ -100,6 +102,21 @@ class ScheduleFreeAdamW(Optimizer):
     rule = ScheduleFreeAdamWRule
     _NEEDS_STEP = False
 
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))
+
     @torch.no_grad()
     def eval(self) -> None:
         """Give the model the averaged weights, and keep the trained ones in the state."""
@@ -141,7 +158,7 @@ class ScheduleFreeAdamW(Optimizer):
         Under `ema_decay` it is a copy of the EMA instead.
         """
         settings, layout, state = self._state_of(param)
-        group = next(g for g in self.param_groups if id(param) in map(id, g["params"]))
+        group = self.param_groups[self._places.group_of(self.param_groups, param)]
         if group["train_mode"] or settings.extras.ema_decay is not None:
             return super().average(param)
         if _TRAINED not in state:
@@ -152,13 +169,13 @@ class ScheduleFreeAdamW(Optimizer):
     def _complete_group(self, group: Group) -> None:
         group.setdefault("train_mode", True)
 
-    def _update(self, controls: Controls) -> Outcome:
+    def _update(self, controls: Controls, *, monitored: bool) -> Measurement:
         self._require_train_mode()
-        return super()._update(controls)
+        return super()._update(controls, monitored=monitored)
 
-    def _update_bucket(self, bucket: Bucket) -> None:
+    def _update_bucket(self, release: Release, bucket: Bucket) -> None:
         self._require_train_mode()
-        super()._update_bucket(bucket)
+        super()._update_bucket(release, bucket)
 
     def _require_train_mode(self) -> None:
         if not all(group["train_mode"] for group in self.param_groups):
@@ -169,7 +186,7 @@ class ScheduleFreeAdamW(Optimizer):
 
     def _groups_to_switch(self, *, train_mode: bool) -> list[Group]:
         if groups := [group for group in self.param_groups if group["train_mode"] != train_mode]:
-            self._check_whole("switch between train and eval mode")
+            self._check_usable("switch between train and eval mode")
             drop_unsharded_copies()
         return groups
 
@@ -199,7 +216,8 @@ class ScheduleFreeAdamW(Optimizer):
                 if (trained := saved.get(key, {}).get(_TRAINED)) is None:
                     continue
                 if not isinstance(trained, Tensor) or trained.shape != param.shape:
-                    self._require(param, f"needs a {_TRAINED} of its own shape in the state dict")
+                    problem = f"needs a {_TRAINED} of its own shape in the state dict"
+                    require(self.param_groups, param, problem)
                 shard, z = shard_of(param), local(states[param]["z"])
                 if shard is not None and shard_of(trained) == shard:
                     part = local(trained)

@@ -2,10 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from stepwell.errors import OptimizerError
 from stepwell.rule import Element, Ignored, Rule, State, Update
+from stepwell.runtime.arguments import arguments_in
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.options import SharedArguments
 from stepwell.runtime.registry import register_optimizer
 
 
@@ -46,3 +52,19 @@ class SGD(Optimizer):
 
     rule = SGDRule
     _NEEDS_STEP = False
+    _TORCH_KEYS = "foreach", "fused", "maximize", "differentiable"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        **shared: Unpack[SharedArguments],
+    ) -> None:
+        Optimizer.__init__(self, **arguments_in(locals()))

@@ -1,64 +1,67 @@
 """Sorting a model's parameters into a recipe's groups, and building its optimizer."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from stepwell.compat import fsdp1
 from stepwell.distributed.shards import shape_of
-from stepwell.errors import RecipeError, TrainingError, listing
-from stepwell.names import all_names
+from stepwell.errors import RecipeError, listing
+from stepwell.names import all_names, names_of
 from stepwell.recipe import roles
 from stepwell.recipe.foreign import build_foreign
 from stepwell.recipe.groups import GroupConfig, matches
 from stepwell.recipe.optimizers import ForeignConfig, NativeConfig
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.guarded import GuardedOptimizer
+from stepwell.runtime.options import GuardArguments, GuardOptions
+from stepwell.runtime.resume import keep_saved_schedule, note_initial_groups
 
 Options = dict[str, Any]
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """Build the recipe's optimizer over the model's trainable parameters, at the peak rate.
-
-    Each parameter group has `param_names` and an `lr_scale`. stepwell's optimizers and their
-    subclasses apply the recipe's clip within the update. Another library's optimizer is clipped
-    only if a `Stepper` drives it. Add a `Scheduler` to follow the recipe's schedule.
-    """
-    return optimizer_over(_with_flat_parameters(parameter_groups(model, recipe), model), recipe)
+    """The recipe's optimizer over the model's trainable parameters, for a host's own loop."""
+    optimizer = optimizer_over(
+        _with_flat_parameters(parameter_groups(model, recipe), model), recipe
+    )
+    if isinstance(optimizer, GuardedOptimizer):
+        optimizer.names = names_of(model)
+    return optimizer
 
 
 def optimizer_over(groups: list[Options], recipe: Recipe) -> torch.optim.Optimizer:
     """The recipe's optimizer over `groups`, which `parameter_groups` made."""
     if isinstance(config := recipe.optimizer, ForeignConfig):
         optimizer = build_foreign(config, groups)
-        if isinstance(optimizer, Optimizer):  # a subclass, whose constructor may take no clip
-            fold_clip(optimizer, norm=recipe.clip.norm, value=recipe.clip.value, whose="the recipe")
-        return optimizer
-    assert isinstance(config, NativeConfig)
-    if problem := config.builds._why_pointless([config.options() | group for group in groups]):
-        raise RecipeError(f"{config.name} {problem}")
-    clip: Options = {"max_grad_norm": recipe.clip.norm, "max_grad_value": recipe.clip.value}
-    return config.builds(groups, **config.options(), **clip)
+    else:
+        assert isinstance(config, NativeConfig)
+        if problem := config.builds.why_pointless([config.options() | group for group in groups]):
+            raise RecipeError(f"{config.name} {problem}")
+        optimizer = config.builds(groups, **config.options())
+    note_initial_groups(optimizer)
+    if isinstance(optimizer, GuardedOptimizer):
+        set_guards(optimizer, recipe)
+    if recipe.schedule.keep_saved:
+        keep_saved_schedule(optimizer)
+    return optimizer
 
 
-def fold_clip(
-    optimizer: Optimizer, *, norm: float | None, value: float | None, whose: str = "the trainer"
-) -> None:
-    """Hand a clip to one of stepwell's optimizers, which does it within the update."""
-    groups = [optimizer.defaults, *optimizer.param_groups]
-    limits = {"max_grad_norm": norm, "max_grad_value": value}
-    limits = {name: limit for name, limit in limits.items() if limit}
-    for name, limit in limits.items():
-        if others := {group[name] for group in groups if group[name]} - {limit}:
-            raise TrainingError(
-                f"the optimizer has {name}={others.pop()}, but {whose} clips at {limit}; "
-                "set it in one place"
-            )
-    for group in groups:
-        group.update(limits)
+def set_guards(optimizer: GuardedOptimizer, recipe: Recipe) -> None:
+    """Give the optimizer what the recipe's `clip`, `skip` and `monitor` sections say."""
+    settings: GuardArguments = {
+        "max_grad_norm": recipe.clip.norm or None,
+        "max_grad_value": recipe.clip.value or None,
+        "max_skips": recipe.skip.max_consecutive,
+        "spike_sigmas": recipe.skip.spike_sigmas,
+        "spike_window": recipe.skip.spike_window,
+        "monitor_every": recipe.monitor.every,
+    }
+    defaults = vars(GuardOptions())
+    given = cast(GuardArguments, {k: v for k, v in settings.items() if v != defaults[k]})
+    optimizer.configure("the recipe", **given)
 
 
 def parameter_groups(
@@ -150,7 +153,7 @@ def _options(model: nn.Module, recipe: Recipe) -> Callable[[GroupConfig, Tensor]
         options |= config.options
         if param in kernels and isinstance(own := recipe.optimizer, NativeConfig):
             dimensions = len(shape_of(param))
-            options |= own.builds._options_for_convolution(own.options() | options, dimensions)
+            options |= own.builds.options_for_convolution(own.options() | options, dimensions)
         return (
             options | {"scheduled_decay": "weight_decay" not in options} if scheduled else options
         )

@@ -56,15 +56,6 @@ class Section(BaseModel):
                     raise UnknownKeyError(str(key), known)
         return data
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """A pickle from an earlier release lacks the keys that have been added since."""
-        saved, fields = state["__dict__"], type(self).model_fields
-        values = {
-            name: saved[name] if name in saved else field.get_default(call_default_factory=True)
-            for name, field in fields.items()
-        }
-        super().__setstate__({**state, "__dict__": values})
-
     def changed(self, **values: Any) -> Self:
         """A checked copy with other `values`."""
         return self.model_validate({**self.model_dump(), **values})

@@ -23,9 +23,15 @@ from stepwell.recipe.arguments import parse_arguments, typed
 from stepwell.recipe.catalogue import look_up
 from stepwell.recipe.fields import AnyCase, Finite, Integer, Number, Section, Whole
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import REQUIRED, is_union, options_of, range_of, unwrapped
+from stepwell.runtime.options import (
+    REQUIRED,
+    all_options,
+    is_union,
+    options_of,
+    range_of,
+    unwrapped,
+)
 from stepwell.runtime.registry import REGISTRY
-from stepwell.runtime.settings import all_options
 
 
 class OptimizerConfig(Section):
@@ -86,7 +92,7 @@ class NativeConfig(OptimizerConfig):
     def options_by_role(self, *, embedding: bool, head: bool) -> dict[str, Any]:
         # A rare token's moments get no gradient to correct them, and its few updates matter.
         bits = {"state_bits": 32} if embedding and self.state_bits < 32 else {}
-        return bits | self.builds._options_by_role(embedding=embedding, head=head)
+        return bits | self.builds.options_by_role(embedding=embedding, head=head)
 
     def __reduce__(self) -> tuple[Callable[[object], object], tuple[object]]:
         return optimizer_config, (self.model_dump(),)
@@ -122,14 +128,6 @@ def _field_type(hint: Any) -> Any:
     if get_origin(hint) is tuple:
         return tuple[*map(_field_type, parts)]  # type: ignore[misc]
     return reduce(operator.or_, map(_field_type, parts)) if is_union(hint) else hint
-
-
-def __getattr__(name: str) -> type[NativeConfig]:
-    """Pickles of format 1 look here for classes such as `AdamWConfig`."""
-    for kind, _ in REGISTRY.values():
-        if name == f"{kind.__name__}Config":
-            return config_for(kind)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def optimizer_config(data: object) -> object:

@@ -15,6 +15,7 @@ from stepwell.recipe.schema import Recipe
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.release import BUCKET_BYTES
 from stepwell.runtime.settings import Settings
+from stepwell.runtime.state.layout import Layout, layout_of
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def plan_run(model: nn.Module, recipe: Recipe, *, world_size: int = 1) -> RunPla
         unhooked = recipe.changed(optimizer=config.changed(gradient_release=False).model_dump())
         optimizer = build_optimizer(model, unhooked)
         assert isinstance(optimizer, Optimizer)
-        layouts = [each for group in optimizer.param_groups for each in optimizer._layouts(group)]
+        layouts = [each for group in optimizer.param_groups for each in _layouts(optimizer, group)]
         state = sum(layout.nbytes(world_size) for layout in layouts)
         offloaded = sum(layout.host_nbytes(world_size) for layout in layouts)
         rules = [_rule_plans(optimizer, group) for group in optimizer.param_groups]
@@ -110,6 +111,11 @@ def plan_run(model: nn.Module, recipe: Recipe, *, world_size: int = 1) -> RunPla
         frozen_elements=sum(param.numel() for param in params if not param.requires_grad),
         memory=Memory(weights, held, state, offloaded),
     )
+
+
+def _layouts(optimizer: Optimizer, group: dict[str, Any]) -> list[Layout]:
+    settings = Settings.of(optimizer.rule, group)
+    return [layout_of(settings, param) for param in group["params"]]
 
 
 def _rule_plans(optimizer: Optimizer, group: dict[str, Any]) -> tuple[RulePlan, ...]:

@@ -20,6 +20,7 @@ from stepwell.recipe.fields import AnyCase, Count, Number, Positive, PositiveCou
 from stepwell.recipe.groups import GroupConfig
 from stepwell.recipe.optimizers import NativeConfig, OptimizerConfig, optimizer_config
 from stepwell.recipe.schedule import ScheduleConfig
+from stepwell.runtime.options import MAX_SPIKE_WINDOW
 
 
 class ClipConfig(Section):
@@ -57,7 +58,7 @@ class SkipConfig(Section):
     """This many skipped steps in a row stop the run. None never does."""
     spike_sigmas: Positive | None = None
     """Skip a step whose log norm is this many deviations above the recent mean."""
-    spike_window: Annotated[Count, Field(ge=2)] = 128
+    spike_window: Annotated[Count, Field(ge=2, le=MAX_SPIKE_WINDOW)] = 128
 
 
 class MonitorConfig(Section):
@@ -227,7 +228,7 @@ def _flattened(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
     for key, value in data.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
-        elif key == "groups":  # an earlier version's lack some keys
+        elif key == "groups":
             yield key, [GroupConfig(**group).model_dump(exclude_defaults=True) for group in value]
         else:
             yield prefix + key, value

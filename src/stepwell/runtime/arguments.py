@@ -1,4 +1,4 @@
-"""An optimizer's constructor, derived from the fields of its rule."""
+"""An optimizer's arguments, as the fields of its rule give them."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 
 from stepwell.errors import OptimizerError, suggestion
 from stepwell.rule import Rule, Scope
-from stepwell.runtime.options import REQUIRED, Extras, Group, options_of
-from stepwell.runtime.settings import all_options
+from stepwell.runtime.groups import Group
+from stepwell.runtime.options import REQUIRED, Extras, all_options, options_of
 
 _Parameter = inspect.Parameter
 
@@ -29,6 +29,12 @@ def check_rule(kind: object) -> None:
         raise OptimizerError(f"every optimizer has {min(taken)} already; rename the rule's option")
 
 
+def is_elementwise(kind: type[Rule]) -> bool:
+    """Whether the rule gives the same updates on parameters that were flattened together."""
+    methods = (kind.apply, Rule.apply), (kind.sums, Rule.sums), (kind.for_shape, Rule.for_shape)
+    return kind.elementwise or all(own is base for own, base in methods)
+
+
 @cache
 def signature_of(kind: type[Rule]) -> inspect.Signature:
     """That of `__init__`: the rule's own options first, and then the extras."""
@@ -40,6 +46,11 @@ def signature_of(kind: type[Rule]) -> inspect.Signature:
             parameters.append(_Parameter(name, how, default=default, annotation=option.hint))
     topology = _Parameter("topology", _Parameter.KEYWORD_ONLY, default=None)
     return inspect.Signature([*parameters, topology, _Parameter("extras", _Parameter.VAR_KEYWORD)])
+
+
+def arguments_in(scope: Mapping[str, Any]) -> dict[str, Any]:
+    """A written constructor's arguments by name, from its `locals()`."""
+    return {k: v for k, v in scope.items() if k not in ("self", "shared")} | dict(scope["shared"])
 
 
 def defaults_from(

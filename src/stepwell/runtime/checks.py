@@ -1,12 +1,35 @@
 """What an optimizer refuses. Kernels write through raw pointers and trust these checks."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stepwell.compat import autograd
 from stepwell.distributed.shards import is_dtensor, is_plain, local, settled_gradient
+from stepwell.distributed.topology import Topology
+from stepwell.errors import OptimizerError
 from stepwell.precision.masters import WEIGHT_DTYPES
+from stepwell.runtime.arguments import is_elementwise
+from stepwell.runtime.groups import Group, parameters_in
+from stepwell.runtime.settings import Settings
+
+
+def check_shapes(
+    name: str, settings: Sequence[Settings], groups: Sequence[Group], *, had_matrices: bool
+) -> None:
+    """Raise if the optimizer called `name` needs shapes that an engine has taken away."""
+    adaptive = any(each.extras.adaptive_clip for each in settings)
+    if is_elementwise(type(settings[0].rule)) and not adaptive:
+        return
+    params = parameters_in(groups)
+    lost_shapes = had_matrices and all(param.dim() < 2 for param in params)
+    if lost_shapes or any(map(Topology.is_flattened, params)):
+        raise OptimizerError(
+            f"{'adaptive_clip' if adaptive else name} needs each parameter's shape, and they have "
+            "been flattened, as ZeRO does, and FSDP1; use FSDP2, or plain AdamW, Adam, Lion or SGD"
+        )
 
 
 def check_parameter(param: Tensor) -> str | None:

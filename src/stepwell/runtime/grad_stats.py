@@ -17,11 +17,15 @@ class Controls(NamedTuple):
 
     loss_scale: Tensor | None = None
     spike_limit: Tensor | None = None
-    """A gradient norm from this up skips the step."""
+    """A gradient norm from this up skips the step. The optimizer's guards fill it in."""
     loss: Tensor | None = None
     """This rank's. It is averaged in the collective that the norm needs anyway, and reported."""
     across_ranks: bool = False
     """Whether all ranks must agree, even if no parameter is sharded."""
+    min_loss_scale: float = 1.0
+    """An overflow above this scale only makes the scale back off."""
+    driven: bool = False
+    """Whether the caller reports each step itself, the replays of a CUDA graph included."""
 
 
 NO_CONTROLS = Controls()
@@ -73,6 +77,26 @@ class GradStats(NamedTuple):
         limits = Limits(max_norm or math.inf, *controls[:3])
         chosen = backend_for(backend if self.params else "reference", self.sizes.device)
         return chosen.decide(self.sizes, limits)
+
+
+class WeightSquares(NamedTuple):
+    """What a monitored update did to this rank's part of some parameters."""
+
+    params: Sequence[Tensor]
+    squares: Tensor
+    """A row for each: the sum of squares of its new weights, and that of their change."""
+
+
+class Measurement(NamedTuple):
+    """What an update found and decided. All of it stays on the device."""
+
+    decision: Tensor
+    """A number for each `Slot`."""
+    stats: GradStats | None
+    """This rank's. None if an engine keeps the gradients to itself."""
+    topology: Topology
+    moves: Sequence[WeightSquares] | None = None
+    """None unless the step was monitored."""
 
 
 def replicas_of(params: Sequence[Tensor], topology: Topology, device: torch.device) -> Tensor | int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from stepwell.distributed.shards import local, world_size
+from stepwell.distributed.shards import local
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError, TrainingError
 from stepwell.kernels.backends import backend_for
@@ -13,9 +13,8 @@ from stepwell.kernels.decision import Slot
 from stepwell.kernels.layout import is_walkable
 from stepwell.kernels.uploads import addresses_of
 from stepwell.runtime.checks import check_gradient, readable_gradient
-from stepwell.runtime.grad_stats import NO_CONTROLS, Controls, GradStats, replicas_of
+from stepwell.runtime.grad_stats import NO_CONTROLS, Controls, GradStats, Measurement, replicas_of
 from stepwell.runtime.options import limit
-from stepwell.runtime.result import Outcome
 
 
 def examine(
@@ -23,24 +22,36 @@ def examine(
     max_norm: float | None = None,
     controls: Controls = NO_CONTROLS,
     topology: Topology | None = None,
-) -> tuple[Outcome, list[Tensor]]:
+) -> tuple[Measurement, list[Tensor]]:
     """Check and measure the gradients of `params`. Gives the decision, and this rank's parts."""
     params = list(dict.fromkeys([params] if isinstance(params, Tensor) else params))
     grads = {}
     for index, param in enumerate(params):
-        if (grad := readable_gradient(param)) is not None:
-            if problem := check_gradient(grad):
+        if readable_gradient(param) is not None:
+            if problem := check_gradient(grad := gradient_values(param)):
                 raise OptimizerError(f"parameter {index} (shape {list(param.shape)}) {problem}")
-            grads[param] = local(grad)
-    stats = own = measured(grads)
-    if world_size() > 1:
-        topology = (topology or Topology()).including(params)
-        replicas = replicas_of(stats.params, topology, stats.sizes.device)
-        stats, controls = stats.over_ranks(topology, replicas, controls)
-    return Outcome(stats.decide(max_norm, controls), own, live=True), list(grads.values())
+            grads[param] = grad
+    own, topology = measure(grads), (topology or Topology())
+    if topology.size > 1:
+        topology = topology.including(params)
+    replicas = replicas_of(own.params, topology, own.sizes.device)
+    stats, controls = own.over_ranks(topology, replicas, controls)
+    return Measurement(stats.decide(max_norm, controls), own, topology), list(grads.values())
 
 
-def measured(
+def gradient_values(param: Tensor) -> Tensor:
+    """This rank's part of its gradient as a dense, real tensor that shares the memory."""
+    grad = param.grad
+    assert grad is not None
+    if grad.is_sparse:  # an index may be listed twice, and the norm is that of the sums
+        param.grad = grad = grad.coalesce()
+    if grad.is_complex() and grad.is_conj():
+        param.grad = grad = grad.resolve_conj()
+    values = local(grad) if grad.layout == torch.strided else grad.values()
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def measure(
     tensors: Mapping[Tensor, Tensor], wanted: Callable[[list[Tensor]], Tensor] | None = None
 ) -> GradStats:
     """The sizes of a plain tensor for each parameter.
@@ -85,19 +96,21 @@ def clip_grad_norm_(
     Returns the norm before clipping. If that is not finite the gradients are left as they are,
     so that one bad tensor does not spoil the others.
     """
-    outcome, grads = examine(params, limit("max_norm", max_norm), topology=topology)
-    if error_if_nonfinite and (culprit := outcome.culprit) is not None:
+    found, grads = examine(params, limit("max_norm", max_norm), topology=topology)
+    decision = found.decision
+    if error_if_nonfinite and decision[Slot.SKIP] and found.stats is not None:
+        shapes = [list(param.shape) for param in found.stats.params] or [[]]
         raise TrainingError(
-            f"the gradient of a parameter of shape {list(culprit.shape)} is not finite; "
-            "skip this step, or lower the learning rate"
+            f"the gradient of a parameter of shape {shapes[int(decision[Slot.CULPRIT])]} is not "
+            "finite; skip this step, or lower the learning rate"
         )
-    scale_(grads, outcome.decision[Slot.FACTOR].where(outcome.decision[Slot.SKIP] == 0, 1.0))
-    return _result(Slot.NORM, outcome, grads)
+    scale_(grads, decision[Slot.FACTOR].where(decision[Slot.SKIP] == 0, 1.0))
+    return _result(Slot.NORM, found, grads)
 
 
-def _result(slot: Slot, outcome: Outcome, grads: list[Tensor]) -> Tensor:
+def _result(slot: Slot, found: Measurement, grads: list[Tensor]) -> Tensor:
     wide = any(grad.dtype == torch.float64 for grad in grads)
-    return outcome.decision[slot].to(torch.float64 if wide else torch.float32)
+    return found.decision[slot].to(torch.float64 if wide else torch.float32)
 
 
 def scale_(grads: Iterable[Tensor], factor: Tensor) -> None:

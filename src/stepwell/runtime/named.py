@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from stepwell.errors import CheckpointError, listing
+from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.state_dicts import load_uncast
+from stepwell.runtime.resume import Rules, resumed
+from stepwell.runtime.state_dicts import load_uncast, unpack
 
 Names = Mapping[Tensor, str]
 
@@ -23,7 +25,7 @@ def group_names(optimizer: torch.optim.Optimizer, names: Names) -> list[list[str
 
 
 def named_state_dict(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, Any]:
-    state_dict = optimizer.state_dict()
+    state_dict = unpack(optimizer.state_dict())
     by_key: dict[object, str] = {}
     groups = []
     for group, named in zip(state_dict["param_groups"], group_names(optimizer, names), strict=True):
@@ -34,14 +36,8 @@ def named_state_dict(optimizer: torch.optim.Optimizer, names: Names) -> dict[str
     return {**state_dict, "state": state, "param_groups": groups}
 
 
-def check_same_parameters(
-    optimizer: torch.optim.Optimizer, names: Names, saved: Mapping[str, Any]
-) -> None:
-    """Raise unless `saved`, a named state dict, covers exactly the optimizer's parameters."""
-    check_same_names({name for group in group_names(optimizer, names) for name in group}, saved)
-
-
 def check_same_names(now: set[str], saved: Mapping[str, Any]) -> None:
+    """Raise unless `saved`, a named state dict, covers exactly these parameters."""
     then = {name for group in saved["param_groups"] for name in group["params"]}
     problems = [f"has no state for {listing(sorted(now - then))}"] if now - then else []
     problems += [f"trained {listing(sorted(then - now))} as well"] if then - now else []
@@ -52,26 +48,25 @@ def check_same_names(now: set[str], saved: Mapping[str, Any]) -> None:
         )
 
 
-def check_same_groups(
-    optimizer: torch.optim.Optimizer, names: Names, saved: Mapping[str, Any]
-) -> None:
-    """Raise unless each group has the same parameters as in `saved`, in any order."""
-    now = list(map(set, group_names(optimizer, names)))
-    if now != [set(group["params"]) for group in saved["param_groups"]]:
-        raise CheckpointError(
-            "the saved optimizer sorts its parameters into other groups; build the same groups, "
-            "or use a Stepper, which can regroup them"
-        )
-
-
 def load_named_state_dict(
-    optimizer: torch.optim.Optimizer, names: Names, saved: Mapping[str, Any], *, assign: bool
+    optimizer: torch.optim.Optimizer,
+    names: Names,
+    saved: Mapping[str, Any],
+    *,
+    assign: bool,
+    quiet: bool = False,
 ) -> None:
-    """Load a named state dict that has the same groups."""
-    live = group_names(optimizer, names)
-    groups = [{**g, "params": named} for g, named in zip(saved["param_groups"], live, strict=True)]
-    state_dict = {**saved, "param_groups": groups}
-    if isinstance(optimizer, Optimizer):
-        optimizer.load_state_dict(state_dict, assign=assign)
-    else:
-        load_uncast(optimizer, state_dict)
+    """Load a named state dict of the same parameters, however it grouped them.
+
+    If `quiet`, the caller tells the user which options the program has changed.
+    """
+    saved, is_ours = unpack(saved), isinstance(optimizer, GuardedOptimizer)
+    rules = optimizer.resume_rules() if isinstance(optimizer, GuardedOptimizer) else Rules()
+    with resumed(optimizer, group_names(optimizer, names), saved, rules, quiet=quiet) as groups:
+        state_dict = {**saved, "param_groups": groups}
+        if isinstance(optimizer, Optimizer):
+            optimizer.load_state_dict(state_dict, assign=assign)
+        elif is_ours:
+            optimizer.load_state_dict(state_dict)
+        else:
+            load_uncast(optimizer, state_dict)

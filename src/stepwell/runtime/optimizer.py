@@ -1,9 +1,10 @@
 """The base of every stepwell optimizer: torch's interface around a rule."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import wraps
-from typing import Any, ClassVar, TypeVar, cast, overload
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from operator import attrgetter, is_
+from typing import Any, ClassVar, Self, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -11,73 +12,105 @@ from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT, StateDict
 
-from stepwell.compat import step_wrappers
+from stepwell import migrations
+from stepwell.compat.autograd import backward_id
 from stepwell.distributed.shards import local, shape_of
 from stepwell.distributed.topology import Topology
-from stepwell.errors import OptimizerError, warn
+from stepwell.errors import OptimizerError
+from stepwell.rule import Rule, Scope
+from stepwell.runtime import resume, state_dicts
 from stepwell.runtime.arguments import check_rule, defaults_from, signature_of
-from stepwell.runtime.checks import check_parameter
-from stepwell.runtime.grad_stats import Controls
-from stepwell.runtime.options import REQUIRED, Extras, Group, options_of
-from stepwell.runtime.result import Outcome, SkipCounter
-from stepwell.runtime.settings import Settings, all_options, check_together
+from stepwell.runtime.checks import check_parameter, check_shapes
+from stepwell.runtime.grad_stats import Controls, Measurement, WeightSquares
+from stepwell.runtime.groups import Group, Places, require
+from stepwell.runtime.guarded import GuardedOptimizer
+from stepwell.runtime.options import (
+    REQUIRED,
+    WHOLE_OPTIMIZER,
+    Extras,
+    SharedArguments,
+    all_options,
+    options_of,
+)
+from stepwell.runtime.release import Bucket, Release
+from stepwell.runtime.settings import Settings, check_together
 from stepwell.runtime.state import averages, fitting, placement
 from stepwell.runtime.state.layout import Layout, layout_of
-from stepwell.runtime.state_dicts import foreign, merged_groups
-from stepwell.runtime.stepping import Stepping
 from stepwell.runtime.update.group_state import start_group_state
-from stepwell.runtime.update.passes import Progress
-from stepwell.runtime.update.planner import Planner, describe, is_elementwise
+from stepwell.runtime.update.plan import UpdatePlan
 
-Result = TypeVar("Result")
+_EXTRAS = attrgetter("extras")
+_NO_RULES_OPTIONS = {"params", *SharedArguments.__annotations__}
 
 
-class Optimizer(Stepping):
+class Optimizer(GuardedOptimizer):
     """A `torch.optim.Optimizer` that runs a `Rule`. A subclass needs only to set `rule`.
 
     The constructor takes the parameters, then the rule's options in their order, and then by name
     the options that every optimizer has, which docs/optimizers.md lists.
     """
 
+    rule: type[Rule]
+
     _NEEDS_STEP: ClassVar[bool] = True
     """Whether a loaded state must hold its count of updates."""
-    _IS_ELEMENTWISE: ClassVar[bool]
-    _PEAK_OPTIONS: ClassVar[tuple[str, ...]] = ()
-    """The options that follow from the peak of the schedule."""
+    _TORCH_KEYS: ClassVar[tuple[str, ...]] = ()
+    """The keyword-only options that torch's original has in its state dict."""
     _RECIPE_DEFAULTS: ClassVar[Mapping[str, Any]] = {}
     """The defaults that differ in a recipe."""
 
-    _last_step: Outcome | None
+    _checked: Sequence[Settings] = ()
+    _plans: dict[Bucket | None, UpdatePlan]
+    _release: Release | None = None
+    _names_options: bool
+    """Whether the call that built it gave any of the rule's options."""
+    _had_matrices = False
+    _is_averaged = False
 
     def __init_subclass__(cls, **options: Any) -> None:
+        """A class that sets a rule and writes no constructor gets one from the rule's fields."""
         super().__init_subclass__(**options)
         if "rule" not in vars(cls):
             return
         check_rule(cls.rule)
-        cls._IS_ELEMENTWISE = is_elementwise(cls.rule)
         if "__init__" not in vars(cls):
+            bases = (vars(base) for base in cls.__mro__)
+            general = next(
+                own["__init__"]
+                for own in bases
+                if own.keys() & {"__init__", "rule"} == {"__init__"}
+            )
 
-            @wraps(Optimizer.__init__, assigned=("__name__",))
+            @wraps(general, assigned=("__name__",))
             def __init__(self: Optimizer, params: ParamsT, *args: Any, **named: Any) -> None:
-                super(cls, self).__init__(params, *args, **named)
+                general(self, params, *args, **named)
 
-            vars(__init__)["__signature__"] = signature_of(cls.rule)
             cls.__init__ = __init__  # type: ignore[method-assign]
+        elif cls.__init__.__annotations__.get("shared") != Unpack[SharedArguments]:
+            return
+        vars(cls.__init__)["__signature__"] = signature_of(cls.rule)  # with the shared ones by name
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        self = super().__new__(cls)
+        self._names_options = len(arguments) > 1 or not options.keys() <= _NO_RULES_OPTIONS
+        return self
 
     def __init__(self, params: ParamsT, *arguments: Any, **options: Any) -> None:
         if not self._has_rule():
             raise OptimizerError(f"{type(self).__name__} has no rule; set `rule` in its class")
-        self._planner = Planner(self.rule, type(self).__name__)
+        self._plans, self._places = {}, Places()
+        self._restart({})
         self.topology = options.pop("topology", None)
-        defaults = defaults_from(type(self).__name__, self.rule, arguments, options)
+        self.defaults = defaults = defaults_from(type(self).__name__, self.rule, arguments, options)
         if not isinstance(params, Tensor):  # which torch refuses
             params = cast(ParamsT, list(params))
         self._complete_defaults(defaults, [each for each in params if isinstance(each, dict)])
-        self.defaults = defaults
         self._complete_group(sample := dict(defaults))
         check_together([Settings.of(self.rule, sample)])
-        self._start_afresh(skipped_steps=0)
+        self._building: set[int] | None = set()
         super().__init__(params, defaults)
+        self._building = None
+        self._hook_parameters()
 
     @classmethod
     def _has_rule(cls) -> bool:
@@ -89,119 +122,58 @@ class Optimizer(Stepping):
     def _complete_group(self, group: Group) -> None:
         """Fill in the options that follow from those that a new group starts with."""
 
-    def _adopt_peak(self, group: Group, peak: float) -> None:
-        """A Stepper takes over the group's rate, whose highest value will be `peak`."""
-
     @classmethod
-    def _options_by_role(cls, *, embedding: bool, head: bool) -> Group:
+    def options_by_role(cls, *, embedding: bool, head: bool) -> Group:
         """What a recipe sets for embeddings and output heads, unless their group says otherwise."""
         return {}
 
     @classmethod
-    def _options_for_convolution(cls, options: Group, dimensions: int) -> Group:
+    def options_for_convolution(cls, options: Group, dimensions: int) -> Group:
         """What a recipe changes in `options` for a convolution's kernel of so many dimensions."""
         return {}
 
     @classmethod
-    def _why_pointless(cls, groups: Sequence[Group]) -> str | None:
+    def why_pointless(cls, groups: Sequence[Group]) -> str | None:
         """Why a recipe with these groups, each with every option, must be a mistake."""
         return None
 
-    @property
-    def topology(self) -> Topology | None:
-        """What was stated about the run's ranks. The rest is inferred from the parameters."""
-        return self._topology
-
-    @topology.setter
-    def topology(self, topology: Topology | None) -> None:
-        if not isinstance(topology, Topology | None):
-            raise OptimizerError(f"topology={topology!r}; give a stepwell.Topology")
-        self._topology = topology
-        self._planner.forget_plans()
-
-    @property
-    def skipped_steps(self) -> int:
-        """How many steps were skipped. Waits for the device."""
-        return self._skips.total
-
-    @property
-    def last_step(self) -> Outcome | None:
-        """The latest step's `grad_norm`, `max_grad` and `skipped`; None before the first."""
-        return self._last_step
-
     def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
+        groups = self.param_groups
+        given = set(param_group) if isinstance(param_group, dict) else set()
+        if groups and given and self._building is None:
+            param_group |= {n: groups[0][n] for n in WHOLE_OPTIMIZER if n not in param_group}
+        # torch goes through every earlier group for each new one, so it is shown only the first.
+        self.param_groups = groups[:1]
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = groups
+        held = self._building
+        held = {id(p) for group in groups for p in group["params"]} if held is None else held
+        if not held.isdisjoint(ids := list(map(id, param_group["params"]))):
+            raise OptimizerError("some parameters appear in more than one parameter group")
         params = [param for param in param_group["params"] if not is_lazy(param)]
+        groups.append(param_group)
         try:
             self._complete_group(param_group)
-            start_group_state(self.param_groups, self._settings()[-1].rule)
+            settings = Settings.of(self.rule, param_group)
+            check_together([self._settings_at(0), settings])
             for param in params:
-                if param.requires_grad:
-                    self._require(param, check_parameter(param))
+                require(groups, param, check_parameter(param) if param.requires_grad else None)
         except OptimizerError:
-            self.param_groups.pop()
+            groups.pop()
             raise
-        self._planner.note_shapes(any(len(shape_of(param)) > 1 for param in params))
-        self._hook_parameters()
+        held.update(ids)
+        options = {*given, *self.defaults} - {resume.INITIAL, *settings.rule.group_state()}
+        resume.note_initial(param_group, {k: v for k, v in param_group.items() if k in options})
+        start_group_state(groups, settings.rule)
+        self._had_matrices |= any(len(shape_of(param)) > 1 for param in params)
+        if self._building is None:
+            self._hook_parameters()
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Measure the gradients, then update in one pass. `.grad` is left as it is.
-
-        With `gradient_release`, backward has done that already, and this only takes stock.
-        """
-        if step_wrappers.are_needed(self):
-            arguments = [] if closure is None else [closure]
-            return self._wrapped(Optimizer._step, *arguments, with_hooks=self._has_own_step())
-        return self._step(closure)
-
-    vars(step)["hooked"] = True  # so that torch puts no wrapper of its own around it
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none or step_wrappers.are_needed(self):
-            return super().zero_grad(set_to_none)
-        for group in self.param_groups:
-            for param in group["params"]:
-                param.grad = None
-
-    @classmethod
-    def _has_own_step(cls) -> bool:
-        """False for a subclass that overrides `step`. torch runs the hooks around that one."""
-        return cls.step is Optimizer.step
-
-    @_disable_dynamo  # torch.compiler.disable would import the compiler along with stepwell
-    def _wrapped(self, step: Callable[..., Result], *arguments: object, with_hooks: bool) -> Result:
-        return (self.profile_hook_step(step) if with_hooks else step)(self, *arguments)
-
-    def _step(self, closure: Callable[[], float] | None = None) -> float | None:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        # torch.amp.GradScaler hands its scale over as an attribute that it deletes afterwards.
-        scale = vars(self).get("grad_scale")
-        self._last_step = outcome = self._update(Controls(scale))
-        if (self.param_groups or [self.defaults])[0]["capturable"]:
-            self._skips.add_on_device(outcome)
-        else:  # under a loss scale, an overflow now and then is expected
-            self._skips.add(outcome, self._warn_of_skip if scale is None else None)
-        return loss
-
-    def _step_under(self, controls: Controls) -> Outcome:
-        """A step, hooks and all, for a Stepper, which counts the outcome itself."""
-
-        def step(optimizer: "Optimizer", closure: None = None) -> Outcome:
-            optimizer._last_step = outcome = optimizer._update(controls)
-            return outcome
-
-        if step_wrappers.are_needed(self):
-            return self._wrapped(step, with_hooks=self._has_own_step())
-        return step(self)
+    @property
+    def guard_options(self) -> Extras:
+        return self._settings()[0].extras
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -210,7 +182,13 @@ class Optimizer(Stepping):
         Claiming this for other dtypes would gain nothing, and trainers treat it as a sign that
         they may not clip.
         """
-        return any(p.dtype == torch.float16 for g in self.param_groups for p in g["params"])
+        params = (param for group in self.param_groups for param in group["params"])
+        return any(param.dtype == torch.float16 and param.requires_grad for param in params)
+
+    def accept_interrupted_step(self) -> None:
+        super().accept_interrupted_step()
+        if self._release is not None:
+            self._release.start_afresh()
 
     def master(self, param: Tensor) -> Tensor:
         """A copy of the full-precision value of `param`: fp32, or fp64 for an fp64 weight.
@@ -225,143 +203,226 @@ class Optimizer(Stepping):
         """A full-precision copy of the EMA of `param`, or of a schedule-free average."""
         settings, layout, state = self._state_of(param)
         if not averages.has_average(settings):
-            self._require(param, "has no average; pass ema_decay to the optimizer or its group")
+            problem = "has no average; pass ema_decay to the optimizer or its group"
+            require(self.param_groups, param, problem)
         value = averages.average_of(settings, layout, state, local(param))
         return value if layout.shard is None else layout.shard.wrap(value)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Inside the block the model holds the averages. Afterwards every bit is as it was."""
-        self._check_whole("swap the averages in")
-        params = self._averaged_parameters()
+        self._check_usable("swap the averages in")
+        groups = zip(self.param_groups, self._settings(), strict=False)
+        if not (kept := [group for group, settings in groups if averages.has_average(settings)]):
+            raise OptimizerError("this optimizer keeps no averages; pass ema_decay")
+        params = list(dict.fromkeys(p for g in kept for p in g["params"] if self.state.get(p)))
         with averages.weights_kept(params):
             try:
-                self._lent = "the model holds the averages; do it outside optimizer.averaged()"
+                self._is_averaged = True
                 for param in params:
                     averages.overwrite(param, local(self.average(param)))
                 yield
             finally:
-                self._lent = None
+                self._is_averaged = False
 
     def move_state(self, device: torch.device | str) -> None:
         """Move all state, as between rollouts. The next step brings it back to where it belongs."""
         placement.wait_for_kernels(self.state)
-        self._planner.forget_plans()
+        self._forget_plans()
         placement.move(self.state, torch.empty(0, device=device).device)
 
     def state_dict(self) -> StateDict:
-        self._check_whole("save the optimizer")
+        self._check_usable("save the optimizer")
         self._wait_if_offloaded()
         state_dict: StateDict = super().state_dict()
-        # Inside the groups, because torch's distributed checkpoints drop other top-level keys.
         for group, settings in zip(state_dict["param_groups"], self._settings(), strict=False):
-            group["skipped_steps"] = self.skipped_steps
             group.update({n: float(group[n]) for n in settings.rule.group_state() if n in group})
-        return state_dict
+        added = [
+            name
+            for name, option in all_options(self.rule).items()
+            if (option.keyword_only or option.scope is Scope.IGNORED)
+            and name not in self._TORCH_KEYS
+        ]
+        carrier = "foreach" if self._TORCH_KEYS else "backend"
+        return state_dicts.pack(state_dict, self.guards.state_dict(), added, carrier)
 
     def torch_state_dict(self) -> StateDict:
         """A state dict that the torch original loads: unpacked moments, and no hidden bits.
 
         Give the original `master(param)` as its weights, to keep their precision too.
         """
-        state_dict = self.state_dict()
-        ours = {*options_of(Extras), "skipped_steps"} - {"maximize", "capturable", "differentiable"}
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        params, states = [param for group in self.param_groups for param in group["params"]], {}
-        for key, param in zip(keys, params, strict=True):
-            if self.state.get(param):
-                _, layout, state = self._state_of(param)
-                values = fitting.unpacked(layout, state, local(param).device)
-                states[key] = {"step": torch.as_tensor(state["step"]).to("cpu", copy=True)}
-                for name in values.keys() & layout.moment_names:
-                    shard = layout.shard if name in layout.program.state else None
-                    states[key][name] = values[name] if shard is None else shard.wrap(values[name])
-        groups = [{k: v for k, v in g.items() if k not in ours} for g in state_dict["param_groups"]]
+        saved, states = state_dicts.unpack(self.state_dict())["param_groups"], {}
+        ours = {*options_of(Extras), resume.INITIAL} - {"maximize", "capturable", "differentiable"}
+        for own, group in zip(self.param_groups, saved, strict=True):
+            for param, key in zip(own["params"], group["params"], strict=True):
+                if self.state.get(param):
+                    states[key] = fitting.as_in_torch(*self._state_of(param)[1:], param)
+        groups = [{key: v for key, v in group.items() if key not in ours} for group in saved]
         return {"state": states, "param_groups": groups}
 
     def load_state_dict(self, state_dict: StateDict, *, assign: bool = False) -> None:
         """Load this optimizer's state dict or its torch original's.
 
-        Every bit is kept, unless it was saved at another precision than this optimizer's. With
-        `assign`, tensors that already fit are taken over rather than copied.
+        An option that this optimizer was built with differently wins, and one that the saved run
+        had edited is restored. Every bit of the state is kept, unless it was saved at another
+        precision. With `assign`, tensors that already fit are taken over rather than copied.
         """
         states: dict[Tensor, fitting.StateDict] = {}
-        skipped_steps = 0
+        guards: dict[str, Any] = {}
 
         # torch would cast every state tensor to its parameter's dtype, so the tensors go round
         # it: out after the user's pre-hooks, and back in before their post-hooks.
-        def take_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
-            nonlocal skipped_steps
-            groups = merged_groups(self.param_groups, saved["param_groups"])
-            skipped_steps = max(group.pop("skipped_steps", 0) for group in groups)
+        def take_out(_: torch.optim.Optimizer, given: StateDict) -> StateDict:
+            saved = state_dicts.unpack(given)
+            groups = loading.enter_context(self._resumed(saved))
+            guards.update(saved.get("guards", {}))
             states.update(self._loaded_states(groups, saved["state"], copy=not assign))
             return {"state": {}, "param_groups": groups}
 
         def put_back(_: torch.optim.Optimizer) -> None:
             self.state.update(states)
-            self._start_afresh(int(skipped_steps))
-            for group, earlier in zip(self.param_groups, before, strict=True):
-                if earlier["capturable"] and isinstance(earlier["lr"], Tensor):
-                    group["lr"] = earlier["lr"].fill_(float(group["lr"]))
+            self._restart(guards)
 
-        before = self.param_groups
         with (
+            ExitStack() as loading,
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(put_back, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._check_whole("copy or pickle the optimizer")
+        self._check_usable("copy or pickle the optimizer")
         self._wait_if_offloaded()
-        own = {"_skipped_steps": self.skipped_steps, "_topology": self._topology}
-        return {**super().__getstate__(), **own}
+        own = {"_names_options": self._names_options, "_topology": self._topology}
+        return {**super().__getstate__(), **own, "guards": self.guards.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """It ends `load_state_dict` too. An earlier release's pickle lacks the newer options."""
-        super().__setstate__(state)
-        for name, option in all_options(self.rule).items():
-            if option.default is not REQUIRED:
-                for group in (self.defaults, *self.param_groups):
-                    group.setdefault(name, option.default)
-        if "_planner" not in vars(self):
-            self._planner = Planner(self.rule, type(self).__name__)
-        self._start_afresh(vars(self).pop("_skipped_steps", 0))
+        """torch ends `load_state_dict` with this too, and then gives only the state and groups."""
+        options = all_options(self.rule).items()
+        defaults = {name: each.default for name, each in options if each.default is not REQUIRED}
+        super().__setstate__(state := migrations.optimizer_pickle(state, defaults))
+        if "guards" in state:
+            self._plans, self._places, self._building = {}, Places(), None
+            self._restart(state["guards"])
         self._hook_parameters()
 
-    def _start_afresh(self, skipped_steps: int) -> None:
-        self._planner.forget_plans()
-        self._skips, self._progress = SkipCounter(skipped_steps), Progress()
-        self._last_step = None
-        self.accept_interrupted_step()
+    def _update(self, controls: Controls, *, monitored: bool) -> Measurement:
+        extras = self._checked[0].extras
+        if extras.capturable:
+            self.guards.prepare_for_replays(extras, self._device())
+        if self._release is not None:  # backward has updated, but not what was unfrozen since
+            release = self._release
+            self._hook_parameters()
+            return release.end_step(
+                self.param_groups, controls, extras.backend, monitored=monitored
+            )
+        plan, moves = self._plan(), list[WeightSquares]() if monitored else None
+        try:
+            own = plan.measure()
+            stats, controls = own.over_ranks(plan.topology, plan.replicas, controls)
+            decision = stats.decide(extras.max_grad_norm, controls, extras.backend)
+            plan.apply(decision, self.param_groups, [], moves)
+        finally:
+            plan.finish()
+        if extras.gradient_release:  # turned on since the last step
+            self._hook_parameters()
+        return Measurement(decision, own, plan.topology, moves)
 
-    def _group_state_names(self) -> list[str]:
-        """The keys of a group that say where the run has got to, and are no options."""
-        return list(self._settings()[0].rule.group_state())
+    @_disable_dynamo
+    @torch.no_grad()
+    def _update_bucket(self, release: Release, bucket: Bucket) -> None:
+        if self._is_averaged:
+            self._check_usable("update during backward")
+        for param in bucket.ready.values():
+            if param.grad is None and backward_id() is not None:
+                problem = "had its gradient released by another optimizer; delete the earlier one"
+                require(self.param_groups, param, problem)
+        extras = self.guard_options
+        plan = self._plan(bucket)
+        try:
+            monitored = self._is_monitored(extras)
+            release.update(plan, self.param_groups, extras.backend, monitored=monitored)
+        finally:
+            plan.finish()
 
-    def _layouts(self, group: Group) -> list[Layout]:
-        """The state that each of the group's parameters has, or will have."""
-        settings = Settings.of(self.rule, group)
-        return [layout_of(settings, param) for param in group["params"]]
+    def _plan(self, bucket: Bucket | None = None) -> UpdatePlan:
+        """The plan for all parameters or for one bucket, holding this step's tensors."""
+        groups, settings, states = self.param_groups, self._checked, self.state
+        params = [group["params"] for group in groups] or [[]] if bucket is None else bucket.params
+        ready = None if bucket is None else bucket.ready
+        if (plan := self._plans.get(bucket)) is not None:
+            if plan.fetch(settings, params, states, ready):
+                return plan
+            self._plans.pop(bucket).retire()
+        check_shapes(type(self).__name__, settings, groups, had_matrices=self._had_matrices)
+        self._plans[bucket] = plan = UpdatePlan(
+            groups, settings, params, states, self._topology, self._writing, ready
+        )
+        holds = plan.fetch(settings, params, states, ready)
+        assert holds
+        return plan
+
+    def _forget_plans(self) -> None:
+        while self._plans:
+            self._plans.popitem()[1].retire()
+
+    def _hook_parameters(self) -> None:
+        groups = self.param_groups
+        if not any(group["gradient_release"] for group in groups):
+            self._release = None
+            return
+        self._release = self._release or Release(self._update_bucket, self._writing)
+        if self._release.hook(groups, self._topology or Topology()):
+            self._forget_plans()
+
+    def _settings(self) -> Sequence[Settings]:
+        """Each group's checked options, with a default for any that the group lacks."""
+        groups, earlier = self.param_groups or [self.defaults], self._checked
+        known = earlier if len(earlier) == len(groups) else [None] * len(groups)
+        try:
+            now = [Settings.of(self.rule, *pair) for pair in zip(groups, known, strict=True)]
+        except KeyError:
+            for group in groups:
+                group.update({**self.defaults, **group})
+            now = [Settings.of(self.rule, group) for group in groups]
+        if known is not earlier or not all(map(is_, map(_EXTRAS, now), map(_EXTRAS, earlier))):
+            check_together(now)
+        self._checked = now
+        return now
+
+    def _settings_at(self, index: int) -> Settings:
+        """One group's, in a time that does not depend on the number of groups."""
+        group = self.param_groups[index]
+        if index >= len(self._checked) or not group.keys() >= self.defaults.keys():
+            self._settings()
+        return Settings.of(self.rule, group, self._checked[index])
+
+    def _option_holders(self) -> list[Group]:
+        return [self.defaults, *self.param_groups]
+
+    def _check_usable(self, doing: str) -> None:
+        super()._check_usable(doing)
+        if self._is_averaged:
+            raise OptimizerError(
+                f"cannot {doing}: the model holds the averages; do it outside averaged()"
+            )
 
     def _state_of(self, param: Tensor) -> tuple[Settings, Layout, fitting.StateDict]:
-        groups = zip(self.param_groups, self._settings(), strict=False)
-        settings = next((s for g, s in groups if id(param) in map(id, g["params"])), None)
-        if settings is None:
-            raise OptimizerError("this tensor is not one of the optimizer's parameters")
-        self._require(param, check_parameter(param))
+        settings = self._settings_at(self._places.group_of(self.param_groups, param))
+        require(self.param_groups, param, check_parameter(param))
         layout, state = layout_of(settings, param), self.state.get(param, {})
-        self._require(param, fitting.misfit(layout, state))
+        require(self.param_groups, param, fitting.misfit(layout, state))
         placement.wait_for_kernels([param] if layout.offloaded else [])
         return settings, layout, state
 
-    def _averaged_parameters(self) -> list[Tensor]:
-        groups = zip(self.param_groups, self._settings(), strict=False)
-        if not (kept := [group for group, settings in groups if averages.has_average(settings)]):
-            raise OptimizerError("this optimizer keeps no averages; pass ema_decay")
-        return list(
-            dict.fromkeys(p for group in kept for p in group["params"] if self.state.get(p))
-        )
+    def resume_rules(self) -> resume.Rules:
+        options = all_options(self.rule)
+        ignored = [name for name, each in options.items() if each.scope is Scope.IGNORED]
+        fits = partial(state_dicts.fits, self.rule, needs_step=self._NEEDS_STEP)
+        own = {name: each.default for name, each in options_of(self.rule).items()}
+        stamps = (group.get(resume.INITIAL, {}) for group in self.param_groups)
+        is_blank = not self._names_options and all(own.items() <= each.items() for each in stamps)
+        return resume.Rules({*options_of(Extras), *ignored}, fits, own, is_blank)
 
     def _loaded_states(
         self, groups: Sequence[Group], saved: Mapping[Any, fitting.StateDict], *, copy: bool
@@ -372,24 +433,15 @@ class Optimizer(Stepping):
         for own, group, settings in zip(self.param_groups, groups, every, strict=True):
             for param, key in zip(own["params"], group["params"], strict=True):
                 if state := {k: v for k, v in saved.get(key, {}).items() if v is not None}:
-                    self._require(param, check_parameter(param))
+                    require(self.param_groups, param, check_parameter(param))
                     layout = layout_of(settings, param)
-                    self._require(param, foreign(state, layout, needs_step=self._NEEDS_STEP))
+                    problem = state_dicts.why_foreign(state, layout, needs_step=self._NEEDS_STEP)
+                    require(self.param_groups, param, problem)
                     found.append((layout, state, param))
         self._wait_if_offloaded()
         with placement.slab_for(layout for layout, _, _ in found) as slab:
             return {each[2]: fitting.fitted(*each, slab, copy=copy) for each in found}
 
     def _wait_if_offloaded(self) -> None:
-        for group in self.param_groups:
-            placement.wait_for_kernels(group["params"] if group.get("state_device") else [])
-
-    def _warn_of_skip(self, outcome: Outcome) -> None:
-        if (culprit := outcome.culprit) is not None:
-            what = "a step" if self._release is None else "a parameter's update"
-            name = describe(self.param_groups, culprit)
-            warn(f"skipped {what}: the gradient of {name} is not finite")
-
-    def _require(self, param: Tensor, problem: str | None) -> None:
-        if problem is not None:
-            raise OptimizerError(f"{describe(self.param_groups, param)} {problem}")
+        offloaded = (group for group in self.param_groups if group.get("state_device"))
+        placement.wait_for_kernels(param for group in offloaded for param in group["params"])

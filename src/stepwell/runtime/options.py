@@ -7,25 +7,37 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypedDict, Union, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
 
+from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError, suggestion
-from stepwell.rule import Beta, Range, Scope
-
-Group = dict[str, Any]
+from stepwell.rule import Beta, Positive, Range, Rule, Scope
 
 REQUIRED = dataclasses.MISSING
+MAX_SPIKE_WINDOW = 10**6
+
+_Count = Annotated[int, Range(least=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Extras:
-    """The options that stepwell adds to every rule's own. docs/optimizers.md describes them."""
+class GuardOptions:
+    """The options of the guarded step. A recipe has sections of its own for them."""
 
     max_grad_norm: Annotated[float | None, Scope.CONSTRUCTOR] = None
     max_grad_value: Annotated[float | None, Scope.CONSTRUCTOR] = None
+    max_skips: Annotated[_Count | None, Scope.CONSTRUCTOR] = 10
+    spike_sigmas: Annotated[Positive | None, Scope.CONSTRUCTOR] = None
+    spike_window: Annotated[int, Range(2, MAX_SPIKE_WINDOW + 1), Scope.CONSTRUCTOR] = 128
+    monitor_every: Annotated[_Count | None, Scope.CONSTRUCTOR] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extras(GuardOptions):
+    """The options that stepwell adds to every rule's own. docs/optimizers.md describes them."""
+
     state_bits: Literal[32, 16, 8, 4] = 32
     master_bits: Literal[32, 24, 16] = 32
     seed: int = 0
@@ -43,6 +55,43 @@ class Extras:
     def __post_init__(self) -> None:
         if self.differentiable:
             raise OptimizerError("differentiable=True is not supported; use torch.optim for that")
+
+
+WHOLE_OPTIMIZER = (
+    *("max_grad_norm", "max_skips", "spike_sigmas", "spike_window", "monitor_every"),
+    *("backend", "gradient_release", "capturable"),
+)
+"""The options on which all groups must agree."""
+
+
+class GuardArguments(TypedDict, total=False):
+    """`GuardOptions`, as a type checker sees them in a call."""
+
+    max_grad_norm: float | None
+    max_grad_value: float | None
+    max_skips: int | None
+    spike_sigmas: float | None
+    spike_window: int
+    monitor_every: int | None
+
+
+class SharedArguments(GuardArguments, total=False):
+    """The keyword arguments that every optimizer has."""
+
+    state_bits: int
+    master_bits: int
+    seed: int
+    gradient_release: bool
+    backend: Literal["auto", "reference", "numba", "triton"]
+    maximize: bool
+    ema_decay: float | None
+    ema_warmup: bool
+    cautious_decay: bool
+    adaptive_clip: float | None
+    state_device: Literal["cpu"] | torch.device | None
+    capturable: bool
+    differentiable: bool
+    topology: Topology | None
 
 
 @dataclass(frozen=True)
@@ -79,6 +128,11 @@ def options_of(kind: type) -> Mapping[str, Option]:
     return options
 
 
+@cache
+def all_options(kind: type[Rule]) -> Mapping[str, Option]:
+    return {**options_of(kind), **options_of(Extras)}
+
+
 def unwrapped(hint: Any) -> tuple[Any, tuple[object, ...]]:
     """A type without `Annotated`, and what that said about it."""
     return (hint.__origin__, hint.__metadata__) if get_origin(hint) is Annotated else (hint, ())
@@ -109,7 +163,7 @@ def _checked(name: str, hint: Any, value: object) -> Any:
     if hint is float:
         return number(name, value, least=bounds.least, below=bounds.below, positive=bounds.positive)
     if hint is int:
-        return whole_number(name, value, max(int(bounds.least), bounds.positive))
+        return whole_number(name, value, max(int(bounds.least), bounds.positive), bounds.below)
     if hint is bool:
         return bool(value)
     if get_origin(hint) is Literal:
@@ -178,10 +232,14 @@ def limit(name: str, value: object) -> float:
     return 0.0 if value is None or value == math.inf else number(name, value)
 
 
-def whole_number(name: str, value: object, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise OptimizerError(f"{name}={value!r} is not a whole number from {least} up; give one")
-    return int(value)
+def whole_number(name: str, value: object, least: int = 0, below: float = math.inf) -> int:
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_whole or not least <= (result := int(value)) < below:  # type: ignore[call-overload]
+        upper = "up" if below == math.inf else f"to {below - 1:,}"
+        raise OptimizerError(
+            f"{name}={value!r} is not a whole number from {least} {upper}; give one"
+        )
+    return int(result)
 
 
 def choice(name: str, value: Any, choices: Collection[Any]) -> Any:

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -13,7 +13,22 @@ from torch.utils.hooks import RemovableHandle
 
 from stepwell.compat import autograd
 from stepwell.distributed.shards import local
-from stepwell.runtime.options import Group
+from stepwell.distributed.topology import Topology
+from stepwell.errors import OptimizerError
+from stepwell.kernels.decision import Slot
+from stepwell.kernels.program import widest_float
+from stepwell.runtime.grad_stats import (
+    NO_CONTROLS,
+    Controls,
+    GradStats,
+    Measurement,
+    WeightSquares,
+    replicas_of,
+)
+from stepwell.runtime.groups import Group, describe
+from stepwell.runtime.guarded import WriteFlag
+from stepwell.runtime.update.group_state import Transition
+from stepwell.runtime.update.plan import UpdatePlan
 
 BUCKET_BYTES = 32 * 2**20
 """The gradients that wait for their update take this much at most, and one more tensor."""
@@ -39,12 +54,13 @@ class Release:
     """The hooks last no longer than their optimizer.
 
     Args:
-        update: The optimizer's method that updates a bucket's ready parameters.
-        finish: Its method for the end of a backward pass.
+        update: The optimizer's method that makes a bucket's plan, and gives it to `update`.
+        writing: The optimizer's flag, which is cleared at the end of each backward pass.
     """
 
-    def __init__(self, update: Callable[[Bucket], None], finish: Callable[[], None]) -> None:
-        self._update, self._finish = weakref.WeakMethod(update), weakref.WeakMethod(finish)
+    def __init__(self, update: Callable[["Release", Bucket], None], writing: WriteFlag) -> None:
+        self._update, self._writing = weakref.WeakMethod(update), writing
+        self._topology = Topology()
         self._handles: list[RemovableHandle] = []
         self._hooked: list[int] = []
         self._buckets: dict[int, tuple[Bucket, int]] = {}
@@ -58,11 +74,14 @@ class Release:
     def start_afresh(self) -> None:
         """Forget what backward passes have done since the last step."""
         self._updated: set[int] = set()
+        self._stats: list[GradStats] = []
+        self._transitions: list[Transition] = []
+        self._moves: list[WeightSquares] = []
         self._repeated: Tensor | None = None
         self._unfinished: set[int | None] = set()
         """The backward passes that have updated something, and have not come to their end."""
 
-    def hook(self, groups: Sequence[Group], *, one_by_one: Callable[[], bool]) -> bool:
+    def hook(self, groups: Sequence[Group], topology: Topology) -> bool:
         """Hook every parameter that can get a gradient, and say whether those have changed."""
         trained = [
             (index, param)
@@ -75,7 +94,9 @@ class Release:
         self.flush()
         _remove(self._handles)
         self._hooked, self._buckets = hooked, {}
-        self._limit = 0 if one_by_one() else BUCKET_BYTES
+        self._topology = topology.including(*(group["params"] for group in groups))
+        # Ranks that share the model agree on each parameter's skip by itself.
+        self._limit = 0 if self._topology.is_split else BUCKET_BYTES
         bucket, hook = None, partial(_arrived, weakref.ref(self))
         for index, param in trained:
             if id(param) in self._buckets:
@@ -114,16 +135,40 @@ class Release:
             for bucket in list(self._waiting):
                 self._release(bucket)
 
-    def end_step(self, groups: Sequence[Group]) -> Tensor | None:
-        """Update whatever has a gradient still. Gives any parameter that was updated twice."""
+    def update(
+        self, plan: UpdatePlan, groups: Sequence[Group], backend: str, *, monitored: bool
+    ) -> None:
+        """One bucket's update. It has no clip, and skips only a gradient that is not finite."""
+        own = plan.measure()
+        decision = _proceed(own.sizes.device)
+        if plan.topology.is_split:
+            stats, _ = own.over_ranks(plan.topology, plan.replicas, NO_CONTROLS)
+            decision = stats.decide(None, NO_CONTROLS, backend)
+        plan.apply(decision, groups, self._transitions, self._moves if monitored else None)
+        self._stats.append(own._replace(sizes=own.sizes.clone()))
+
+    def end_step(
+        self, groups: Sequence[Group], controls: Controls, backend: str, *, monitored: bool
+    ) -> Measurement:
+        """Update whatever has a gradient still, and add up what the buckets measured."""
         for group in groups:
             for param in group["params"]:
                 if param.grad is not None and id(param) in self._buckets:  # as if set by hand
                     self.add(param)
         self.flush()
-        repeated = self._repeated
+        own, moves, repeated = GradStats.merged(self._stats), self._moves, self._repeated
         self.start_afresh()
-        return repeated
+        if repeated is not None:
+            self._writing.is_set = False
+            raise OptimizerError(
+                f"{describe(groups, repeated)} was updated more than once since the last step(). "
+                "gradient_release cannot accumulate, so step after each backward; and for a weight "
+                "that is used twice, checkpoint activations with use_reentrant=False"
+            )
+        replicas = replicas_of(own.params, self._topology, own.sizes.device)
+        stats, controls = own.over_ranks(self._topology, replicas, controls)
+        decision = stats.decide(None, controls, backend)
+        return Measurement(decision, own, self._topology, moves if monitored else None)
 
     def _begin(self, backward: int | None) -> None:
         """A failed pass may have left parameters waiting, whose gradients were then cleared."""
@@ -140,8 +185,8 @@ class Release:
         self._backward = backward  # a reentrant pass may have run inside it
         self.flush()
         self._unfinished.discard(backward)
-        if not self._unfinished and (finish := self._finish()) is not None:
-            finish()
+        if not self._unfinished:
+            self._writing.is_set = False
 
     def _release(self, bucket: Bucket) -> None:
         # torch orders a gradient only with the work on its own stream.
@@ -151,7 +196,7 @@ class Release:
             if crosses:
                 torch.cuda.synchronize(bucket.device)
             if (update := self._update()) is not None:
-                update(bucket)
+                update(self, bucket)
             if crosses:
                 torch.cuda.synchronize(bucket.device)
             self._updated.update(bucket.ready)
@@ -161,6 +206,12 @@ class Release:
             del self._waiting[bucket]
             self._waiting_bytes -= bucket.ready_bytes
             bucket.ready, bucket.ready_bytes, bucket.streams = {}, 0, set()
+
+
+@cache
+def _proceed(device: torch.device) -> Tensor:
+    numbers = [float(slot is Slot.FACTOR) for slot in Slot]
+    return torch.tensor(numbers, dtype=widest_float(device), device=device)
 
 
 def _arrived(release: "weakref.ref[Release]", param: Tensor) -> None:

@@ -1,7 +1,7 @@
 """A group's options, checked when they change rather than at every step."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import compress, islice
 from operator import is_not, itemgetter
@@ -11,24 +11,31 @@ from torch import Tensor
 
 from stepwell.errors import OptimizerError, listing
 from stepwell.rule import Rule
-from stepwell.runtime.options import Extras, Group, Option, options_of
+from stepwell.runtime.groups import Group
+from stepwell.runtime.options import WHOLE_OPTIMIZER, Extras, Option, all_options, options_of
 
 _LIVE = ("lr", "weight_decay")
 """Under `capturable`, a tensor for one of these is read by the kernels, and never by the host."""
-
-_FOR_ALL_GROUPS = ("max_grad_norm", "backend", "gradient_release", "capturable")
 
 
 class Settings:
     """The rule and the extras that a group's options give."""
 
-    __slots__ = ("_given", "_mutable", "_values", "extras", "form", "rule", "variant")
+    __slots__ = (
+        "_given",
+        "_mutable",
+        "_values",
+        "all_but_floats",
+        "all_but_rate",
+        "extras",
+        "rule",
+    )
 
     rule: Rule
     extras: Extras
-    form: object
+    all_but_floats: object
     """Stays the same object for as long as nothing but the values of float options changes."""
-    variant: object
+    all_but_rate: object
     """Stays the same object for as long as nothing but the learning rate changes."""
     _given: tuple[Any, ...]
     _values: dict[str, Any]
@@ -77,7 +84,11 @@ class Settings:
         new.rule = rule = object.__new__(type(self.rule))
         vars(rule).update(islice(self._values.items(), len(options_of(type(rule)))), lr=lr)
         rule.__post_init__()
-        new.extras, new.form, new.variant = self.extras, self.form, self.variant
+        new.extras, new.all_but_floats, new.all_but_rate = (
+            self.extras,
+            self.all_but_floats,
+            self.all_but_rate,
+        )
         new._values, new._mutable = {**self._values, "lr": lr}, self._mutable
         return new
 
@@ -91,17 +102,17 @@ class Settings:
         self.rule = kind(**dict(items[:count]))
         same_extras = changes.keys().isdisjoint(options_of(Extras))
         self.extras = earlier.extras if earlier and same_extras else Extras(**dict(items[count:]))
-        self.form = self.variant = object()
+        self.all_but_floats = self.all_but_rate = object()
         if earlier and all(_only_floats(earlier._values[n], new) for n, new in changes.items()):
-            self.form = earlier.form
+            self.all_but_floats = earlier.all_but_floats
             if list(changes) == ["lr"]:
-                self.variant = earlier.variant
+                self.all_but_rate = earlier.all_but_rate
         return self
 
 
 def check_together(groups: Sequence[Settings]) -> None:
     """Raise unless the groups agree on whatever belongs to the whole optimizer."""
-    for name in _FOR_ALL_GROUPS:
+    for name in WHOLE_OPTIMIZER:
         if len(values := {vars(each.extras)[name] for each in groups}) > 1:
             raise OptimizerError(
                 f"{name} holds for all groups at once, but they have "
@@ -114,15 +125,16 @@ def check_together(groups: Sequence[Settings]) -> None:
                 "cannot clip by norm; clip by value, use adaptive_clip or StableAdamW, or turn "
                 "gradient_release off"
             )
+        if each.extras.gradient_release and each.extras.spike_sigmas:
+            raise OptimizerError(
+                "gradient_release updates before the global norm is known, so it cannot skip "
+                "spikes; use adaptive_clip or StableAdamW, or turn gradient_release off"
+            )
         if each.extras.gradient_release and type(each.rule).sums is not Rule.sums:
             raise OptimizerError(
                 f"{type(each.rule).__name__} needs a sum over all gradients before its first "
                 "update, and gradient_release frees them one by one; turn gradient_release off"
             )
-
-
-def all_options(kind: type[Rule]) -> Mapping[str, Option]:
-    return {**options_of(kind), **options_of(Extras)}
 
 
 @cache

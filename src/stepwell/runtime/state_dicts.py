@@ -1,44 +1,70 @@
-"""Fitting a saved state dict to an optimizer, without changing either."""
+"""An optimizer's state dict, whose set of keys never grows.
 
-from collections.abc import Mapping, Sequence
+`torch.distributed.checkpoint` asks a checkpoint for every key of the optimizer that it loads into,
+and fails if one is missing. So a key that we added would shut out every earlier checkpoint, and
+torch's own. Whatever stepwell adds to a group therefore travels as one string, under a key that
+those checkpoints have already. Each option that moved there leaves an empty dict: that is no key
+to a checkpoint, while torch's flattened state dicts need an entry for each key of a live group.
+"""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
+from stepwell import migrations
 from stepwell.errors import OptimizerError, listing
 from stepwell.precision.masters import HIDDEN_NAMES
-from stepwell.runtime.options import Group
+from stepwell.rule import Rule
+from stepwell.runtime.groups import Group
+from stepwell.runtime.resume import INITIAL, as_plain
+from stepwell.runtime.settings import Settings
 from stepwell.runtime.state.fitting import misfit
-from stepwell.runtime.state.layout import AVERAGE, NORM_AVERAGE, Layout
+from stepwell.runtime.state.layout import AVERAGE, NORM_AVERAGE, Layout, layout_of
 
-_OWN_OPTIONS = (
-    *("backend", "state_bits", "master_bits", "gradient_release", "param_names", "state_device"),
-    *("foreach", "fused", "capturable", "differentiable", "triton", "kahan_sum"),
-)
-"""These say how this optimizer runs, not where a run has got to, so loading leaves them alone."""
+_MARK = "stepwell:"
+_CARRIERS = "foreach", "backend", "stepwell"
 
 _OPTIONAL = frozenset({"max_exp_avg_sq", "projection", "momentum_buffer", AVERAGE, NORM_AVERAGE})
 """State that an option switches on and off, and that can start afresh."""
 
-_HARMLESS = frozenset({"step", "RMS", "kahan_comp", *HIDDEN_NAMES})
+_HARMLESS = frozenset({"step", "RMS", "y", "kahan_comp", *HIDDEN_NAMES})
 
 
-def merged_groups(groups: Sequence[Group], saved_groups: Sequence[Group]) -> list[Group]:
-    """The saved groups, with the options that they lack or must not set taken from `groups`."""
-    sizes, saved_sizes = ([len(g["params"]) for g in each] for each in (groups, saved_groups))
-    if sizes != saved_sizes:
-        raise OptimizerError(
-            f"the state dict has parameter groups of sizes {saved_sizes}, but this optimizer's "
-            f"are {sizes}; build it with the same groups"
-        )
-    return [
-        {**own, **saved, **{name: own[name] for name in _OWN_OPTIONS if name in own}}
-        for own, saved in zip(groups, saved_groups, strict=True)
-    ]
+def pack(
+    state_dict: StateDict, guards: Mapping[str, Any], added: Collection[str], carrier: str
+) -> StateDict:
+    """With the guards, and each group's `added` options, as text under the group's `carrier`."""
+    groups: list[Group] = []
+    for group in state_dict["param_groups"]:
+        moved = {key: as_plain(group[key]) for key in (*added, carrier) if key in group}
+        moved |= {INITIAL: group[INITIAL]} if INITIAL in group else {}
+        record = json.dumps(moved if groups else {**moved, "guards": guards}, sort_keys=True)
+        groups.append({**group, **{key: {} for key in moved}, carrier: _MARK + record})
+    return {**state_dict, "param_groups": groups}
 
 
-def foreign(state: Mapping[str, Any], layout: Layout, *, needs_step: bool) -> str | None:
+def unpack(state_dict: Mapping[str, Any]) -> StateDict:
+    """Any optimizer's state dict with each option under its own key, and "guards" at the top."""
+    result = migrations.optimizer_state(state_dict)
+    groups, result["param_groups"] = result["param_groups"], []
+    for given in groups:
+        group: Group = {}
+        for key, value in given.items():
+            if key in _CARRIERS and isinstance(value, str) and value.startswith(_MARK):
+                record = json.loads(value.removeprefix(_MARK))
+                result |= {"guards": record.pop("guards")} if "guards" in record else {}
+                group |= _with_tuples(record)
+            elif not (isinstance(value, dict) and not value):
+                group[key] = value
+        result["param_groups"].append(group)
+    return result
+
+
+def why_foreign(state: Mapping[str, Any], layout: Layout, *, needs_step: bool) -> str | None:
     """Why one parameter's saved `state` is not this rule's, as the end of a sentence about it."""
     wanted = [*layout.moment_names, *(["step"] if needs_step else [])]
     tensors = {name.removesuffix("_scale") for name, v in state.items() if isinstance(v, Tensor)}
@@ -53,13 +79,57 @@ def foreign(state: Mapping[str, Any], layout: Layout, *, needs_step: bool) -> st
     return None
 
 
+def fits(
+    kind: type[Rule],
+    group: Group,
+    states: Sequence[tuple[Tensor, Mapping[str, Any]]],
+    *,
+    needs_step: bool,
+) -> bool:
+    """Whether a group with these options can take these parameters with their saved states."""
+    try:
+        settings = Settings.of(kind, group)
+    except OptimizerError:  # the options do not go together
+        return False
+    held = ((p, {k: v for k, v in state.items() if v is not None}) for p, state in states)
+    return not any(
+        state and why_foreign(state, layout_of(settings, param), needs_step=needs_step)
+        for param, state in held
+    )
+
+
+def keys_for(groups: list[Group], saved: list[Group]) -> list[list[Any]]:
+    """Each parameter's key in a state dict: by name if both sides have the same names, and
+    otherwise by position."""
+    names, saved_names = (
+        [n for g in each for n in g.get("param_names", ())] for each in (groups, saved)
+    )
+    keys = [key for group in saved for key in group["params"]]
+    if len(names) == len(set(names)) == len(keys) and sorted(names) == sorted(saved_names):
+        by_name = dict(zip(saved_names, keys, strict=True))
+        return [[by_name[name] for name in group.get("param_names", ())] for group in groups]
+    sizes, saved_sizes = ([len(g["params"]) for g in each] for each in (groups, saved))
+    if sizes != saved_sizes:
+        raise OptimizerError(
+            f"the state dict has parameter groups of sizes {saved_sizes}, but this optimizer's "
+            f"are {sizes}; build it with the same groups"
+        )
+    return [list(group["params"]) for group in saved]
+
+
 def load_uncast(optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any]) -> None:
     """Load into any optimizer, and undo torch's cast of the state to each parameter's dtype."""
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-    optimizer.load_state_dict(dict(state_dict))
+    optimizer.load_state_dict({key: v for key, v in state_dict.items() if key != "guards"})
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for key, param in zip(keys, params, strict=True):
         loaded = optimizer.state.get(param, {})
         for name, saved in state_dict["state"].get(key, {}).items():
             if isinstance(now := loaded.get(name), Tensor) and isinstance(saved, Tensor):
                 loaded[name] = now if now.dtype == saved.dtype else saved.to(now.device, copy=True)
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

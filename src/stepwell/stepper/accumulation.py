@@ -11,20 +11,21 @@ import torch
 from torch import Tensor
 
 from stepwell.compat.fsdp1 import is_flat_parameter
-from stepwell.distributed.shards import whole
+from stepwell.distributed.shards import local, whole
 from stepwell.engines.base import Engine
-from stepwell.engines.updates import parameters_of
 from stepwell.errors import TrainingError
+from stepwell.names import reshard
+from stepwell.runtime.groups import parameters_of
 from stepwell.stepper.votes import Event, Votes
-from stepwell.stepper.window import Batch, Count, Tally, Window, measured, nullified
+from stepwell.stepper.window import Batch, Count, Tally, Window, nullified, weigh
 
 _INSIDE = "step() was called inside accumulate()'s loop; call it after"
 _SYNCED, _STACKED, _FAILED = 1, 2, 4
 
 
 class Accumulation:
-    def __init__(self, engine: Engine, votes: Votes) -> None:
-        self._engine, self._votes = engine, votes
+    def __init__(self, engine: Engine, optimizer: torch.optim.Optimizer, votes: Votes) -> None:
+        self._engine, self._optimizer, self._votes = engine, optimizer, votes
         self._shared = engine.ranks > 1
         self.window: Window | None = None
         """The latest window, until it has been counted or dropped."""
@@ -99,6 +100,7 @@ class Accumulation:
 
     def clear(self) -> None:
         """After an update."""
+        self._optimizer.zero_grad(set_to_none=True)
         self._engine.zero_grad()
         self.loss = self._problem = None
         self._loose = self._windows = 0
@@ -129,7 +131,15 @@ class Accumulation:
 
     def has_gradients(self) -> bool:
         flats = filter(is_flat_parameter, self._engine.model.parameters())
-        return any(p.grad is not None for p in (*parameters_of(self._engine.optimizer), *flats))
+        return any(p.grad is not None for p in (*parameters_of(self._optimizer), *flats))
+
+    @torch.no_grad()
+    def _scale_gradients(self, factor: float) -> None:
+        """The model's too, as some may join the optimizer, or be flat parameters of FSDP1."""
+        reshard(model := self._engine.model)
+        for param in dict.fromkeys([*parameters_of(self._optimizer), *model.parameters()]):
+            if param.grad is not None:
+                local(param.grad).mul_(factor)
 
     def _ran_by_hand(self) -> bool:
         return self._engine.topology.stages > 1 or self.has_gradients()
@@ -142,7 +152,7 @@ class Accumulation:
             if earlier.running and not (earlier.dropped or is_done):
                 raise TrainingError("accumulate() is already running; finish its loop first")
             self._leave(earlier)
-        weights, counts, problem = measured(batches, weight, tokens)
+        weights, counts, problem = weigh(batches, weight, tokens)
         total = math.fsum(weights)
         if self._shared:
             total = self._mean_total(len(weights), total, problem)
@@ -218,7 +228,8 @@ class Accumulation:
             weights, tokens, column = self._cast(Event.END, 0, weights[0], tokens[0], flags)
             everyones = list(map(int, column))
         synced = all(each & _SYNCED for each in everyones)
-        tally = Tally(math.fsum(weights) / len(weights), sum(tokens) / self._engine.copies, synced)
+        copies = self._engine.ranks // self._engine.data_ranks
+        tally = Tally(math.fsum(weights) / len(weights), sum(tokens) / copies, synced)
         if problem := self._why_wrong(window, tally, everyones):
             self._give_up(problem)
             raise TrainingError(problem)
@@ -265,7 +276,7 @@ class Accumulation:
             self._engine.sync_now()
         if tally.weight and tally.weight != window.mean_total:
             factor = window.mean_total / tally.weight
-            self._engine.scale_gradients(factor)
+            self._scale_gradients(factor)
             self.loss = None if self.loss is None else self.loss * factor
         if self.loss is None and tally.weight and not by_hand:
             self.loss = torch.zeros(())  # the report's loss is the mean over the ranks

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell.recipe.schema import LossScaleConfig
+from stepwell.engines.base import Engine
+from stepwell.errors import TrainingError
+from stepwell.recipe.schema import LossScaleConfig, Recipe
+from stepwell.runtime.groups import parameters_of
 
 _MAXIMUM = 2.0**64  # zero gradients never overflow, and the scale itself must not
 
@@ -16,6 +19,7 @@ class LossScale:
     def __init__(self, config: LossScaleConfig, device: torch.device) -> None:
         self._config = config
         self.value = torch.tensor(config.initial, dtype=torch.float32, device=device)
+        self.minimum = torch.tensor(config.minimum, dtype=torch.float32, device="cpu").item()
         self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
 
     def update(self, overflow: Tensor) -> None:
@@ -26,12 +30,25 @@ class LossScale:
         self.value.copy_(scale.clamp(self._config.minimum, _MAXIMUM))
         self._good_steps.copy_(good_steps.where(~grow, 0))
 
-    def can_back_off_from(self, scale: float) -> bool:
-        return scale > torch.tensor(self._config.minimum, dtype=torch.float32).item()
-
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self.value.item(), "good_steps": self._good_steps.item()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.value.fill_(state["scale"])
         self._good_steps.fill_(state["good_steps"])
+
+
+def loss_scale_for(
+    engine: Engine, optimizer: torch.optim.Optimizer, recipe: Recipe, *, fp16_products: bool
+) -> LossScale | None:
+    if engine.owns_optimizer:
+        return None
+    params, enabled = parameters_of(optimizer), recipe.loss_scale.enabled
+    if enabled is None:
+        enabled = fp16_products or any(param.dtype == torch.float16 for param in params)
+    if enabled and engine.topology.stages > 1:
+        raise TrainingError(
+            "a pipeline's schedule runs the backward pass without a loss scale; use bf16 or fp32, "
+            "or set loss_scale.enabled to false"
+        )
+    return LossScale(recipe.loss_scale, params[0].device) if enabled else None

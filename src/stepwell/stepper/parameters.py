@@ -9,19 +9,20 @@ from torch import Tensor, nn
 
 from stepwell.compat import fsdp1
 from stepwell.engines.base import Engine
-from stepwell.engines.updates import parameters_of
 from stepwell.errors import listing, warn
 from stepwell.names import names_of
-from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.building import parameter_groups
 from stepwell.recipe.schema import Recipe
+from stepwell.runtime.groups import Group, parameters_of
+from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.runtime.named import group_names
-from stepwell.stepper.groups.regroup import Options, group_options
+from stepwell.runtime.options import WHOLE_OPTIMIZER
+from stepwell.runtime.resume import AS_SAVED, INITIAL
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
-class _Watch:
+class _ModelWatcher:
     """Tells whether a model may have new things to train, without walking through its modules."""
 
     def __init__(self, model: nn.Module, idle: list[Tensor], resizable: list[Tensor]) -> None:
@@ -56,22 +57,21 @@ class Parameters:
     user may instead add a group of their own before the next step.
     """
 
-    def __init__(self, engine: Engine, recipe: Recipe, *, joins: bool) -> None:
+    def __init__(
+        self, engine: Engine, optimizer: GuardedOptimizer, recipe: Recipe, *, joins: bool
+    ) -> None:
         self._engine, self._recipe, self._joins = engine, recipe, joins
-        self._model, self._optimizer = engine.model, engine.optimizer
-        self.built = group_options(self._optimizer)
-        """Each group's options as the recipe made them. Empty for a group that the user added."""
-        self._early = len(self.built)
-        self._names = names_of(self._model)
+        self._model, self._optimizer = engine.model, optimizer
+        self._names = optimizer.names = names_of(self._model)
+        self._first = {name for group in group_names(optimizer, self._names) for name in group}
+        """The names that the optimizer began with."""
+        self._joined: set[Tensor] = set()
+        """The parameters that the recipe has given a group since."""
         self._began_trainable = {name: p.requires_grad for p, name in self._names.items()}
         self._known = {param for param in self._names if param.requires_grad}
         """Those that the engine has been told of."""
         self._waiting: list[Tensor] = []
         self._watch = self._new_watch()
-
-    def names(self) -> Mapping[Tensor, str]:
-        """As of the last `refresh`. It is another object after any change to the model."""
-        return self._names
 
     def refresh(self) -> None:
         """Follow any change to the model, but add no group yet. All ranks call this."""
@@ -82,12 +82,14 @@ class Parameters:
         earlier, names = self._names, names_of(self._model)
         new = dict.fromkeys(p for p in names if p.requires_grad and p not in self._known)
         gone = {param: name for param, name in earlier.items() if param not in names}
-        refused = self._engine.adopt(new, gone) if new or gone else {}
-        self._names, self._known = names, {*self._known.difference(gone), *new}
-        for reason in set(refused.values()):
-            self._warn([param for param in refused if refused[param] == reason], reason)
+        refused = new.keys() - (self._engine.adopt(new, gone) if new or gone else ())
+        self._names = self._optimizer.names = names
+        self._known = {*self._known.difference(gone), *new}
+        if refused:
+            reason = f"{self._engine.name} cannot take them on; add them before wrapping the model"
+            self._warn([param for param in new if param in refused], reason)
         self._waiting = [p for p in (*self._waiting, *new) if p in names and p not in refused]
-        if gone and not (self._engine.owns_optimizer or isinstance(self._optimizer, MasterCopies)):
+        if gone and not self._engine.owns_optimizer:
             self._replace(gone, {names[param]: param for param in self._waiting})
         self._watch = self._new_watch()
 
@@ -113,82 +115,74 @@ class Parameters:
 
     def state_dict(self) -> dict[str, Any]:
         self.refresh()
-        late = {p for group in self._optimizer.param_groups[self._early :] for p in group["params"]}
+        added = {
+            self._names[param]: param in self._joined
+            for param in parameters_of(self._optimizer)
+            if param in self._names and self._names[param] not in self._first
+        }
         flags = {
             name: param.requires_grad
             for param, name in self._names.items()
-            if param in late or param.requires_grad != self._began_trainable.get(name)
+            if name in added or param.requires_grad != self._began_trainable.get(name)
         }
-        return {
-            "built_groups": self.built,
-            "early_groups": self._early,
-            "requires_grad": flags,
-        }
+        return {"added": added, "requires_grad": flags}
 
-    def expected(self, state: Mapping[str, Any]) -> list[str]:
+    def names_after_restore(self, state: Mapping[str, Any]) -> list[str]:
         """The names that the optimizer will hold once `restore` has matched `state`."""
         self.refresh()
         groups = group_names(self._optimizer, self._names)
-        kept = [name for index in self._kept(state) for name in groups[index]]
-        return kept + [name for _, group in self._missing(state, kept) for name in group["params"]]
+        kept = [name for index in self._kept_groups(state) for name in groups[index]]
+        return kept + [
+            name for group in self._missing_groups(state, kept) for name in group["params"]
+        ]
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Give the model and the optimizer the changes that the saved run had made to them."""
         by_name = {name: param for param, name in self._names.items()}
-        flags, groups, kept = {}, self._optimizer.param_groups, self._kept(state)
+        flags, groups, kept = {}, self._optimizer.param_groups, self._kept_groups(state)
         for index in reversed(range(len(groups))):
-            if index not in kept:
-                for param in groups.pop(index)["params"]:
-                    self._optimizer.state.pop(param, None)
-                    self._known.discard(param)
-                    name = self._names[param]
-                    flags[name] = self._began_trainable.get(name, True)
-                del self.built[index]
+            for param in () if index in kept else groups.pop(index)["params"]:
+                self._optimizer.state.pop(param, None)
+                self._known.discard(param)
+                self._joined.discard(param)
+                flags[self._names[param]] = self._began_trainable.get(self._names[param], True)
         held = [name for group in group_names(self._optimizer, self._names) for name in group]
-        for index, saved in self._missing(state, held):
-            params = [by_name[name] for name in saved["params"]]
-            by_recipe = self._joins and any(state["built_groups"][index : index + 1])
-            group = {}
-            if by_recipe:
-                group = parameter_groups(self._model, self._recipe, only=set(params))[0]
-            self._add(
-                group | {"params": params, "param_names": saved["params"]}, by_recipe=by_recipe
-            )
-            flags |= dict.fromkeys(saved["params"], True)
-        for name, flag in (flags | state.get("requires_grad", {})).items():
+        for saved in self._missing_groups(state, held):
+            names = saved["params"]
+            params = [by_name[name] for name in names]
+            if self._joins and state["added"][names[0]]:
+                for group in parameter_groups(self._model, self._recipe, only=set(params)):
+                    self._add(group, by_recipe=True)
+            else:  # as the program had added it
+                initial = saved.get(INITIAL, {}).items()
+                own = {k: v for k, v in initial if k not in WHOLE_OPTIMIZER and v != AS_SAVED}
+                self._add(own | {"params": params, "param_names": names}, by_recipe=False)
+            flags |= dict.fromkeys(names, True)
+        for name, flag in (flags | state["requires_grad"]).items():
             if name in by_name:
                 _set_trainable(by_name[name], flag)
         self._watch = self._new_watch()
 
-    def _kept(self, state: Mapping[str, Any]) -> list[int]:
-        """The groups that stay: all but those that joined here and that the saved run lacks."""
-        saved = [
-            set(group["params"]) for group in (state["optimizer"] or {}).get("param_groups", ())
-        ]
-        return [
+    def _kept_groups(self, state: Mapping[str, Any]) -> set[int]:
+        """All but those that the recipe has added here, and that the saved run lacks."""
+        return {
             index
-            for index, names in enumerate(group_names(self._optimizer, self._names))
-            if not (index >= self._early and any(self.built[index : index + 1]))
-            or set(names) in saved
-            or isinstance(self._optimizer, MasterCopies)
-        ]
+            for index, group in enumerate(self._optimizer.param_groups)
+            if all(self._names[p] in state["added"] for p in group["params"] if p in self._joined)
+        }
 
-    def _missing(self, state: Mapping[str, Any], held: list[str]) -> list[tuple[int, Options]]:
-        """The saved run's late groups, for those of the model's parameters that have no group."""
-        free = set(self._names.values()).difference(held)
-        groups = list(enumerate((state["optimizer"] or {}).get("param_groups", ())))
-        late = groups[state.get("early_groups", len(state["built_groups"])) :]
-        cut = [(i, g | {"params": [n for n in g["params"] if n in free]}) for i, g in late]
-        return [(index, group) for index, group in cut if group["params"]]
+    def _missing_groups(self, state: Mapping[str, Any], held: list[str]) -> list[Group]:
+        """The groups that the saved run had added, for the parameters that have none here."""
+        free = state["added"].keys() & set(self._names.values()).difference(held)
+        groups = (state["optimizer"] or {}).get("param_groups", ())
+        cut = [group | {"params": [n for n in group["params"] if n in free]} for group in groups]
+        return [group for group in cut if group["params"]]
 
-    def _add(self, group: Options, *, by_recipe: bool) -> None:
-        groups = self._optimizer.param_groups
-        if "param_names" not in groups[0]:
+    def _add(self, group: Group, *, by_recipe: bool) -> None:
+        if "param_names" not in self._optimizer.param_groups[0]:
             group.pop("param_names")
         self._optimizer.add_param_group({"lr_scale": 1.0, **group})
-        if by_recipe:
-            self.built += [{} for _ in range(len(groups) - 1 - len(self.built))]
-            self.built.append(group_options(self._optimizer)[-1])
+        self._joined.update(group["params"] if by_recipe else ())
 
     def _replace(self, gone: Mapping[Tensor, str], successors: Mapping[str, Tensor]) -> None:
         held = set(parameters_of(self._optimizer))
@@ -199,14 +193,15 @@ class Parameters:
                 self._optimizer.state.pop(param, None)
                 if (successor := successors.get(gone[param])) is not None and successor not in held:
                     group["params"][index] = successor
+                    self._joined.update([successor] if param in self._joined else ())
                 else:
                     for key in {"params", "param_names"} & group.keys():
                         del group[key][index]
 
-    def _new_watch(self) -> _Watch:
+    def _new_watch(self) -> _ModelWatcher:
         idle = [param for param in self._names if param not in self._known]
         resizable = [] if self._engine.lockstep else [p for p in self._names if p in self._known]
-        return _Watch(self._model, list(dict.fromkeys(map(_flag_holder, idle))), resizable)
+        return _ModelWatcher(self._model, list(dict.fromkeys(map(_flag_holder, idle))), resizable)
 
     def _warn(self, params: list[Tensor], reason: str) -> None:
         names = listing(self._names[param] for param in params)

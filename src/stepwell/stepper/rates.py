@@ -7,6 +7,7 @@ from stepwell.distributed.shards import local
 from stepwell.errors import TrainingError
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.options import number
+from stepwell.runtime.resume import note_initial
 
 
 class Rates:
@@ -24,8 +25,9 @@ class Rates:
             )
         for group in plain:
             group["lr_scale"] = float(group["lr"]) / peak if len(rates) > 1 else 1.0
-            if isinstance(optimizer, Optimizer):
-                optimizer._adopt_peak(group, peak * group["lr_scale"])
+            if self._native and "peak_lr" in group:
+                group["peak_lr"] = peak * group["lr_scale"]
+            note_initial(group, {key: group[key] for key in group.keys() & {"lr_scale", "peak_lr"}})
 
     def check(self) -> None:
         """Raise if anything else has set a rate since `write`."""

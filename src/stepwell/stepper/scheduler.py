@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from stepwell.loading import Source, load_recipe
+from stepwell.loading import Source, as_recipe
 from stepwell.recipe.schema import Recipe
 from stepwell.stepper.base_rate import BaseRate
 
@@ -20,7 +20,7 @@ class Scheduler(LRScheduler):
     def __init__(
         self, optimizer: torch.optim.Optimizer, recipe: Source, last_epoch: int = -1
     ) -> None:
-        self.recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+        self.recipe = as_recipe(recipe)
         self._base_rate = BaseRate(self.recipe)
         super().__init__(optimizer, last_epoch)
 
@@ -50,10 +50,6 @@ class Scheduler(LRScheduler):
             {key: value for key, value in state_dict.items() if key != "plateau"}
         )
         self._base_rate.load_state_dict(state_dict.get("plateau"))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._base_rate = state.get("_base_rate") or BaseRate(self.recipe)  # 0.1 pickled none
 
 
 def write_weight_decay(optimizer: torch.optim.Optimizer, recipe: Recipe, k: int) -> None:

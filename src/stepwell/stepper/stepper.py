@@ -3,45 +3,48 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, SupportsFloat, cast
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
+from stepwell import migrations
 from stepwell.distributed.shards import whole
 from stepwell.distributed.topology import Topology
 from stepwell.engines.detection import Trainable, engine_for
 from stepwell.errors import CheckpointError, TrainingError, warn
-from stepwell.loading import Source, load_recipe
+from stepwell.kernels.decision import Slot
+from stepwell.loading import Source, as_recipe
 from stepwell.names import names_of
-from stepwell.recipe.schema import Recipe
+from stepwell.recipe.building import set_guards
+from stepwell.runtime.grad_stats import Controls
+from stepwell.runtime.guards import Guards
 from stepwell.runtime.named import check_same_names, load_named_state_dict, named_state_dict
+from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.options import number
-from stepwell.runtime.result import Outcome
+from stepwell.runtime.result import StepResult
+from stepwell.runtime.resume import keep_saved_schedule
 from stepwell.stepper.accumulation import Accumulation
-from stepwell.stepper.agreement import agree_on_backend, check_replicas
 from stepwell.stepper.base_rate import BaseRate
-from stepwell.stepper.capture import capture
-from stepwell.stepper.features import (
-    CANNOT_ACCUMULATE,
-    accumulate_in_fp32,
-    releases_gradients,
-)
-from stepwell.stepper.groups.regroup import reapply, regrouped, with_schedules
-from stepwell.stepper.monitor.monitor import Monitor
+from stepwell.stepper.capture import CapturedStep, capture
+from stepwell.stepper.gradients import CANNOT_ACCUMULATE, accumulate_in_fp32, check_release
+from stepwell.stepper.loss_scale import loss_scale_for
 from stepwell.stepper.parameters import Parameters
 from stepwell.stepper.rates import Rates
+from stepwell.stepper.replicas import agree_on_backend, check_replicas
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.scheduler import write_weight_decay
-from stepwell.stepper.update import Updater
 from stepwell.stepper.votes import Votes
 from stepwell.stepper.window import Batch, Count
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
+Driven = TypeVar("Driven", bound=torch.optim.Optimizer, default=Optimizer, covariant=True)
 
-class Stepper:
+
+class Stepper(Generic[Driven]):
     """Accumulates, scales, clips, schedules and updates, as a recipe says.
 
     Args:
@@ -63,7 +66,7 @@ class Stepper:
         model: Trainable,
         recipe: Source,
         *,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: Driven | None = None,
         accelerator: "Accelerator | None" = None,
         batches_per_epoch: int | None = None,
         steps_per_epoch: int | None = None,
@@ -75,7 +78,7 @@ class Stepper:
             steps_per_epoch=steps_per_epoch,
             check_replicas_every=check_replicas_every,
         )
-        recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+        recipe = as_recipe(recipe)
         self._steps_per_epoch = recipe.schedule.steps_per_epoch or steps_per_epoch
         if steps_per_epoch not in (None, self._steps_per_epoch):
             raise TrainingError(
@@ -84,31 +87,34 @@ class Stepper:
             )
         if steps_per_epoch is not None:
             recipe = recipe.with_steps_per_epoch(steps_per_epoch)
-        self.recipe, self._base_rate = recipe, BaseRate(recipe)
-        self._engine = engine = engine_for(model, optimizer, recipe, accelerator, topology)
+        engine, driven = engine_for(model, optimizer, recipe, accelerator, topology)
+        self.recipe, self._base_rate, self._engine = recipe, BaseRate(recipe), engine
         self.model: Any = engine.model
-        self.topology = engine.topology
-        self.optimizer: torch.optim.Optimizer = engine.optimizer
-        self._rates = Rates(self.optimizer, recipe.optimizer.lr)
-        self._parameters = Parameters(engine, recipe, joins=optimizer is None)
+        self.topology, self.optimizer = engine.topology, cast(Driven, driven)
+        self._guarded = guarded = engine.guard(driven, 16)
+        guarded.topology = engine.topology
+        set_guards(guarded, recipe)
+        self._rates = Rates(driven, recipe.optimizer.lr)
+        if recipe.schedule.keep_saved:
+            keep_saved_schedule(driven)
+        self._parameters = Parameters(engine, guarded, recipe, joins=optimizer is None)
         self._votes = Votes(engine.topology)
-        self._accumulation = Accumulation(engine, self._votes)
+        self._accumulation = Accumulation(engine, guarded, self._votes)
 
         fp16_products = accelerator is not None and accelerator.mixed_precision == "fp16"
-        self._monitor = Monitor(engine, recipe.monitor.every, self._parameters.names, self._votes)
-        self._updater = Updater(engine, recipe, self._monitor, fp16_products=fp16_products)
-        self._loss_scale = scale = self._updater.loss_scale
-        self._releases = releases_gradients(engine, recipe, scaled=scale is not None)
-        if recipe.accumulation.fp32:
-            accumulate_in_fp32(engine)
-
+        self._loss_scale = loss_scale_for(engine, driven, recipe, fp16_products=fp16_products)
+        self._releases = bool(driven.param_groups[0].get("gradient_release"))
+        if self._releases:
+            check_release(engine, recipe, scaled=self._loss_scale is not None)
+        self._widen_gradients()
         if engine.ranks > 1:
             agree_on_backend(self.optimizer, self._votes.group)
 
         self._batches_per_epoch, self._check_every = batches_per_epoch, check_replicas_every
         self._step_count = self._schedule_step = 0
         self._restored_epoch = Fraction(0)
-        self._has_stepped = False
+        self._has_stepped = self._interrupted = False
+        self._built_optimizer = optimizer is None
         self._schedule()
 
     def __enter__(self) -> Self:
@@ -171,7 +177,7 @@ class Stepper:
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped, loss-scale back-offs included. Waits for the device."""
-        return self._updater.skipped_steps
+        return self._guarded.skipped_steps
 
     @property
     def recent_skips(self) -> dict[int, str | None]:
@@ -179,7 +185,7 @@ class Stepper:
 
         Overflows that only made the loss scale back off are left out.
         """
-        return self._updater.recent_skips
+        return self._guarded.recent_skips
 
     def accumulate(
         self,
@@ -247,6 +253,7 @@ class Stepper:
             raise TrainingError(
                 "with gradient_release, backward has updated already; edit lr_scale before it"
             )
+        self._check_not_interrupted("step")
         self._rates.check()
         rate = self._lr if lr is None else number("lr", lr)
         may_lack_scale = self._loss_scale is not None and accumulation.loss is None
@@ -258,13 +265,11 @@ class Stepper:
         accumulation.finish()
         if self._parameters.join():
             self._schedule()
-            if self.recipe.accumulation.fp32:
-                accumulate_in_fp32(self._engine)
+            self._widen_gradients()
         self._rates.write(rate)
-        outcome = self._updater.update(
-            accumulation.loss if losses is None else self._mean_of(losses)
-        )
-        return self._conclude(outcome.snapshot(), rate, advance=advance)
+        self._engine.before_update()
+        controls = self._controls(accumulation.loss if losses is None else self._mean_of(losses))
+        return self._make_step(controls, rate, advance=advance)
 
     def capture(self, work: Callable[[], object]) -> Callable[[], StepReport]:
         """Capture `work` and a `step` in a CUDA graph. Each call of the result is one more step.
@@ -276,39 +281,33 @@ class Stepper:
             work: The forward passes and the calls to `backward`, on tensors that stay in place.
         """
         self._rates.check()
-        parts = self._accumulation, self._updater
-        with self._monitor.paused():
-            captured = capture(work, self._engine, self.recipe, *parts)
+        self._check_not_interrupted("capture a step")
+
+        def step() -> StepResult:
+            work()
+            self._accumulation.finish()
+            controls = self._controls(self._accumulation.loss)
+            return self._adjust_loss_scale(self._guarded.update(controls))
+
+        captured = capture(step, self._engine, self.optimizer, self.recipe, self._accumulation)
 
         def replay() -> StepReport:
-            if self._monitor.is_due:
+            every = self._guarded.guard_options.monitor_every
+            if every is not None and (self._step_count + 1) % every == 0:
                 work()
                 return self.step()
+            self._check_not_interrupted("step")
             self._rates.check()
             self._rates.write(self._lr)
-            return self._conclude(captured.replay(self._engine, *parts), self._lr, advance=True)
+            return self._make_step(self._controls(None), self._lr, advance=True, graph=captured)
 
         return replay
 
     def accept_interrupted_step(self) -> None:
         """Go on after a step was interrupted, though some parameters may have missed its update."""
-        self._updater.accept_interrupted_step()
+        self._interrupted = False
+        self._guarded.accept_interrupted_step()
         self.zero_grad()
-
-    def _conclude(self, outcome: Outcome, rate: float, *, advance: bool) -> StepReport:
-        accumulation, epoch = self._accumulation, self._epoch_after_step()
-        norms = self._monitor.norms(outcome), self._monitor.usual
-        report = StepReport(
-            self._step_count + 1, rate, accumulation.tokens_seen, epoch, outcome, *norms
-        )
-        accumulation.clear()
-        self._step_count += 1
-        self._schedule_step += bool(advance)
-        self._schedule()
-        self._updater.count(report)
-        if self._engine.ranks > 1:
-            self._check_replicas_if_due()
-        return report
 
     def observe(self, metric: SupportsFloat) -> None:
         """Give a plateau schedule its metric. All ranks call this, and their mean counts."""
@@ -327,7 +326,7 @@ class Stepper:
         """
         if self._engine.ranks == 1:
             return {}
-        return check_replicas(self._engine, self._votes.group, frozen=True)
+        return check_replicas(self._engine, self.optimizer, self._votes.group, frozen=True)
 
     def zero_grad(self) -> None:
         """Drop the gradients gathered since the last step, as after running out of memory."""
@@ -339,6 +338,7 @@ class Stepper:
 
         Under DeepSpeed the engine keeps that, and `Checkpoints` saves it beside this.
         """
+        self._check_not_interrupted("save the Stepper")
         if not self._accumulation.is_empty:
             raise TrainingError(
                 "the Stepper holds gradients, which are not saved; save after step()"
@@ -352,7 +352,8 @@ class Stepper:
             "tokens_seen": self.tokens_seen,
             "epoch": list(epoch.as_integer_ratio()),
             "plateau": self._base_rate.state_dict(),
-            **self._updater.state_dict(),
+            "loss_scale": self._loss_scale and self._loss_scale.state_dict(),
+            "guards": self._guarded.guards.state_dict(),
             "recipe": self.recipe.to_dict(),
             **self._parameters.state_dict(),
             "optimizer": self._optimizer_state(),
@@ -376,7 +377,8 @@ class Stepper:
                 "use the same engine, or start a new run from these weights with weights_only=True"
             )
         if state["optimizer"] is not None:
-            check_same_names(set(self._parameters.expected(state)), state["optimizer"])
+            names = self._parameters.names_after_restore(migrations.stepper_state(state, None))
+            check_same_names(set(names), state["optimizer"])
 
     def load_state_dict(self, state: Mapping[str, Any], *, assign: bool = False) -> None:
         """Go on from `state`. Where the recipe has changed, the new one applies, with a warning.
@@ -385,36 +387,77 @@ class Stepper:
         With `assign`, the state's tensors are taken over rather than copied.
         """
         self.check_state_dict(state)
-        self._accumulation.reset(state["tokens_seen"])
-        parameters = self._parameters
-        parameters.restore(state)
         if self.recipe.schedule.keep_saved:
             self.recipe = self.recipe.with_schedule_of(state["recipe"])
             self._base_rate = BaseRate(self.recipe)
-            parameters.built = with_schedules(
-                self.optimizer, parameters.built, state["built_groups"]
-            )
         if changes := self.recipe.differences(state["recipe"]):
             warn(f"the recipe has changed, and the new one applies: {'; '.join(changes)}")
-        names, built = names_of(self.model), (state["built_groups"], parameters.built)
-        if state["optimizer"] is None:
-            reapply(self.optimizer, *built)
-        else:
-            saved = regrouped(self.optimizer, names, state["optimizer"], *built)
-            load_named_state_dict(self.optimizer, names, saved, assign=assign)
+        state = migrations.stepper_state(state, changes if self._built_optimizer else None)
+        self._accumulation.reset(state["tokens_seen"])
+        self._parameters.restore(state)
+        if (saved := state["optimizer"]) is not None:
+            load_named_state_dict(
+                self.optimizer, names_of(self.model), saved, assign=assign, quiet=True
+            )
+        self._guarded.guards = Guards(state["guards"])
+        self._guarded.accept_interrupted_step()
         self._step_count, self._schedule_step = state["step_count"], state["schedule_step"]
-        self._restored_epoch = Fraction(*state["epoch"])
-        self._base_rate.load_state_dict(state.get("plateau"))
-        self._updater.load_state_dict(state)
-        if self.recipe.accumulation.fp32:
-            accumulate_in_fp32(self._engine)
+        self._restored_epoch, self._interrupted = Fraction(*state["epoch"]), False
+        self._base_rate.load_state_dict(state["plateau"])
+        if self._loss_scale is not None and state["loss_scale"] is not None:
+            self._loss_scale.load_state_dict(state["loss_scale"])
+        self._widen_gradients()
         self._schedule()
 
+    def _controls(self, loss: Tensor | None) -> Controls:
+        if (scale := self._loss_scale) is None:
+            return Controls(None, None, loss, self._engine.ranks > 1, driven=True)
+        return Controls(scale.value, None, loss, self._engine.ranks > 1, scale.minimum, driven=True)
+
+    def _adjust_loss_scale(self, result: StepResult) -> StepResult:
+        if self._loss_scale is not None:
+            self._loss_scale.update(overflow=~result.decision[Slot.NORM].isfinite())
+        return result
+
+    def _make_step(
+        self, controls: Controls, rate: float, *, advance: bool, graph: CapturedStep | None = None
+    ) -> StepReport:
+        """A step that was made is counted even if an error follows, such as one for its skip."""
+        earlier, self._interrupted = self._guarded.last_step, True
+        try:
+            (self._guarded.update if graph is None else graph.replay)(controls)
+        finally:
+            if (result := self._guarded.last_step) is not None and result is not earlier:
+                if graph is None:
+                    self._adjust_loss_scale(result)
+                tokens, epoch = self._accumulation.tokens_seen, self._epoch_after_step()
+                report = StepReport(result, rate, tokens, epoch)
+                self._accumulation.clear()
+                self._step_count += 1
+                self._schedule_step += bool(advance)
+                self._schedule()
+            self._interrupted = False
+        if self._engine.ranks > 1:
+            self._check_replicas_if_due()
+        return report
+
+    def _check_not_interrupted(self, doing: str) -> None:
+        if self._interrupted or self._guarded.interrupted:
+            raise TrainingError(
+                f"cannot {doing}: a step was interrupted after its update had begun; resume from a "
+                "checkpoint, or call stepper.accept_interrupted_step() to go on from these weights"
+            )
+
+    def _widen_gradients(self) -> None:
+        if self.recipe.accumulation.fp32:
+            accumulate_in_fp32(self._engine, self._guarded)
+
     def _schedule(self) -> None:
+        """Make the optimizer ready for the next step, which under release begins in backward."""
         self._lr = self._base_rate.at(self._schedule_step)
         self._rates.write(self._lr)
         write_weight_decay(self.optimizer, self.recipe, self._schedule_step)
-        self._monitor.expect(self._step_count + 1)
+        self._guarded.guards.steps = self._step_count
 
     def _epoch_after_step(self) -> float | None:
         if self._batches_per_epoch is None:
@@ -433,7 +476,7 @@ class Stepper:
         if self._check_every is not None and self._step_count % self._check_every == 0:
             self.check_replicas()
         elif not self._has_stepped:
-            check_replicas(self._engine, self._votes.group, frozen=False)
+            check_replicas(self._engine, self.optimizer, self._votes.group, frozen=False)
         self._has_stepped = True
 
     def _optimizer_state(self) -> dict[str, Any] | None:

@@ -51,7 +51,7 @@ class Window:
         return weight and (weight if reduction == "mean" else 1.0) / self.mean_total
 
 
-def measured(
+def weigh(
     batches: Sequence[Batch], weight: Count[Batch] | None, tokens: Count[Batch] | None
 ) -> tuple[list[float], list[float], str | None]:
     """Each micro-batch's weight and tokens, and what is wrong with them, if anything."""

@@ -45,11 +45,9 @@ def test_a_sharded_checkpoint_of_format_1_opens_whole_and_trains_on(place):
     assert place.folders() == ["checkpoint-3"]
 
 
-def test_the_manifest_is_as_documented_and_says_version_1_on_disk(place):
+def test_the_manifest_is_as_documented_and_says_todays_version(place):
     manifest = json.loads(place.save(7).read("checkpoint-7/manifest.json"))
-    assert (manifest["version"], "folder" in manifest) == (
-        (2, True) if place.options else (1, False)
-    )
+    assert (manifest["version"], "folder" in manifest) == (3, bool(place.options))
     folder = "/".join(filter(None, ["checkpoint-7", manifest.get("folder")]))
     for name, record in manifest["files"].items():
         content = place.read(f"{folder}/{name}")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell import migrations
 from stepwell.checkpoint.format.history import read_json
 from stepwell.checkpoint.format.lazy_tensor import Derived, LazyTensor
 from stepwell.checkpoint.format.tensors import serialised
@@ -161,7 +162,7 @@ def _native(saved: NativeReader, entry: str | None) -> Model:
     if (layout := stored.layout) is not None:
         is_text = layout.library != "diffusers"
         layout = replace(layout, companions={**(top if is_text else {}), **layout.companions})
-    elif stored.is_released_adapter:
+    elif stored.is_bare_adapter:
         layout = Layout("peft", as_it_is(ADAPTER_WEIGHTS, stored.tensors, {}), top, is_adapter=True)
     else:
         aliases = _untied(top, stored.notes["aliases"])
@@ -204,13 +205,11 @@ def _untied(companions: Mapping[str, bytes], aliases: Mapping[str, str]) -> Mapp
 
 
 def _mended(config: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
-    """With the export's dtype, also for sub-models, and without format 1's FSDP class names."""
+    """With the export's dtype, also for sub-models."""
     result = {
         key: _mended(value, dtype) if key.endswith("_config") and isinstance(value, dict) else value
-        for key, value in config.items()
+        for key, value in migrations.model_config(config).items()
     }
-    if isinstance(names := result.get("architectures"), list):
-        result["architectures"] = [str(name).removeprefix("FSDP") for name in names]
     if dtype is not None:
         keys = result.keys() & {"dtype", "torch_dtype"}
         result |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))

@@ -16,8 +16,7 @@ from stepwell.errors import CheckpointError
 
 NAME = "manifest.json"
 FORMAT = "stepwell"
-VERSION = 2
-"""Version 2 adds `folder` and `chunks`, for buckets. A manifest without them says 1."""
+VERSION = 3
 
 # The manifest's own hash covers every byte after it. Every version keeps this opening, so that a
 # newer checkpoint is never taken for a damaged one.
@@ -53,9 +52,7 @@ class Manifest:
             name: {key: value for key, value in vars(record).items() if value != ""}
             for name, record in self.files.items()
         }
-        is_plain = not self.folder and not any("chunks" in record for record in files.values())
-        is_plain &= not any(name.startswith(("layouts/", "ranks/differences")) for name in files)
-        fields = {"hash": "0" * 32, "format": FORMAT, "version": 1 if is_plain else 2}
+        fields = {"hash": "0" * 32, "format": FORMAT, "version": VERSION}
         fields |= {key: value for key, value in vars(self).items() if value != ""}
         text = json.dumps({**fields, "files": files}, indent=2, allow_nan=False) + "\n"
         if len(text) > limits.MANIFEST_BYTES:

@@ -18,6 +18,7 @@ from stepwell.checkpoint.stores.base import Staging
 from stepwell.checkpoint.stores.paths import Location, matching, streamed
 from stepwell.compat import zero
 from stepwell.errors import CheckpointError
+from stepwell.runtime.resume import Rules, resumed_options
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,12 @@ class ZeroEntry:
             load_archive(path)
 
         def restore() -> None:
+            optimizer = self.engine.basic_optimizer
+            built = list(map(dict, optimizer.param_groups))
             with scratch or saved.unchanged():
                 self.engine.load_checkpoint(str(folder), tag)
+            for group, own in zip(optimizer.param_groups, built, strict=True):
+                group.update(resumed_options(group, own, Rules())[0])
 
         return restore
 

@@ -22,10 +22,11 @@ from stepwell.checkpoint.format.values import read_all
 from stepwell.compat import fsdp1
 from stepwell.distributed.shards import FlatShard
 from stepwell.distributed.topology import Topology
-from stepwell.engines.updates import parameters_of
 from stepwell.errors import CheckpointError
+from stepwell.runtime.groups import parameters_of
 from stepwell.runtime.named import Names, group_names
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.resume import INITIAL
 
 RUNS = "flat_runs"
 State = dict[str, Any]
@@ -298,7 +299,9 @@ def _decoded(
         param = nn.Parameter(torch.empty(shape, device="cpu"))
         scratch: Any = type(optimizer)([param], lr=1.0)
         given = read_all({key: state[key] for key in ("step", *keys)})
-        group = read_all(options) | {"params": [0], "gradient_release": False, "backend": "auto"}
+        group = read_all(options) | {"gradient_release": False, "backend": "auto", INITIAL: {}}
+        group |= {"params": [0], "state_bits": 32, "state_device": None}
+        scratch.param_groups[0] |= {INITIAL: {}}
         scratch.load_state_dict({"state": {0: given}, "param_groups": [group]})
         return dict(scratch.state[param])
 

@@ -18,8 +18,8 @@ from stepwell.distributed.topology import Topology
 from stepwell.precision.fields import field_shard
 from stepwell.runtime.named import (
     Names,
-    check_same_groups,
-    check_same_parameters,
+    check_same_names,
+    group_names,
     load_named_state_dict,
     named_state_dict,
 )
@@ -41,8 +41,7 @@ class OptimizerEntry:
     def prepare(self, saved: NativeReader) -> Restore:
         target, names = self.target, self.names
         state = for_holders(saved.state(self.stem, lazily=True), target, names)
-        check_same_parameters(target, names, state)
-        check_same_groups(target, names, state)
+        check_same_names({name for group in group_names(target, names) for name in group}, state)
         return lambda: load_named_state_dict(
             target, names, placed(state, target, names), assign=True
         )

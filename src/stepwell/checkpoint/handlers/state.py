@@ -34,6 +34,8 @@ from stepwell.checkpoint.stores.paths import ChangedError, Location
 from stepwell.compat.fsdp1 import unflattened
 from stepwell.errors import CheckpointError, OptimizerError, listing, warn
 from stepwell.names import is_deepspeed, names_of, unwrap
+from stepwell.runtime.resume import note_initial_groups
+from stepwell.runtime.schedulers import realign_schedulers
 from stepwell.stepper.stepper import Stepper
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -90,7 +92,7 @@ def entries_of(
 
 
 def watch_frozen(state: Mapping[str, Stateful], trainable_only: bool | None, ranks: Ranks) -> None:
-    """Note what is frozen in each module that is new, before training or a resume can change it."""
+    """Note the frozen tensors and the optimizers' options, before training can change them."""
     has_begun = any(
         each.step_count if isinstance(each, Stepper) else each.state
         for each in state.values()
@@ -99,6 +101,8 @@ def watch_frozen(state: Mapping[str, Stateful], trainable_only: bool | None, ran
     for entry in entries_of(state, trainable_only, ranks).values():
         if isinstance(entry, ModuleEntry):
             entry.watch(has_begun=has_begun)
+        elif isinstance(entry, OptimizerEntry):
+            note_initial_groups(entry.target)
 
 
 def files_of(entries: Mapping[str, Entry], rank: int) -> tuple[Files, Files]:
@@ -137,6 +141,9 @@ def restore(
             for name, step in steps:
                 with _context(saved.folder, name):
                     step()
+        for each in state.values():
+            if isinstance(each, torch.optim.Optimizer):
+                realign_schedulers(_bare(each))
 
     read_on_each(ranks, prepare)
     targets = [each for each in state.values() if isinstance(each, nn.Module) or not weights_only]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from stepwell import migrations
 from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.lazy_tensor import Derived, LazyTensor
 from stepwell.checkpoint.format.manifest import inside, load_json
@@ -52,7 +53,7 @@ class StoredModule:
 
     @cached_property
     def layout(self) -> Layout | None:
-        """None for a module of no library, and in format 1."""
+        """None for a module of no library, or if the checkpoint records none."""
         if not (record := self._record):
             return None
         folder, prefix = self._saved.folder, record["folder"]
@@ -61,7 +62,7 @@ class StoredModule:
 
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
-        """By the module's names, with those that its library computed. Format 1 has PEFT's keys."""
+        """By the module's names, with those that its library computed; or else by the file's."""
         saved, record = self._saved, self._record
         tensors = dict(saved.tensors(own_file(self._entry)))
         if (keys := self.notes.get("in_engine")) is not None:  # under ZeRO-3
@@ -134,24 +135,17 @@ class StoredModule:
         return {WEIGHTS: TensorFile(self.tensors, {})} if is_plain and is_apart else {}
 
     @property
-    def is_released_adapter(self) -> bool:
-        """Whether this is a PEFT adapter in format 1, which recorded no layout."""
+    def is_bare_adapter(self) -> bool:
+        """Whether this is a PEFT adapter whose checkpoint records no layout."""
         is_top = self._entry == "model" and not self._record
         return is_top and ADAPTER_CONFIG in self._saved.manifest.files
 
     def _names_in(self, entry: str, optimizer: Mapping[str, Any]) -> Mapping[str, str]:
         """The module's name for each of its parameters, by the name that `entry` has for it."""
         theirs = [str(name) for group in optimizer["param_groups"] for name in group["params"]]
-        if "trained_by" in self.notes:
-            names = self.notes["trained_by"].get(entry, {})
-            return {name: names[name] for name in theirs if name in names}
-        own = {name: name.removeprefix(f"{self._entry}:") for name in theirs}  # format 1
         is_main = self._entry == self._saved.main_module
-        return {
-            name: bare
-            for name, bare in own.items()
-            if ":" not in bare and (is_main or bare != name)
-        }
+        names = migrations.trained_by(self.notes, self._entry, entry, theirs, is_main=is_main)
+        return {name: names[name] for name in theirs if name in names}
 
     @cached_property
     def _record(self) -> dict[str, Any]:

@@ -118,7 +118,7 @@ class Journal:
 
 
 def _is_ready(metrics: Row | StepReport) -> bool:
-    return not isinstance(metrics, StepReport) or metrics._outcome.ready
+    return not isinstance(metrics, StepReport) or metrics.ready
 
 
 def _as_row(metrics: Metrics) -> Row:
@@ -132,7 +132,7 @@ def _as_row(metrics: Metrics) -> Row:
 
 def _details(report: StepReport) -> Row:
     """Each parameter's norms, which are logged for the steps that are monitored or skipped."""
-    if report._norms is None or not (report._norms.monitored or report.skipped):
+    if not report.monitored and report.culprit is None:
         return {}
     return {
         **({"culprit": report.culprit} if report.skipped else {}),

@@ -9,8 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer, plugins, strat
 from stepwell.checkpoint.handlers.generators import Generators
 from stepwell.errors import TrainingError, warn
 from stepwell.integrations.lightning.io import CheckpointIO
-from stepwell.recipe.building import fold_clip
-from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.guarded import GuardedOptimizer
 
 _BYPASSING = strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.ModelParallelStrategy
 _KEY = "stepwell_generators"
@@ -32,7 +31,6 @@ class Stepwell(Callback):
         self._io = CheckpointIO(keep=keep, storage_options=storage_options)
         self._limit: float | None = None
         """The trainer's `gradient_clip_val`, while the optimizers have it."""
-        self._limits: list[list[dict[str, Any]]] = []
         self._between_epochs = True
         self._restored: dict[str, Any] | None = None
 
@@ -66,16 +64,11 @@ class Stepwell(Callback):
         if self._restored is not None and self._restored["between_epochs"]:
             self._restore(trainer)
         self._fold(trainer, pl_module)
-        self._limits = [[_limits_of(g) for g in each.param_groups] for each in _ours(trainer)]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Within an epoch, the seed that the restarted loader has drawn must not count."""
         if self._restored is not None:
             self._restore(trainer)
-        # A resume has loaded the checkpoint's limits into the groups. This run's own win.
-        for optimizer, limits in zip(_ours(trainer), self._limits, strict=True):
-            for group, own in zip(optimizer.param_groups, limits, strict=False):
-                group.update(own)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._between_epochs = False
@@ -127,15 +120,12 @@ class Stepwell(Callback):
             return
         by_value = trainer.gradient_clip_algorithm == "value"
         for optimizer in optimizers:
-            fold_clip(
-                optimizer, norm=None if by_value else limit, value=limit if by_value else None
-            )
+            if by_value:
+                optimizer.configure("the trainer", max_grad_value=limit)
+            else:
+                optimizer.configure("the trainer", max_grad_norm=limit)
         self._limit, trainer.gradient_clip_val = limit, None
 
 
-def _ours(trainer: Trainer) -> list[Optimizer]:
-    return [each for each in trainer.optimizers if isinstance(each, Optimizer)]
-
-
-def _limits_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: group[name] for name in ("max_grad_norm", "max_grad_value")}
+def _ours(trainer: Trainer) -> list[GuardedOptimizer]:
+    return [each for each in trainer.optimizers if isinstance(each, GuardedOptimizer)]

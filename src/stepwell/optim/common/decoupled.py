@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from stepwell.errors import OptimizerError
 from stepwell.rule import Rule
+from stepwell.runtime.groups import Group
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import Group, number, options_of
+from stepwell.runtime.options import number, options_of
 
 
 class DecoupledRule(Rule):
@@ -25,8 +26,6 @@ class DecoupledRule(Rule):
 
 
 class DecoupledOptimizer(Optimizer):
-    _PEAK_OPTIONS = ("max_lr",)
-
     def _complete_defaults(self, defaults: Group, groups: Sequence[Group]) -> None:
         if defaults["max_lr"] is None:
             defaults["max_lr"] = number("lr", defaults["lr"])

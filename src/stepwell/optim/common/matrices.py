@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepwell.rule import BroadcastInput
-from stepwell.runtime.options import Group
+from stepwell.runtime.groups import Group
 
 Matrices = Literal["2d", "all", "stack", "flatten"]
 

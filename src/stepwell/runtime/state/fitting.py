@@ -85,6 +85,16 @@ def unpacked(layout: Layout, state: Mapping[str, Any], device: torch.device) -> 
     return values
 
 
+def as_in_torch(layout: Layout, state: Mapping[str, Any], param: Tensor) -> StateDict:
+    """The count and the rule's own moments, unpacked, as torch's optimizers keep them."""
+    values = unpacked(layout, state, local(param).device)
+    result = {"step": torch.as_tensor(state["step"]).to("cpu", copy=True)}
+    for name in values.keys() & layout.moment_names:
+        shard = layout.shard if name in layout.program.state else None
+        result[name] = values[name] if shard is None else shard.wrap(values[name])
+    return result
+
+
 def _fitted(
     layout: Layout, state: Mapping[str, Any], part: Tensor, slab: Slab, *, copy: bool
 ) -> StateDict:

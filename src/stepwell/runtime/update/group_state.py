@@ -5,7 +5,6 @@ on the device. Under `capturable` those are updated in place, where a CUDA graph
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,13 +16,15 @@ from stepwell.kernels.decision import Slot
 from stepwell.kernels.program import widest_float
 from stepwell.rule import Rule
 from stepwell.runtime.grad_stats import total
-from stepwell.runtime.options import Group
+from stepwell.runtime.groups import Group
+from stepwell.runtime.guarded import WriteFlag
 from stepwell.runtime.settings import Settings
-from stepwell.runtime.update.batch import Batch
-from stepwell.runtime.update.passes import Passes, Progress
+from stepwell.runtime.update.batch import ParamBatch
 
 
 class Transition(NamedTuple):
+    """A group's numbers before and after one step."""
+
     before: Mapping[str, Tensor]
     after: Mapping[str, Tensor]
 
@@ -42,17 +43,17 @@ def start_group_state(groups: Sequence[Group], rule: Rule) -> None:
 def advance_groups(
     groups: Sequence[Group],
     settings: Sequence[Settings],
-    batches: Sequence[tuple[Batch, Passes]],
+    batches: Sequence[ParamBatch],
     topology: Topology,
     decision: Tensor,
-    progress: Progress,
+    writing: WriteFlag,
 ) -> list[Transition]:
     """Take each group's numbers one step on, unless the step is skipped."""
     before = [_copied(*pair, decision) for pair in zip(groups, settings, strict=True)]
     sums: dict[str, Tensor] = {}
-    for batch, passes in batches:
-        own = passes.rule.sums(replace(passes, group_state=before[batch.group]))
-        for name, values in own.items():
+    for batch in batches if type(settings[0].rule).sums is not Rule.sums else ():
+        batch.group_state, batch.next_group_state = before[batch.group], {}
+        for name, values in batch.rule.sums(batch).items():
             part = total(values / _copies(batch, topology, values)).to(decision)
             sums[name] = sums[name] + part if name in sums else part
     if type(settings[0].rule).sums is not Rule.sums:
@@ -65,7 +66,7 @@ def advance_groups(
     for group, each, state in zip(groups, settings, before, strict=True):
         changes = each.rule.next_group_state(state, sums)
         after = {**state, **{n: v.to(state[n]).where(made, state[n]) for n, v in changes.items()}}
-        progress.begin_write()
+        writing.is_set = True
         for name, value in after.items():
             in_place = each.extras.capturable and _is_like(group.get(name), value)
             group[name] = group[name].copy_(value) if in_place else value
@@ -85,7 +86,7 @@ def _is_like(old: object, new: Tensor) -> bool:
     return isinstance(old, Tensor) and (old.dtype, old.device) == (new.dtype, new.device)
 
 
-def _copies(batch: Batch, topology: Topology, values: Tensor) -> Tensor | int:
+def _copies(batch: ParamBatch, topology: Topology, values: Tensor) -> Tensor | int:
     """How many ranks have each parameter's sum. That of a DTensor is over all its shards."""
     if not topology.is_split:
         return 1

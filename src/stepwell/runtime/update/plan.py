@@ -15,61 +15,80 @@ from torch import Tensor
 
 from stepwell.distributed.shards import local, settled_gradient
 from stepwell.distributed.topology import Topology
+from stepwell.errors import OptimizerError
 from stepwell.kernels.backends import backend_for
 from stepwell.kernels.layout import is_walkable
 from stepwell.kernels.protocol import Measure
-from stepwell.kernels.uploads import AddressTable
-from stepwell.runtime.grad_stats import GradStats, replicas_of
+from stepwell.kernels.uploads import AddressTable, is_capturing
+from stepwell.runtime.grad_stats import GradStats, WeightSquares, replicas_of
+from stepwell.runtime.groups import Group
+from stepwell.runtime.guarded import WriteFlag
 from stepwell.runtime.settings import Settings
-from stepwell.runtime.update.batch import Batch, States
-from stepwell.runtime.update.passes import Passes, Progress
-from stepwell.runtime.update.sorting import Member
-from stepwell.runtime.update.tensor_checks import FixedGuard, GradientGuard
+from stepwell.runtime.update.batch import ParamBatch
+from stepwell.runtime.update.group_state import Transition, advance_groups, has_group_state
+from stepwell.runtime.update.sorting import States, batches_of, members_of
+from stepwell.runtime.update.tensor_checks import FixedTensorCheck, GradientCheck
 
 _GRAD = attrgetter("grad")
+_STALE_GRAPH = (
+    "stepwell: the optimizer's state or groups have changed since this CUDA graph was captured; "
+    "capture the step again"
+)
 
-
-class Tensors(NamedTuple):
-    """One step's tensors, checked against the plan."""
-
-    grads: tuple[Any, ...]
-    """This rank's part of each gradient, or None."""
-    addresses: "array[int]"
-    fixed: list[list[list[Tensor]]]
-    """For each batch, its weights and then each kind of state."""
-
-
-class Measured(NamedTuple):
-    stats: GradStats
-    tables: list[tuple[Tensor, Tensor]]
-    """For each launch that measured, the gradients' addresses and sizes on its device."""
+_captured_flags: list[Tensor] = []
+"""A graph reads its plan's flag at every replay, and nothing tells when the graph is gone."""
 
 
 class _Meter(NamedTuple):
+    """One launch that measures gradients."""
+
     rows: slice
     table: AddressTable
     measure: Measure
 
 
-class Plan:
+class UpdatePlan:
+    """A step is `fetch`, `measure`, `apply` and `finish`. Between steps it holds no state tensor.
+
+    Args:
+        groups: All the optimizer's groups.
+        lists: The parameters that it covers, as a list for each group.
+        stated: What the user has stated about the ranks.
+        ready: The ids of the only parameters that count as having a gradient, under release.
+    """
+
     def __init__(
         self,
+        groups: Sequence[Group],
         settings: Sequence[Settings],
-        groups: Sequence[Sequence[Tensor]],
-        members: Sequence[Member],
-        batches: Sequence[Batch],
+        lists: Sequence[Sequence[Tensor]],
         states: States,
-        topology: Topology,
+        stated: Topology | None,
+        writing: WriteFlag,
+        ready: Container[int] | None,
     ) -> None:
+        if is_capturing():
+            raise OptimizerError(
+                "the optimizer must allocate its state and tables before a CUDA graph is "
+                "captured; run one step with the same parameters and options first"
+            )
+        members = list(members_of(settings, lists, states, groups, ready))
+        topology = (stated or Topology()).including(*lists)
+        # Plain tensors do not show that their gradients were averaged, so it has to be stated.
+        are_replicas = stated is not None and topology.size > 1 and not topology.is_split
+        replicas = topology if are_replicas and ready is None else None
+        batches = batches_of(members, settings, states, groups, writing, replicas)
+
+        self._settings, self._writing = settings, writing
         self._positions: list[list[int]] = []
         self._owners: list[Tensor] = []
-        self._forms, self.topology = [each.form for each in settings], topology
-        self._lengths, self._all = list(map(len, groups)), list(chain(*groups))
+        self._structure, self.topology = [each.all_but_floats for each in settings], topology
+        self._lengths, self._all = list(map(len, lists)), list(chain(*lists))
         likes = {id(member.param): member.like for member in members}
         self._outsiders = [param for param in self._all if id(param) not in likes]
 
         # Batches whose gradients one launch can measure are next to each other.
-        def kind(batch: Batch) -> tuple[str, str, bool]:
+        def kind(batch: ParamBatch) -> tuple[str, str, bool]:
             walkable = all(is_walkable([likes[id(param)]]) for param in batch.params)
             return str(batch.device), str(batch.layout.program.grad_dtype), walkable
 
@@ -95,42 +114,49 @@ class Plan:
 
         self._has_shards = any(batch.layout.shard is not None for batch in batches)
         dtypes = [b.layout.program.grad_dtype for b in self.batches for _ in b.params]
-        self._gradient_guard = GradientGuard(ordered, dtypes)
-        fixed = self._fixed(states)
+        self._gradient_check = GradientCheck(ordered, dtypes)
+        fixed = self._fixed_tensors(states)
         shaped = [
             batch.layout.program.ordered and column is columns[0]
             for batch, columns in zip(self.batches, fixed, strict=True)
             for column in columns
             for _ in column
         ]
-        self._fixed_guard = FixedGuard(_flattened(fixed), shaped)
+        self._fixed_check = FixedTensorCheck(_flattened(fixed), shaped)
         device = self.batches[0].device if batches else torch.device("cpu")
         self.replicas = replicas_of(self.params, topology, device)
+        self._is_current: Tensor | None = None
+        if settings[0].extras.capturable:
+            self._is_current = torch.ones((), dtype=torch.bool, device=device)
+        self._tables: list[tuple[Tensor, Tensor]] = []
+        self._addresses: array[int] = array("q")
+        self._grads: tuple[Any, ...] = ()
+        self._fixed: list[list[list[Tensor]]] = []
 
     def fetch(
         self,
         settings: Sequence[Settings],
-        groups: Sequence[Sequence[Tensor]],
+        lists: Sequence[Sequence[Tensor]],
         states: States,
         ready: Container[int] | None = None,
-    ) -> Tensors | None:
-        """This step's tensors, or None if the plan no longer holds.
+    ) -> bool:
+        """Take this step's tensors and options, and say whether the plan still holds for them.
 
         With `ready`, only the parameters with those ids count as having a gradient.
         """
-        if list(map(len, groups)) != self._lengths or not all(map(is_, chain(*groups), self._all)):
-            return None
-        if [each.form for each in settings] != self._forms:
-            return None
+        if list(map(len, lists)) != self._lengths or not all(map(is_, chain(*lists), self._all)):
+            return False
+        if [each.all_but_floats for each in settings] != self._structure:
+            return False
         for batch in self.batches:
             if not batch.adopt(settings[batch.group]):
-                return None
+                return False
         for param in self._outsiders:
             if param.grad is not None and (ready is None or id(param) in ready):
-                return None
-        fixed = self._fixed(states)
-        if not self._fixed_guard.holds(_flattened(fixed)):
-            return None
+                return False
+        fixed = self._fixed_tensors(states)
+        if not self._fixed_check.holds(_flattened(fixed)):
+            return False
         grads: tuple[Any, ...]
         if self._has_shards:
             grads = tuple(local(settled_gradient(param)) for param in self.params)  # type: ignore[arg-type]
@@ -139,42 +165,87 @@ class Plan:
         if ready is not None:
             pairs = zip(self.params, grads, strict=True)
             grads = tuple(grad if id(param) in ready else None for param, grad in pairs)
-        addresses = self._gradient_guard.addresses(grads)
-        return None if addresses is None else Tensors(grads, addresses, fixed)
+        if (addresses := self._gradient_check.addresses(grads)) is None:
+            return False
+        self._settings, self._grads, self._addresses = settings, grads, addresses
+        self._fixed = fixed
+        return True
 
-    def measure(self, tensors: Tensors) -> Measured:
-        tables = []
+    def measure(self) -> GradStats:
+        """This rank's gradients, in one pass."""
+        if self.batches and is_capturing(self.batches[0].device):
+            self._capture()
+        self._tables = tables = []
         for rows, table, measure in self._meters:
-            addresses = table.holding(tensors.addresses[rows])
-            tables.append((addresses, measure(tensors.grads[rows], addresses)))
-        return Measured(GradStats.of(self.params, [sizes for _, sizes in tables]), tables)
+            addresses = table.holding(self._addresses[rows])
+            tables.append((addresses, measure(self._grads[rows], addresses)))
+        return GradStats.of(self.params, [sizes for _, sizes in tables])
 
-    def passes(
-        self, tensors: Tensors, measured: Measured, decision: Tensor, progress: Progress
-    ) -> list[tuple[Batch, Passes]]:
-        """For each batch that has a gradient. Last first, as those gradients are still cached."""
-        result = []
+    def apply(
+        self,
+        decision: Tensor,
+        groups: Sequence[Group],
+        transitions: list[Transition],
+        moves: list[WeightSquares] | None,
+    ) -> None:
+        """Update every batch that has a gradient.
+
+        Args:
+            transitions: Each group's state before and after this step. It gains the groups that
+                it lacks, so that a later bucket of the same step does not advance them again.
+            moves: For a monitored step, the list to which each batch adds.
+        """
+        batches, settings = [], self._settings
         for batch, fixed, (meter, first) in zip(
-            self.batches, tensors.fixed, self._places, strict=True
+            self.batches, self._fixed, self._places, strict=True
         ):
-            grads = tensors.grads[rows := self._rows[batch]]
-            if any(tensors.addresses[rows]):
-                tables = measured.tables[meter]
-                passes = batch.passes([grads, *fixed], *tables, first, decision, progress)
-                result.append((batch, passes))
-        return result[::-1]
+            if any(self._addresses[rows := self._rows[batch]]):
+                batch.begin([self._grads[rows], *fixed], *self._tables[meter], first, decision)
+                batches.append(batch)
+        batches.reverse()  # the gradients that were measured last are still in the cache
+        if has_group_state(type(settings[0].rule)) and (done := len(transitions)) < len(groups):
+            transitions += advance_groups(
+                groups[done:], settings[done:], batches, self.topology, decision, self._writing
+            )
+        for batch in batches:
+            if transitions:
+                batch.group_state, batch.next_group_state = transitions[batch.group]
+            batch.monitored = moves is not None
+            batch.rule.apply(batch)
+            if batch.outputs is None:
+                name = type(batch.rule).__name__
+                raise OptimizerError(f"{name}.apply stored nothing; end it with batch.update()")
+            if moves is not None:
+                moves.append(WeightSquares(batch.params, batch.outputs[0]))
 
-    def mark_written(self, tensors: Tensors) -> None:
-        """Autograd cannot see a write through a raw pointer. No graph holds the state."""
-        written = list(compress(self.params, tensors.addresses))
+        # Autograd cannot see a write through a raw pointer. No graph holds the state.
+        written = list(compress(self.params, self._addresses))
         if self._has_shards:
             written += map(local, written[:])
         torch.autograd.graph.increment_version(written)
 
-    def _fixed(self, states: States) -> list[list[list[Tensor]]]:
+    def finish(self) -> None:
+        """Let go of the step's tensors, whether or not it was made."""
+        self._grads, self._fixed = (), []
+        for batch in self.batches:
+            batch.end()
+
+    def retire(self) -> None:
+        """From now on, a CUDA graph that captured this plan fails when it is replayed."""
+        if self._is_current is not None:
+            self._is_current.zero_()
+
+    def _capture(self) -> None:
+        if self._is_current is None:
+            raise OptimizerError("a CUDA graph is being captured; pass capturable=True")
+        _captured_flags.append(self._is_current)
+        torch._assert_async(self._is_current, _STALE_GRAPH)
+
+    def _fixed_tensors(self, states: States) -> list[list[list[Tensor]]]:
+        """For each batch, its weights and then each kind of state."""
         if len(states) > 2 * len(self.params):  # as for one bucket of many
             entries = [list(map(states.get, b.params, repeat({}))) for b in self.batches]
-            return list(map(Batch.tensors, self.batches, entries))
+            return list(map(ParamBatch.tensors, self.batches, entries))
         # A tensor's hash is a Python method, so the entries are found by their places instead.
         if (
             len(states) != len(self._owners)
@@ -186,7 +257,7 @@ class Plan:
             self._positions = [[places.get(id(p), -1) for p in b.params] for b in self.batches]
         entry_at = [*states.values(), {}].__getitem__
         entries = [list(map(entry_at, positions)) for positions in self._positions]
-        return list(map(Batch.tensors, self.batches, entries))
+        return list(map(ParamBatch.tensors, self.batches, entries))
 
 
 def _flattened(fixed: list[list[list[Tensor]]]) -> tuple[Tensor, ...]:

@@ -9,19 +9,17 @@ from torch import Tensor
 from stepwell.distributed.shards import Shard
 from stepwell.kernels.program import Result
 from stepwell.rule import BroadcastInput, Input
+from stepwell.runtime.update.batch import ParamBatch
 from stepwell.runtime.update.owners import Transform, over_mesh
-from stepwell.runtime.update.passes import Passes
 
 
-class ShardedPasses(Passes):
+class ShardedBatch(ParamBatch):
     """Each result is put at its place in the whole, among zeros, and added up over the ranks."""
-
-    __slots__ = ()
 
     @property
     def shard(self) -> Shard:
         """The parameters are all cut like this, and under a shaped rule have this shape."""
-        shard = self.launcher.layout.shard
+        shard = self.layout.shard
         assert shard is not None
         return shard
 
@@ -62,15 +60,15 @@ class ShardedPasses(Passes):
     def _run(
         self, result: Result, function: Callable[..., Any], given: Mapping[str, Input]
     ) -> Sequence[Tensor]:
-        layout, own = self.launcher.layout, self.arguments
+        layout, own = self.layout, self.arguments
         if not layout.program.shaped or layout.block.numel():
             parts = {name: self._own_part(value) for name, value in given.items()}
             return super()._run(result, function, parts)
         if result.stores:  # this rank's blocks are empty, but their counts go on
-            self.progress.begin_write()
+            self.writing.is_set = True
             own.steps.add_(own.moving())
         dtype = layout.program.weights.dtype
-        dtype = self.launcher.elements.dtype if result.is_summed else dtype
+        dtype = self._elements.dtype if result.is_summed else dtype
         shapes = result.shapes(layout.block)
         return [own.steps.new_zeros((len(own.steps), *each), dtype=dtype) for each in shapes]
 

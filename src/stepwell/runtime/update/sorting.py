@@ -1,10 +1,12 @@
 """Checking parameters and sorting them into batches, and then making their state ready."""
 
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Container, Hashable, Iterator, MutableMapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -12,19 +14,22 @@ from torch import Tensor
 from stepwell.distributed.shards import local, shard_of
 from stepwell.distributed.topology import Topology
 from stepwell.kernels.backends import backend_for
+from stepwell.names import canonical
 from stepwell.rule import Rule
 from stepwell.runtime.checks import check_idle, check_pair, readable_gradient
+from stepwell.runtime.groups import Group, parameters_in, require
+from stepwell.runtime.guarded import WriteFlag
 from stepwell.runtime.settings import Settings
 from stepwell.runtime.state.fitting import StateDict, fitted, misfit
 from stepwell.runtime.state.layout import Layout, layout_for
 from stepwell.runtime.state.placement import slab_for, wait_for_kernels
-from stepwell.runtime.update.batch import Batch, States
+from stepwell.runtime.update.batch import ParamBatch
+from stepwell.runtime.update.sharded import ShardedBatch
 
 _SHAPED_ELEMENTS = 2**23
 """A shaped rule may need temporaries the size of its batch, so that is bounded."""
 
-Require = Callable[[Tensor, str | None], None]
-"""Is given a parameter and what is wrong with it, and raises if anything is."""
+States = MutableMapping[Tensor, StateDict]
 
 
 class Member(NamedTuple):
@@ -37,9 +42,9 @@ class Member(NamedTuple):
 
 def members_of(
     settings: Sequence[Settings],
-    groups: Sequence[Sequence[Tensor]],
+    lists: Sequence[Sequence[Tensor]],
     states: States,
-    require: Require,
+    groups: Sequence[Group],
     ready: Container[int] | None,
 ) -> Iterator[Member]:
     """The parameters that have a gradient, and those that have state and may get one later.
@@ -47,7 +52,7 @@ def members_of(
     With `ready`, only the parameters with those ids count as having a gradient.
     """
     seen: set[int] = set()
-    for index, (each, params) in enumerate(zip(settings, groups, strict=True)):
+    for index, (each, params) in enumerate(zip(settings, lists, strict=False)):
         layouts = cache(partial(layout_for, each))
         for param in params:
             if id(param) in seen:  # a tied weight may be listed twice
@@ -55,9 +60,9 @@ def members_of(
             seen.add(id(param))
             grad = readable_gradient(param) if ready is None or id(param) in ready else None
             if grad is not None:
-                require(param, check_pair(param, grad))
+                require(groups, param, check_pair(param, grad))
             else:
-                require(param, check_idle(param))
+                require(groups, param, check_idle(param))
                 if not states.get(param) or check_pair(param, param):
                     continue
             dtype = (param.grad_dtype or param.dtype) if grad is None else grad.dtype
@@ -67,17 +72,18 @@ def members_of(
                     param, index, layout, local(param).detach() if grad is None else local(grad)
                 )
             elif grad is not None:
-                require(param, f"{problem}; delete its entry in optimizer.state")
+                require(groups, param, f"{problem}; delete its entry in optimizer.state")
 
 
 def batches_of(
     members: Sequence[Member],
     settings: Sequence[Settings],
     states: States,
-    labels: Mapping[Tensor, str],
+    groups: Sequence[Group],
+    writing: WriteFlag,
     replicas: Topology | None,
-) -> list[Batch]:
-    """Allocates whatever state is missing. `labels` seed each parameter's noise."""
+) -> list[ParamBatch]:
+    """Allocates whatever state is missing."""
     kinds: dict[Hashable, list[Member]] = {}
     any_shape = cache(_of_any_shape)
     for member in members:
@@ -90,17 +96,49 @@ def batches_of(
         kinds.setdefault(kind, []).append(member)
 
     _fit_states(members, states)
-    batches = []
+    batches, labels = [], _labels(groups)
     for alike in kinds.values():
         _, group, layout, like = alike[0]
         each = settings[group]
         most = _batch_size(each.rule.for_shape(layout.shape), layout, replicas)
         for start in range(0, len(alike), most):
-            likes = {member.param: member.like for member in alike[start : start + most]}
-            keys = [_key(labels[param], each.extras.seed) for param in likes]
-            backend = backend_for(each.extras.backend, like.device)
-            batches.append(Batch(group, each, layout, backend, likes, keys, states, replicas))
+            some = alike[start : start + most]
+            params = [member.param for member in some]
+            scalars = _stack_scalars(layout, params, states)
+            state = ([local(states[p][name]) for p in params] for name in layout.program.state)
+            columns = [[member.like for member in some], list(map(local, params)), *state]
+            pairs = [(_noise_key(labels[id(p)], each.extras.seed), _start(p)) for p in params]
+            keys = torch.from_numpy(np.array(pairs).astype(np.int32)).to(like.device)
+            make = ParamBatch if layout.shard is None else ShardedBatch
+            batches.append(
+                make(params, group, each, layout, columns, scalars, keys, writing, replicas)
+            )
     return batches
+
+
+def _labels(groups: Sequence[Group]) -> dict[int, str]:
+    """What seeds each parameter's noise, by its id. It is the same in every process."""
+    params = parameters_in(groups)
+    names = [name for group in groups for name in group.get("param_names", ())]
+    labels = names if len(names) == len(params) else map(str, range(len(params)))
+    return dict(zip(map(id, params), labels, strict=True))
+
+
+def _stack_scalars(layout: Layout, params: Sequence[Tensor], states: States) -> dict[str, Tensor]:
+    """Make each count a view of one vector, and likewise any other state of one number."""
+    vectors = {}
+    for name in ("step", *(name for name, shape in layout.statistics if not shape)):
+        vectors[name] = vector = torch.stack([states[param][name] for param in params])
+        for param, view in zip(params, vector.unbind(), strict=True):
+            states[param][name] = view
+    return vectors
+
+
+def _start(param: Tensor) -> int:
+    """The index in the whole parameter of this rank's first element."""
+    if (shard := shard_of(param)) is None:
+        return 0
+    return sum(at * math.prod(shard.whole[dim + 1 :]) for dim, at in enumerate(shard.offset))
 
 
 def _batch_size(rule: Rule, layout: Layout, replicas: Topology | None) -> int:
@@ -136,5 +174,5 @@ def _of_any_shape(layout: Layout) -> Layout:
     return replace(layout, shape=torch.Size(), shard=shard)
 
 
-def _key(label: str, seed: int) -> int:
-    return xxhash.xxh32_intdigest(f"{seed}:{label}".encode()) - 2**31
+def _noise_key(label: str, seed: int) -> int:
+    return xxhash.xxh32_intdigest(f"{seed}:{canonical(label)}".encode()) - 2**31

@@ -2,7 +2,7 @@
 
 A kernel gets nothing but addresses. So whatever was done to a gradient, a weight or the state since
 the tables were made must be noticed here; the plan is then made afresh, with its thorough checks.
-No guard keeps a tensor alive, so that state can be freed or offloaded between steps.
+No check keeps a tensor alive, so that state can be freed or offloaded between steps.
 """
 
 from array import array
@@ -20,7 +20,7 @@ from stepwell.runtime.checks import check_gradient
 _SHAPE = attrgetter("shape")
 
 
-class FixedGuard:
+class FixedTensorCheck:
     """For weights and state, which must not have moved or changed in any way but their values.
 
     Args:
@@ -43,7 +43,7 @@ class FixedGuard:
         return [*strides, *map(_SHAPE, compress(tensors, self._shaped))]
 
 
-class GradientGuard:
+class GradientCheck:
     """For gradients, which may be elsewhere at each step, or missing.
 
     Args:

@@ -6,11 +6,12 @@ from stepwell.distributed.groups import SideGroup
 from stepwell.distributed.replicas import Sides, describe, differing, with_state
 from stepwell.distributed.shards import local
 from stepwell.engines.base import Engine
-from stepwell.engines.updates import parameters_of
 from stepwell.errors import listing, warn
 from stepwell.kernels.backends import backend_for
 from stepwell.names import names_of
+from stepwell.runtime.groups import parameters_of
 from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.resume import note_initial
 from stepwell.runtime.state.placement import wait_for_kernels
 
 
@@ -24,16 +25,20 @@ def agree_on_backend(optimizer: torch.optim.Optimizer, group: SideGroup) -> None
     if odd := [str(rank) for rank, kinds in enumerate(chosen) if kinds != chosen[0]]:
         for options in (optimizer.defaults, *optimizer.param_groups):
             options["backend"] = "reference"
+        for options in optimizer.param_groups:
+            note_initial(options, {"backend": "reference"})
         warn(
             f"rank {listing(odd)} would update with other kernels than rank 0, so all use the "
             "slower reference backend; give them the same packages and the same backend option"
         )
 
 
-def check_replicas(engine: Engine, group: SideGroup, *, frozen: bool) -> dict[str, Sides]:
+def check_replicas(
+    engine: Engine, optimizer: torch.optim.Optimizer, group: SideGroup, *, frozen: bool
+) -> dict[str, Sides]:
     """Compare the weights and the optimizer's state, and warn of any difference."""
     names = {p: name for p, name in names_of(engine.model).items() if frozen or p.requires_grad}
     wait_for_kernels(names)
-    if found := differing(*with_state(names, [engine.optimizer]), engine.topology, group):
+    if found := differing(*with_state(names, [optimizer]), engine.topology, group):
         warn(describe(found))
     return found

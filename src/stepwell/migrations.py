@@ -1,0 +1,134 @@
+"""Every older stored form, turned into today's.
+
+Each function takes a form of any age, and gives today's without changing its argument.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+State = dict[str, Any]
+
+_GROUPING = (
+    "groups",
+    "no_decay",
+    "optimizer.weight_decay",
+    "optimizer.use_muon",
+    "schedule.weight_decay_shape",
+)
+_BY_ROLE = "lr_scale", "weight_decay", "scheduled_decay", "matrices", "use_muon"
+
+
+def optimizer_state(state_dict: Mapping[str, Any]) -> State:
+    """Formats 1 and 2 kept the count of skips in each group, and format 1 had no `matrices`."""
+    groups = [dict(group) for group in state_dict["param_groups"]]
+    if not (counts := [g.pop("skipped_steps") for g in groups if "skipped_steps" in g]):
+        return dict(state_dict)
+    for group in groups:
+        _add_matrices(group)
+    return {**state_dict, "param_groups": groups, "guards": {"skipped_steps": int(max(counts))}}
+
+
+def optimizer_pickle(state: Mapping[str, Any], defaults: Mapping[str, Any]) -> State:
+    """The attributes of a pickled optimizer, with `defaults` for the options that it lacks."""
+    if "_skipped_steps" not in state:
+        return dict(state)
+    own, *groups = (dict(each) for each in (state["defaults"], *state["param_groups"]))
+    for group in (own, *groups):
+        _add_matrices(group)
+        group |= {**defaults, **group}
+    guards = {"skipped_steps": state["_skipped_steps"]}
+    rest = {key: value for key, value in state.items() if key != "_skipped_steps"}
+    return {**rest, "defaults": own, "param_groups": groups, "guards": guards}
+
+
+def master_copies_pickle(state: Mapping[str, Any]) -> State:
+    """The inner optimizer used to hold the fp32 copies as its parameters."""
+    if "_masters" not in state:
+        return dict(state)
+    inner = state["inner"]
+    for group, outer in zip(inner.param_groups, state["param_groups"], strict=True):
+        group.update(outer)
+    for param, master in state["_masters"].items():
+        inner.state[param] = {**inner.state.pop(master, {}), "master_copy": master.detach()}
+    return {"inner": inner}
+
+
+def stepper_state(state: Mapping[str, Any], changes: Sequence[str] | None) -> State:
+    """Formats 1 and 2 kept the guards and the groups' first options beside the optimizer's state.
+
+    Args:
+        changes: How the recipe differs from the saved one, if the recipe built the optimizer.
+    """
+    if "built_groups" not in state:
+        return dict(state)
+    built, optimizer = state["built_groups"], state["optimizer"]
+    groups = [] if optimizer is None else optimizer_state(optimizer)["param_groups"]
+    late = list(enumerate(groups))[state.get("early_groups", len(built)) :]
+    # Under the same recipe these differ only where stepwell now sees another role in a parameter.
+    # With no record of them, the saved values hold.
+    is_same = changes is not None and not any(each.startswith(_GROUPING) for each in changes)
+    unknown = _BY_ROLE if is_same else ()
+    for group, options in zip(groups, built, strict=False):
+        if options:
+            group["initial_options"] = {k: v for k, v in options.items() if k not in unknown}
+    spikes = state["spikes"]
+    return {
+        "plateau": None,
+        "requires_grad": {},
+        **state,
+        "optimizer": optimizer and {**optimizer, "param_groups": groups},
+        "added": {n: any(built[at : at + 1]) for at, group in late for n in group["params"]},
+        "guards": {
+            "skipped_steps": state["skipped_steps"],
+            "skipped_in_a_row": state["skipped_in_a_row"],
+            "recent_skips": state.get("recent_skips", []),
+            "log_norms": spikes and spikes["log_norms"],
+        },
+    }
+
+
+def trained_by(
+    notes: Mapping[str, Any], module: str, optimizer: str, names: Sequence[str], *, is_main: bool
+) -> Mapping[str, str]:
+    """A module's name for each of its parameters, by the name that an optimizer has for it.
+
+    Format 1 recorded none. A name began with its module's entry, unless that was the main one.
+    """
+    if "trained_by" in notes:
+        return dict(notes["trained_by"].get(optimizer, {}))
+    own = {name: name.removeprefix(f"{module}:") for name in names}
+    return {
+        name: bare for name, bare in own.items() if ":" not in bare and (is_main or bare != name)
+    }
+
+
+def model_config(config: Mapping[str, Any]) -> State:
+    """Format 1 wrote the name of the class that FSDP2 makes, such as FSDPLlamaForCausalLM."""
+    if not isinstance(names := config.get("architectures"), list):
+        return dict(config)
+    return {**config, "architectures": [str(name).removeprefix("FSDP") for name in names]}
+
+
+def is_log_row(row: Mapping[str, Any]) -> bool:
+    """Format 1's log had no events file beside it, so a row itself must show who wrote it."""
+    return "tokens_per_second" in row
+
+
+def _add_matrices(group: State) -> None:
+    if "use_muon" in group or "update_proj_gap" in group:  # Muon and Apollo
+        group.setdefault("matrices", "2d")
+
+
+class _Optimi(ModuleType):
+    """Pickles of format 1 look for `Lion` and `StableAdamW` in this module."""
+
+    def __getattr__(self, name: str) -> object:
+        if name not in ("Lion", "StableAdamW"):
+            raise AttributeError(name)
+        return vars(import_module("stepwell"))[name]
+
+
+sys.modules["stepwell.optim.optimi"] = _Optimi("stepwell.optim.optimi")

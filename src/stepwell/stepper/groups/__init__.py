@@ -1,1 +1,0 @@
-"""Keeping the optimizer's groups in step with the model and the recipe."""

@@ -1,1 +1,0 @@
-"""What keeps bad gradients from the weights: the loss scale, the spike limit and the skips."""

@@ -1,1 +1,0 @@
-"""Norms for each parameter, from the sums that a step takes anyway."""
