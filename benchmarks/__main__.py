@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 NAMES = (
     "update",
     "host",
+    "many",
     "monitoring",
     "family",
     "scale",

@@ -385,6 +385,8 @@ class Optimizer(GuardedOptimizer):
             for group in groups:
                 group.update({**self.defaults, **group})
             now = [Settings.of(self.rule, group) for group in groups]
+        if now == earlier:  # the same list tells a plan that no option has changed
+            return earlier
         if known is not earlier or not all(map(is_, map(_EXTRAS, now), map(_EXTRAS, earlier))):
             check_together(now)
         self._checked = now

@@ -146,11 +146,8 @@ class UpdatePlan:
         """
         if list(map(len, lists)) != self._lengths or not all(map(is_, chain(*lists), self._all)):
             return False
-        if [each.all_but_floats for each in settings] != self._structure:
+        if settings is not self._settings and not self._adopt(settings):
             return False
-        for batch in self.batches:
-            if not batch.adopt(settings[batch.group]):
-                return False
         for param in self._outsiders:
             if param.grad is not None and (ready is None or id(param) in ready):
                 return False
@@ -167,8 +164,7 @@ class UpdatePlan:
             grads = tuple(grad if id(param) in ready else None for param, grad in pairs)
         if (addresses := self._gradient_check.addresses(grads)) is None:
             return False
-        self._settings, self._grads, self._addresses = settings, grads, addresses
-        self._fixed = fixed
+        self._grads, self._addresses, self._fixed = grads, addresses, fixed
         return True
 
     def measure(self) -> GradStats:
@@ -234,6 +230,15 @@ class UpdatePlan:
         """From now on, a CUDA graph that captured this plan fails when it is replayed."""
         if self._is_current is not None:
             self._is_current.zero_()
+
+    def _adopt(self, settings: Sequence[Settings]) -> bool:
+        if [each.all_but_floats for each in settings] != self._structure:
+            return False
+        self._settings = ()  # until every batch has them, as an interrupt may come first
+        if not all(batch.adopt(settings[batch.group]) for batch in self.batches):
+            return False
+        self._settings = settings
+        return True
 
     def _capture(self) -> None:
         if self._is_current is None:
