@@ -25,7 +25,7 @@ from stepwell.optim.lion import Lion
 from stepwell.optim.muon import Muon
 from stepwell.optim.normuon import NorMuon
 from stepwell.optim.prodigy import Prodigy
-from stepwell.optim.schedule_free import ScheduleFreeAdamW
+from stepwell.optim.schedule_free import AdamWScheduleFree, ScheduleFreeAdamW
 from stepwell.optim.sgd import SGD
 from stepwell.optim.stable_adamw import StableAdamW
 from stepwell.rule import Rule, State
@@ -100,6 +100,7 @@ __all__ = [
     "Adafactor",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Apollo",
     "Best",
     "CheckpointError",

@@ -13,7 +13,7 @@ from torch import nn
 
 from stepwell.dialects.base import NATIVE, Context, Data
 from stepwell.dialects.detection import checked_name, locate
-from stepwell.dialects.strays import check_composed, check_strays, note_defaults
+from stepwell.dialects.strays import check_composed, check_strays, note_defaults, written_options
 from stepwell.dialects.translation import translate
 from stepwell.errors import RecipeError, suggestion
 from stepwell.recipe import building
@@ -21,7 +21,7 @@ from stepwell.recipe.fields import PositiveCount
 from stepwell.recipe.files import read_file
 from stepwell.recipe.overrides import parse_override, set_key
 from stepwell.recipe.problems import problems
-from stepwell.recipe.schema import Recipe
+from stepwell.recipe.schema import Origin, Recipe
 from stepwell.recipe.sources import plain, with_references
 
 if TYPE_CHECKING:
@@ -87,20 +87,25 @@ def load_recipe(
     except (RecipeError, ValidationError) as error:
         message = "\n".join(problems(error)) if isinstance(error, ValidationError) else str(error)
         raise RecipeError(": ".join([*where, message])) from None
+    overridden = {key.split(".")[1] for key in context.overrides if key.startswith("optimizer.")}
     if isinstance(source, Recipe):
-        return recipe.read_from(source.dialect, source.reading_notes)
-    return recipe.read_from(name, context.notes)
+        return recipe.read_from(source.origin._replace(written=source.written | overridden))
+    written = recipe.written if name == NATIVE else written_options(context) | overridden
+    notes, unmet = tuple(dict.fromkeys(context.notes)), tuple(dict.fromkeys(context.unmet))
+    return recipe.read_from(Origin(name, notes, unmet, written, context.has_deepspeed))
 
 
 def as_recipe(source: Source) -> Recipe:
-    return source if isinstance(source, Recipe) else load_recipe(source)
+    """The recipe of a run that is about to start."""
+    return (source if isinstance(source, Recipe) else load_recipe(source)).for_training()
 
 
 def build_optimizer(model: nn.Module, recipe: Source) -> torch.optim.Optimizer:
     """Build a recipe's optimizer over the model's trainable parameters, at the peak rate.
 
-    Each parameter group has `param_names` and an `lr_scale`. stepwell's optimizers clip, skip and
-    monitor as the recipe says. Add a `Scheduler` to follow the recipe's schedule.
+    Each parameter group has `param_names` and an `lr_scale`. The optimizer clips, skips and
+    monitors as the recipe says. For that, or for 16-bit weights, another library's comes wrapped
+    in `MasterCopies`. Add a `Scheduler` to follow the recipe's schedule.
 
     Args:
         recipe: A `Recipe`, or anything that `load_recipe` reads.
@@ -112,10 +117,12 @@ def _recipe(name: str, block: Data, changes: Data, context: Context) -> Recipe:
     if name != NATIVE:
         if (total := changes.pop(_TOTAL, None)) is not None:
             context.total_steps = _checked_total(total)
-        block, changes = plain(translate(name, block, changes, context), name), context.overrides
+        block = plain(translate(name, block, changes, context), name)
     elif context.host is not None:
         raise RecipeError("host= goes with a DeepSpeed config, and this is a recipe; remove it")
-    for key, value in changes.items():
+    else:
+        context.overrides = changes
+    for key, value in context.overrides.items():
         set_key(block, key, value)
     return Recipe.model_validate(block)
 

@@ -16,9 +16,17 @@ _GROUPING = (
     "no_decay",
     "optimizer.weight_decay",
     "optimizer.use_muon",
+    "optimizer.matrices",
     "schedule.weight_decay_shape",
 )
 _BY_ROLE = "lr_scale", "weight_decay", "scheduled_decay", "matrices", "use_muon"
+_RENAMED = {
+    "stepwell.Adafactor": "adafactor",
+    "stepwell.AdEMAMix": "ademamix",
+    "transformers.optimization.Adafactor": "adafactor",
+    "bitsandbytes.optim.AdEMAMix": "ademamix",
+    "bitsandbytes.optim.AdEMAMix8bit": "ademamix",
+}
 
 
 def optimizer_state(state_dict: Mapping[str, Any]) -> State:
@@ -56,6 +64,20 @@ def master_copies_pickle(state: Mapping[str, Any]) -> State:
     return {"inner": inner}
 
 
+def stepper_recipe(state: Mapping[str, Any], name: str) -> State:
+    """The recipe in a Stepper's state, for a run whose optimizer now has this `name`.
+
+    In formats 1 and 2 some names stood for other classes, and Muon took only 2-D tensors unasked.
+    """
+    optimizer = dict(state["recipe"]["optimizer"])
+    if "built_groups" in state:
+        if _RENAMED.get(optimizer["name"]) == name:
+            optimizer = {k: v for k, v in optimizer.items() if v is not None} | {"name": name}
+        if "use_muon" in optimizer and optimizer.get("matrices") == "2d":
+            del optimizer["matrices"]
+    return {**state["recipe"], "optimizer": optimizer}
+
+
 def stepper_state(state: Mapping[str, Any], changes: Sequence[str] | None) -> State:
     """Formats 1 and 2 kept the guards and the groups' first options beside the optimizer's state.
 
@@ -70,7 +92,9 @@ def stepper_state(state: Mapping[str, Any], changes: Sequence[str] | None) -> St
     # Under the same recipe these differ only where stepwell now sees another role in a parameter.
     # With no record of them, the saved values hold.
     is_same = changes is not None and not any(each.startswith(_GROUPING) for each in changes)
-    unknown = _BY_ROLE if is_same else ()
+    unknown = list(_BY_ROLE if is_same else ())
+    if state["recipe"]["optimizer"]["name"] in _RENAMED:  # whose class had this default
+        unknown.append("scale_parameter")
     for group, options in zip(groups, built, strict=False):
         if options:
             group["initial_options"] = {k: v for k, v in options.items() if k not in unknown}
@@ -78,6 +102,7 @@ def stepper_state(state: Mapping[str, Any], changes: Sequence[str] | None) -> St
     return {
         "plateau": None,
         "requires_grad": {},
+        "buffer_averages": None,
         **state,
         "optimizer": optimizer and {**optimizer, "param_groups": groups},
         "added": {n: any(built[at : at + 1]) for at, group in late for n in group["params"]},

@@ -148,7 +148,7 @@ def test_json_values_may_cross_blocks(monkeypatch, texts, block, indent, between
         ("a.csv", "text\na\ncafé\n".encode("cp1252"), "line 3: byte 0xe9"),
         ("a.parquet", parquet()[:-9], "cannot read a.parquet as parquet.*is whole"),
         ("a.parquet", parquet([{"text": b"a"}]), "row 1: 'text' is .*make it a string"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cannot unpack a.jsonl.gz"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "cannot unpack a.jsonl.gz"),
         ("a.bin", parquet(), "a.bin holds NUL bytes|is not valid UTF-8"),
         ("a.txt", "abc".encode("utf-16")[:-1], "a.txt is not valid UTF-16"),
     ],
@@ -228,7 +228,7 @@ def test_text_may_come_through_a_pipe():
 def test_the_command_gives_one_result_from_every_kind_of_data(cli):
     for name, content in FILES.items():
         write(name, content)
-    write("a.jsonl.gz", gzip.compress(FILES["a.jsonl"]))
+    write("a.jsonl.gz", gzip.compress(FILES["a.jsonl"], mtime=0))
     for index, document in enumerate(DOCUMENTS):
         write(f"docs/{index}.txt", document)
     results = set()

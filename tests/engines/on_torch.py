@@ -197,8 +197,6 @@ def an_optimizer_built_after_a_forward_pass_is_right_or_refused():
 def what_cannot_be_right_is_refused():
     with pytest.raises(TrainingError, match="before ddp has averaged"):
         Stepper(DistributedDataParallel(Net()), {"optimizer": {"gradient_release": True}})
-    with pytest.warns(StepwellWarning, match="not wrapped"):
-        Stepper(Net(), RECIPE)
 
 
 class Counter:

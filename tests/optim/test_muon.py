@@ -151,21 +151,15 @@ def rules_in_plan(model, recipe):
     return {n: (each.rule, each.lr) for g in groups for each in g.rules for n in each.names}
 
 
-@pytest.mark.parametrize("groups", [[], [{"match": "*experts*", "use_muon": True}]], ids=str)
-def test_by_default_muon_says_once_that_experts_and_kernels_get_adamw(groups):
-    recipe = {"optimizer": {"name": "muon"}, "groups": groups}
-    with pytest.warns(stepwell.StepwellWarning, match='experts.*matrices="all"') as told:
-        rules = rules_in_plan(experts_and_convolutions(), recipe)
-    assert len(told) == 1
-    assert rules["lm.model.layers.0.mlp.experts.down_proj"] == ("MuonAdamW", 3e-4)
-
-
 @pytest.mark.parametrize(
     ("section", "groups"),
     [
-        ({"name": "muon", "matrices": "all"}, []),
+        ({"name": "muon"}, []),
         ({"name": "normuon"}, []),
-        ({"name": "muon"}, [{"match": ["*experts*", "audio*", "image*"], "matrices": "all"}]),
+        (
+            {"name": "muon", "matrices": "2d"},
+            [{"match": ["*experts*", "audio*", "image*"], "matrices": "all"}],
+        ),
     ],
     ids=str,
 )
@@ -181,7 +175,6 @@ def test_a_recipe_stacks_experts_and_flattens_a_conv1d(section, groups):
     assert all("momentum_buffer" in state[p] for p in model.parameters() if p.dim() > 2)
 
 
-@pytest.mark.filterwarnings("ignore:Muon leaves")
 def test_a_run_whose_experts_had_adamw_goes_on_so():
     def build(matrices):
         return stepwell.Muon(parameters(shapes=[(6, 5), (2, 3, 4)]), matrices=matrices)

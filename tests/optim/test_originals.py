@@ -113,13 +113,10 @@ def test_a_run_switches_from_transformers_adafactor_and_a_schedule_scales_its_ra
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "AdEMAMix"])
-def test_a_recipe_names_ours_by_its_path_and_the_short_name_keeps_its_meaning(name):
-    model = torch.nn.Linear(4, 4)
-    recipe = stepwell.load_recipe({"optimizer": {"name": f"stepwell.{name}", "lr": 0.01}})
-    assert type(stepwell.build_optimizer(model, recipe)) is vars(stepwell)[name]
-    assert stepwell.load_recipe(recipe.to_dict()) == recipe
-    short = stepwell.load_recipe({"optimizer": {"name": name.lower()}})
-    assert short.optimizer.name.partition(".")[0] in ("transformers", "bitsandbytes")
+def test_a_recipe_names_ours_by_its_short_name_or_its_path(name):
+    recipe = stepwell.load_recipe({"optimizer": {"name": name.lower(), "lr": 0.01}})
+    assert type(stepwell.build_optimizer(torch.nn.Linear(4, 4), recipe)) is vars(stepwell)[name]
+    assert stepwell.load_recipe({"optimizer": {"name": f"stepwell.{name}", "lr": 0.01}}) == recipe
 
 
 def without_rank(params):
@@ -208,11 +205,10 @@ def test_muon(backend, options, monkeypatch):
     assert_close(*follow("Muon", backend, options, shapes=MATRICES), rtol=1e-9, atol=1e-11)
 
 
-@pytest.mark.filterwarnings("ignore:Muon leaves")
 def test_muon_runs_adamw_on_the_rest_and_one_scheduler_drives_both(backend):
     params = parameters(torch.float64, SHAPES[3:7])
     copies = wide_copies(params)
-    groups = [{"params": params[:1], "use_muon": False, "lr": 0.5}, {"params": params[1:]}]
+    groups = [{"params": params[:1], "use_muon": False}, {"params": params[1:], "matrices": "2d"}]
     adamw = {"lr": 3e-3, "betas": (0.8, 0.9), "eps": 1e-3}
     ours = stepwell.Muon(groups, backend=backend, **{f"adamw_{k}": v for k, v in adamw.items()})
     theirs = torch.optim.AdamW(copies, weight_decay=0.1, **adamw)

@@ -14,14 +14,17 @@ def released():
     return torch.load(FIXTURE, weights_only=False)
 
 
-@pytest.mark.filterwarnings("ignore:Muon leaves")
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_pickle_a_state_dict_and_a_new_run_go_on_as_before(released, case):
     unpickled, state_dict, (digest, sample) = released["runs"][str(case)]
     loaded = build(*case, unpickled.param_groups[0]["params"])
     loaded.load_state_dict(state_dict)
+    if case[0] == "Muon":  # as the changelog says
+        (fresh := build(*case)).param_groups[0]["matrices"] = "2d"
+    else:
+        fresh = build(*case)
     ends = [
-        train(build(*case), range(5)),
+        train(fresh, range(5)),
         train(loaded, range(2, 5)),
         train(unpickled, range(2, 5)),
     ]

@@ -1,5 +1,6 @@
 """What the releases stored opens whole, and each run goes on as it went with its release."""
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def test_a_pickle_a_state_dict_and_a_distributed_checkpoint_go_on_alike(stored, 
     for way in [None, "dcp", *(["dcp-flat"] if rule == "AdamW" else [])]:
         optimizer = runs.bare(rule, twin := runs.small())
         if way is None:
-            optimizer.load_state_dict(state_dict)
+            optimizer.load_state_dict(copy.deepcopy(state_dict))
         else:
             wanted = runs.distributed_state(twin, optimizer, flat=(flat := way == "dcp-flat"))
             planner = dcp.DefaultLoadPlanner(allow_partial_load=flat)  # as the changelog says
@@ -61,7 +62,7 @@ def test_a_pickle_a_state_dict_and_a_distributed_checkpoint_go_on_alike(stored, 
     assert_same_bits(others, [last] * len(others))
 
 
-@pytest.mark.filterwarnings("ignore:the optimizer's options differ", "ignore:Muon leaves")
+@pytest.mark.filterwarnings("ignore:the optimizer's options differ")
 @pytest.mark.parametrize("name", [*runs.RECIPES, "bare-muon", "bare-layers"])
 def test_a_recipes_run_goes_on_as_it_was_through_further_resumes(stored, name, tmp_path):
     source = stored[2] / name

@@ -8,7 +8,7 @@ from support import assert_same_bits
 from torch import nn
 
 import stepwell
-from stepwell import CheckpointError, Checkpoints, Stepper, StepwellWarning
+from stepwell import CheckpointError, Checkpoints, Stepper, TrainingError
 
 RECIPE = {
     "optimizer": {"lr": 1e-2, "weight_decay": 0.1, "master_bits": 16},
@@ -94,16 +94,26 @@ def test_a_language_models_grown_vocabulary_is_trained():
         assert not any(param.equal(before[name]) for name, param in model.named_parameters())
 
 
-def test_an_optimizer_of_ones_own_gets_a_warning_once():
+@pytest.mark.parametrize("way_out", ["add", "freeze", "another optimizer"])
+def test_an_optimizer_of_ones_own_must_be_given_what_is_unfrozen(way_out):
     model = network()
-    stepper = Stepper(model, {}, optimizer=torch.optim.SGD(model[2].parameters()))
+    stepper = Stepper(
+        model, {}, optimizer=torch.optim.SGD(model[2].parameters()), batches_per_epoch=4
+    )
     train(stepper, 0)
     unfreeze(stepper)
-    with pytest.warns(
-        StepwellWarning, match=r"^0.weight, 0.bias became trainable.*add_param_group"
-    ):
+    before = model[0].weight.clone()
+    with pytest.raises(TrainingError, match=r"^0.bias, 0.weight became trainable.*add_param_group"):
         train(stepper, 1)
-    train(stepper, 2)
+    if way_out == "add":
+        stepper.optimizer.add_param_group({"params": model[0].parameters()})
+    elif way_out == "freeze":
+        model[0].requires_grad_(False)
+    else:
+        model.other = torch.optim.SGD(model[0].parameters())
+    assert stepper.step().step == 2
+    assert stepper.epoch == 0.5
+    assert torch.equal(model[0].weight, before) == (way_out != "add")
 
 
 def job(root, until, change, dtype, *, at_start=False):

@@ -172,7 +172,6 @@ def test_experts_and_checkpointed_blocks_get_the_same_bits_in_small_buckets(monk
     assert_same_bits(*results)
 
 
-@pytest.mark.filterwarnings("ignore:Muon leaves")
 @pytest.mark.parametrize("name", ["schedule_free_adamw", "adamw", "muon"])
 def test_a_layer_that_is_unfrozen_trains_as_it_does_without_release(name):
     ends = []

@@ -7,6 +7,7 @@ import torch
 from support import assert_same_bits, snapshot
 from torch import nn
 
+import stepwell
 from stepwell import Checkpoints, Stepper, TrainingError
 
 GUARDED = {"skip": {"spike_sigmas": 6}}
@@ -77,5 +78,10 @@ def test_fp32_accumulation_keeps_what_bf16_sums_lose(fp32, expected):
 def test_fp32_accumulation_needs_an_optimizer_that_can_take_it():
     model = nn.Linear(1, 1).bfloat16()
     foreign = type("Foreign", (torch.optim.SGD,), {})(model.parameters())
+    bare = stepwell.MasterCopies(foreign, master_bits=16)
     with pytest.raises(TrainingError, match="Foreign cannot take fp32 gradients"):
-        Stepper(model, {"accumulation": {"fp32": True}}, optimizer=foreign)
+        Stepper(model, {"accumulation": {"fp32": True}}, optimizer=bare)
+    stepper = Stepper(model, {"accumulation": {"fp32": True}}, optimizer=foreign)
+    for _ in stepper.accumulate(range(1024)):
+        stepper.backward(model.weight.sum())
+    assert stepper.step().grad_norm == 1

@@ -15,7 +15,7 @@ from stepwell.checkpoint.handlers.replicas import differences_file
 from stepwell.checkpoint.handlers.state import entries_of, files_of
 from stepwell.checkpoint.ranks import Ranks
 from stepwell.checkpoint.retention import Metrics
-from stepwell.errors import CheckpointError
+from stepwell.errors import CheckpointError, TrainingError
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Draft:
     """The tensors are the live ones, not copies."""
     engine: ZeroEntry | None
     consolidate: bool
+    divergence: TrainingError | None
     history: Sequence[bytes] = ()
     """The blocks of `trainer_state.json`, if this rank is to write it."""
 
@@ -64,12 +65,12 @@ class Drafter:
                 f"the ranks are saving steps {list(steps)}; give all the same one"
             )
         division = Division(shared, descriptions, ranks.rank)
-        differences = differences_file(division, self.state, ranks)
+        differences, divergence = differences_file(division, self.state, ranks)
         files = division.part | own | differences | ({} if ranks.rank else dict(extra))
         kinds = {name: entry.kind for name, entry in entries.items()}
         engine = next((each for each in entries.values() if isinstance(each, ZeroEntry)), None)
         manifest = Manifest(steps[0], metrics, kinds, {}, ranks.size)
-        return Draft(manifest, files, engine, self.consolidate)
+        return Draft(manifest, files, engine, self.consolidate, divergence)
 
 
 def _checked_step(step: int, earliest: int) -> int:

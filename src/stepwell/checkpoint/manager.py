@@ -41,7 +41,7 @@ from stepwell.checkpoint.stores.urls import (
 )
 from stepwell.checkpoint.writer import Writer
 from stepwell.distributed.topology import Topology
-from stepwell.errors import CheckpointError, StepwellError, suggestion, warn
+from stepwell.errors import CheckpointError, StepwellError, TrainingError, suggestion, warn
 from stepwell.logs.protocol import LogEvent, Logger
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.stepper import Stepper
@@ -382,7 +382,11 @@ class Checkpoints:
         else:
             self._writing_ranks.connect()
             self._background.start(partial(self._commit, draft))
-        return self._path(draft.manifest.step)
+        path = self._path(draft.manifest.step)
+        if draft.divergence is not None:
+            self._finish_write()
+            raise TrainingError(f"{draft.divergence}. Each rank's values are saved in {path}")
+        return path
 
     def _draft(self, step: int, metrics: Metrics, extra: Mapping[str, bytes]) -> Draft:
         """What a save does before training may go on."""

@@ -1,6 +1,7 @@
 """What gradient release and the pointer checks need of autograd's private interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,3 +33,27 @@ def materialized(tensor: Tensor) -> Tensor:
 def raw_stream(device: torch.device) -> int:
     """The current CUDA stream's handle. `torch.cuda.current_stream` takes 20 times as long."""
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def nodes_of(loss: Tensor) -> Iterator[Any]:
+    """Each node of the graph behind `loss`, once."""
+    waiting: list[Any] = [loss.grad_fn]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
+def has_fp16_gradients(loss: Tensor) -> bool:
+    """Whether a backward pass from `loss` computes in fp16 anywhere, as it does under autocast."""
+    for node in nodes_of(loss):
+        tensors = list(node._input_metadata)
+        # A compiled region is one node. To unpack a hooked tensor could recompute the region.
+        is_compiled = node.name() == "CompiledFunctionBackward"
+        if is_compiled and not any(each.unpack_hook for each in node._raw_saved_tensors):
+            tensors += filter(torch.is_tensor, node.saved_tensors)
+        if any(each.dtype == torch.float16 for each in tensors):
+            return True
+    return False

@@ -16,6 +16,11 @@ def ignored_parameters(wrapper: Any) -> list[Tensor]:
     return [param for name, param in wrapper.module.named_parameters() if name in ignored]
 
 
+def is_learning_graph(wrapper: Any) -> bool:
+    """With `static_graph`, the first backward pass reduces in a way that fails under `no_sync`."""
+    return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
+
+
 def run_forward_collectives(wrapper: Any) -> None:
     """Regroup the buckets and broadcast the buffers now, if the next forward pass would.
 

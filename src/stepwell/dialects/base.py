@@ -44,6 +44,13 @@ class Context:
     """Sentences for the user, which become `Recipe.notes`. A dialect appends to them."""
     assumed: list[str] = field(default_factory=list)
     """The settings that the source leaves to the framework's defaults."""
+    unmet: list[str] = field(default_factory=list)
+    has_deepspeed: bool = False
+
+    def cannot_honour(self, note: str) -> None:
+        """Note a setting that would change the run. The recipe can then be shown, but not run."""
+        self.notes.append(note)
+        self.unmet.append(note)
 
     def length(self, *stated: int | None) -> int | None:
         """The run's length: the caller's `total_steps`, or else the first positive `stated` value.

@@ -219,7 +219,7 @@ class Kohya(Dialect):
         if self.lr_warmup_steps:
             self.unused(context, ["lr_warmup"] if self.lr_warmup else [], "with lr_warmup_steps")
         asked = self.lr_warmup_steps or (self.lr_warmup or 0) / 100
-        warmup = _steps(asked, total or (1 if kind == "constant" else None), "the warm-up")
+        warmup = self._steps(asked, total or (1 if kind == "constant" else None), "the warm-up")
         cycles = self.lr_scheduler_num_cycles
         if cycles is None:  # the GUI restarts at each epoch
             cycles = 1 if self.lr_warmup is None else self.epoch
@@ -232,14 +232,14 @@ class Kohya(Dialect):
             "warmup_stable_decay": {"num_cycles": cycles / 2, "min_lr_ratio": floor},
         }.get(kind, {})  # type: ignore[assignment]
         if kind == "warmup_stable_decay":
-            options["num_decay_steps"] = _steps(self.lr_decay_steps, total, "lr_decay_steps")
+            options["num_decay_steps"] = self._steps(self.lr_decay_steps, total, "lr_decay_steps")
         else:
             self.unused(context, ["lr_decay_steps"], f"on {kind}")
         for key, words in _SCHEDULE_KEYS.items():
             if options.keys().isdisjoint(words) and dict(self)[key] != 1:
                 self.unused(context, [key], f"on {kind}")
         checked = SchedulerOptions.model_validate(options | self.lr_scheduler_args)
-        return curve(context, kind, total, warmup, checked, "max_train_steps")
+        return curve(context, kind, total, warmup, checked, self._length_key)
 
     def _torchs_cosine(self, total: int | None) -> Data:
         """`CosineAnnealingLR` reaches 0 at `T_max`, and then climbs again."""
@@ -251,8 +251,20 @@ class Kohya(Dialect):
                 f"lr_scheduler_type={name} builds a class, and only CosineAnnealingLR with a T_max "
                 "is read; remove it, and give the curve as in schedule.name=cosine"
             )
-        total = needed(total, name, "max_train_steps")
+        total = needed(total, name, self._length_key)
         return schedule("cosine", total, 0, cycles=total / max(period, 1) / 2)
+
+    def _steps(self, given: float, total: int | None, purpose: str) -> int:
+        """A number below 1 is a share of the run."""
+        return math.floor(given if given >= 1 else of_run(given, total, purpose, self._length_key))
+
+    @property
+    def _length_key(self) -> str:
+        return (
+            "a length in steps in place of max_train_epochs"
+            if self.max_train_epochs
+            else "max_train_steps"
+        )
 
 
 _SCHEDULE_KEYS = {
@@ -261,11 +273,6 @@ _SCHEDULE_KEYS = {
     "lr_scheduler_timescale": ("timescale",),
     "lr_scheduler_min_lr_ratio": ("min_lr_rate", "min_lr_ratio"),
 }
-
-
-def _steps(given: float, total: int | None, purpose: str) -> int:
-    """A number below 1 is a share of the run."""
-    return math.floor(given if given >= 1 else of_run(given, total, purpose, "max_train_steps"))
 
 
 def _flattened(block: Mapping[str, Any]) -> Data:

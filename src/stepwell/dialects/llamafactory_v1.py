@@ -80,7 +80,9 @@ class LlamaFactoryV1(Dialect):
         self.unused(context, ["max_grad_norm"], "under DeepSpeed; set its gradient_clipping")
         file = str(plugin.get("config_file"))
         if find_beside(file, context.folder) is None:
-            context.notes.append(f"{file} was not found, so its gradient_clipping is taken as 1")
+            context.cannot_honour(
+                f"{file} was not found, so its gradient_clipping is taken as 1; correct the path"
+            )
             return 1.0
         engine = read_beside(file, context.folder)
         limit = engine.get("gradient_clipping", "auto") if isinstance(engine, dict) else "auto"

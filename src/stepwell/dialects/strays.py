@@ -33,6 +33,8 @@ _RELATED = re.compile(
 _UNRELATED = re.compile(
     r"profil|load|save|(^|_)log(s|ging)?(_|$)|monitor|^zero_|distributed|multi_turn|noise|ltd"
 )
+_RATE = re.compile(r"(^|_)(lrs?|learning_?rate)(_|$)")
+_DECAY = re.compile(r"(^|_)(wd|weight_decay)(_|$)")
 _INCLUDES = {"recipe", "base", "_base_", "base_config", "extends", "include", "includes", "inherit"}
 _FILE = re.compile(r"\.(ya?ml|json|toml)\b")
 
@@ -55,7 +57,7 @@ def settings_in(data: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
 def check_strays(name: str, section: Data, path: Path, context: Context, *, named: bool) -> None:
     """Refuse or note each setting in `section` that the dialect will not read at `path`.
 
-    If the user `named` the dialect, a note is enough.
+    If the user `named` the dialect, the config is read, but a run may still be refused.
     """
     block, outside = _split(section, path)
     kind = DIALECTS.get(name)
@@ -80,12 +82,27 @@ def check_strays(name: str, section: Data, path: Path, context: Context, *, name
         if is_grave and (is_beside or not proven) and not named:
             refused.append(".".join(place))
         elif value not in (0, "0"):
-            context.notes.append(f"{'.'.join(place)} has no effect, as {name} does not read it")
+            note = f"{'.'.join(place)} has no effect, as {name} does not read it"
+            note_unread(context, note, word if place[: len(path)] == path else "")
     if refused:
         raise RecipeError(
             f"the keys fit {name}, which would ignore {listing(refused)}. Use {name}'s own keys, "
             f"or confirm it with dialect={name!r} (--dialect). For another framework, {WAY_OUT}"
         )
+
+
+def note_unread(context: Context, note: str, key: str) -> None:
+    """A key that sets a rate, a warm-up, a decay or a clip cannot be passed over in a run."""
+    if _MAIN.fullmatch(key) or _LESSER.fullmatch(key) or _RATE.search(key) or _DECAY.search(key):
+        context.unmet.append(f"{note}; remove it, and say it in a recipe's own keys or groups")
+    context.notes.append(note)
+
+
+def written_options(context: Context) -> frozenset[str]:
+    """Which of the rate and the weight decay a foreign config sets itself."""
+    assumed = [_word(key) for key in context.assumed]
+    names = {"lr": {"lr", "learning_rate"}, "weight_decay": {"wd", "weight_decay"}}
+    return frozenset(option for option, keys in names.items() if keys.isdisjoint(assumed))
 
 
 def check_composed(root: Data, path: Path, context: Context, *, named: bool) -> None:

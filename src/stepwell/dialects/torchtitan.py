@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from stepwell.dialects.base import Context, Data, Dialect, Keys, schedule
+from stepwell.errors import RecipeError
 from stepwell.recipe.fields import AnyCase, Beta, Count, Fraction, Number, PositiveCount
 
 OptimizerName = Annotated[Literal["adam", "adamw"], AnyCase]
@@ -22,6 +23,7 @@ class _Optimizer(Keys):
     eps: Number = 1e-8
     weight_decay: Number = 0.1
     implementation: str = "fused"
+    fused: bool = False
     early_step_in_backward: bool = False
 
 
@@ -40,6 +42,8 @@ class _Scheduler(Keys):
 class _Training(Keys):
     steps: PositiveCount = 10000
     max_norm: Number = 1.0
+    warmup_steps: Count | None = None
+    """Until there was an `lr_scheduler` section."""
 
 
 class Torchtitan(Dialect):
@@ -63,20 +67,26 @@ class Torchtitan(Dialect):
     def translate(self, context: Context) -> Data:
         adam, rates, run = self.optimizer, self.lr_scheduler, context.length(self.training.steps)
         assert run is not None
-        adam.unused(context, ["implementation"], "as stepwell's update is always fused")
+        adam.unused(context, ["implementation", "fused"], "as stepwell's update is always fused")
         adam.unused(context, ["early_step_in_backward"], "here; set optimizer.gradient_release")
         if rates.lr_min is not None:
             context.deprecated("lr_min", "min_lr_factor")
         floor = rates.min_lr_factor if rates.lr_min is None else rates.lr_min
-        horizon = rates.total_steps or run
+        horizon, warmup = rates.total_steps or run, self.training.warmup_steps
+        if warmup is None:
+            shape, ratio = rates.decay_type, rates.decay_ratio
+            section = curve(shape, run, horizon, rates.warmup_steps, ratio, floor)
+        elif rates.model_fields_set:
+            raise RecipeError("training.warmup_steps is from before lr_scheduler; move it there")
+        else:  # update k had (k + 1) / (warmup + 1) of the rate
+            decay = {"decay_start": warmup, "decay_steps": max(1, run - warmup)}
+            section = schedule("linear", run, warmup + 1, warmup_offset=1, **decay)
         return {
             "optimizer": {
                 **adam.model_dump(include={"name", "lr", "eps", "weight_decay"}),
                 "betas": (adam.beta1, adam.beta2),
             },
-            "schedule": curve(
-                rates.decay_type, run, horizon, rates.warmup_steps, rates.decay_ratio, floor
-            ),
+            "schedule": section,
             "clip": {"norm": self.training.max_norm},
             "no_decay": "nothing",
         }

@@ -3,13 +3,13 @@
 import math
 from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from stepwell.dialects.base import Context, Data, Dialect, Keys, schedule
 from stepwell.dialects.optimizers import optimizer
 from stepwell.errors import RecipeError
 from stepwell.recipe.arguments import typed
-from stepwell.recipe.fields import Count, Number
+from stepwell.recipe.fields import Count, Integer, Number
 
 _COMPONENT = "_component_"
 _Limit = BeforeValidator(lambda value: 0 if typed(value) == math.inf else value)
@@ -20,6 +20,8 @@ class _Cosine(Keys):
 
     num_warmup_steps: Count
     num_cycles: Number | None = None
+    last_epoch: Annotated[Integer, Field(ge=-1, le=-1)] = -1
+    """A checkpoint tells where a run goes on."""
 
 
 class Torchtune(Dialect):

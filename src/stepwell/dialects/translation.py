@@ -52,9 +52,9 @@ def _engine_config(trainer: TrainerKeys, context: Context) -> Data | None:
     if not isinstance(config := trainer.deepspeed, str):
         return config
     if find_beside(config, context.folder) is None:
-        context.notes.append(
+        context.cannot_honour(
             f"deepspeed: {config} was not found, so any optimizer or scheduler in it has no "
-            "effect; load that file, with this config as host="
+            "effect; correct the path, or override deepspeed=null"
         )
         return None
     if not isinstance(data := read_beside(config, context.folder), dict):

@@ -13,10 +13,30 @@ from stepwell.distributed.checksums import checksums
 from stepwell.distributed.groups import SideGroup
 from stepwell.distributed.shards import is_plain, local
 from stepwell.distributed.topology import Topology
-from stepwell.errors import listing
+from stepwell.errors import TrainingError, listing, warn
 
 Sides = list[list[int]]
 """The ranks that hold each version of a tensor, the most common version first."""
+
+
+def compare(
+    names: Mapping[Tensor, str],
+    optimizers: Sequence[torch.optim.Optimizer],
+    topology: Topology,
+    group: SideGroup,
+) -> tuple[dict[str, Sides], TrainingError | None]:
+    """The parameters and states that differ, and an error to raise if any of them is trained.
+
+    Others get a warning. All ranks call this, and get the same result.
+    """
+    tensors, owners = with_state(names, optimizers)
+    found = differing(tensors, owners, topology, group)
+    is_trained = optimizers and any(owners[n].requires_grad for n in found.keys() & owners.keys())
+    if found and any(group.gather_objects(bool(is_trained))):
+        return found, TrainingError(describe(found))
+    if found:
+        warn(describe(found))
+    return found, None
 
 
 def differing(
@@ -83,12 +103,11 @@ def sides_of(held: Iterable[tuple[int, object]]) -> Sides:
 
 
 def describe(differences: Mapping[str, Sides]) -> str:
-    """A warning's text."""
     shown = [f"{name} ({' against '.join(map(_ranks, s[:3]))})" for name, s in differences.items()]
     return (
-        f"the ranks should hold the same values, but differ in {listing(shown, most=3)}. Tensors "
-        "that are each rank's own belong in stepwell.Topology(per_rank=...); otherwise look for "
-        "unequal seeds, gradients that are not averaged, or faulty hardware"
+        f"the ranks should hold the same values, but differ in {listing(shown, most=3)}. Wrap the "
+        "model in DDP or FSDP, or name each rank's own tensors in stepwell.Topology(per_rank=...); "
+        "otherwise look for unequal seeds, gradients that are not averaged, or faulty hardware"
     )
 
 

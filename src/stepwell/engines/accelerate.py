@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from stepwell.engines import deepspeed
-from stepwell.errors import TrainingError, warn
+from stepwell.errors import TrainingError
 from stepwell.loading import load_recipe
 from stepwell.names import Modules, unwrap
 from stepwell.recipe.building import build_optimizer, optimizer_over, parameter_groups
@@ -14,6 +14,8 @@ from stepwell.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
+
+_AGREE = "remove that block, or read the recipe from that config with load_recipe"
 
 
 def prepared(
@@ -36,7 +38,7 @@ def prepared(
     if optimizer is None and not accelerator.is_fsdp2:
         model = accelerator.prepare(model)
         return model, _registered(accelerator, model, recipe)
-    optimizer = optimizer or build_optimizer(model, recipe)
+    optimizer = optimizer or optimizer_over(parameter_groups(model, recipe), recipe)
     return accelerator.prepare(model, optimizer)[0], optimizer
 
 
@@ -97,12 +99,12 @@ def _on_deepspeed(
     if "optimizer" in config and optimizer is None:
         client = DummyOptim(_groups_for_its_own(model, recipe, config), lr=recipe.optimizer.lr)
     else:
-        unclipped = load_recipe(recipe, overrides=["clip={}"])
-        client = optimizer or build_optimizer(model, unclipped)
+        client = optimizer or build_optimizer(model, recipe, bare=True)
         deepspeed.check_optimizer(client)
         config.setdefault("zero_force_ds_cpu_optimizer", False)  # Accelerate would swap ours
-    if config.pop("scheduler", None) and recipe.dialect != "deepspeed":
-        warn("the recipe's schedule applies, not the scheduler in DeepSpeed's config")
+    if config.get("scheduler") and not recipe.origin.has_deepspeed:
+        raise TrainingError(f"DeepSpeed's config has a scheduler, and the recipe its own; {_AGREE}")
+    config.pop("scheduler", None)
     config["gradient_clipping"] = limit
     if config.get("train_micro_batch_size_per_gpu", "auto") == "auto":
         config["train_micro_batch_size_per_gpu"] = 1  # it feeds only DeepSpeed's own statistics
@@ -117,11 +119,15 @@ def _groups_for_its_own(
     params, ours = config["optimizer"].setdefault("params", {}), recipe.optimizer.model_dump()
     params |= {key: ours[key] for key, value in params.items() if value == "auto" and key in ours}
     theirs = load_recipe({"optimizer": config["optimizer"]}).optimizer.model_dump()
-    compared = "name", "betas", "eps", "weight_decay"
+    compared = ["name", "betas", "eps", "weight_decay"]
+    compared += ["lr"] if "lr" in params and not recipe.origin.has_deepspeed else []
     if differing := [
         f"{key}={theirs[key]}" for key in compared if theirs.get(key) != ours.get(key)
     ]:
-        warn(f"the optimizer in DeepSpeed's config applies, with {', '.join(differing)}")
+        raise TrainingError(
+            f"the optimizer in DeepSpeed's config has {', '.join(differing)}, unlike the recipe's; "
+            f"{_AGREE}"
+        )
     kept = "params", "lr", "lr_scale", "weight_decay", "betas", "eps", "scheduled_decay"
     groups = parameter_groups(model, recipe)
     return [{key: group[key] for key in kept if key in group} for group in groups]

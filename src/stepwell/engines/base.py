@@ -44,6 +44,9 @@ class Engine:
     def end_window(self) -> None:
         """Be ready for a pass outside any window. This must not wait for another rank."""
 
+    def average_over(self, data_ranks: int) -> None:
+        """Until the update, divide the ranks' summed gradients by this, whatever else was set."""
+
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 

@@ -39,6 +39,7 @@ class DDP(Engine):
     def __init__(self, module: DistributedDataParallel, topology: Topology) -> None:
         super().__init__(module, topology)
         self.data_ranks = dist.get_world_size(module.process_group)
+        self.lockstep = module.static_graph
         self._reduced = dict.fromkeys(p for p in ddp.reduced_parameters(module) if p.requires_grad)
         self._late: dict[Tensor, None] = {}
         self._reduction = _Reduction()
@@ -48,7 +49,7 @@ class DDP(Engine):
         ddp.run_forward_collectives(self.model)
 
     def set_sync(self, sync: bool) -> None:
-        self.model.require_backward_grad_sync = sync
+        self.model.require_backward_grad_sync = sync or ddp.is_learning_graph(self.model)
 
     def end_window(self) -> None:
         self.model.require_backward_grad_sync = True

@@ -129,8 +129,8 @@ class _EngineStep(MasterCopies):
         return Measurement(self._engine.update(controls.loss), None, self._engine.topology)
 
 
-def check_recipe(recipe: Recipe, stage: int) -> None:
-    if not stage:
+def check_recipe(recipe: Recipe, stage: int | None = None) -> None:
+    if stage == 0:
         raise TrainingError("DeepSpeed without ZeRO is not supported; use stage 1, or DDP")
     wanted = {
         "clip.value": recipe.clip.value,
@@ -144,6 +144,11 @@ def check_recipe(recipe: Recipe, stage: int) -> None:
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    if isinstance(optimizer, MasterCopies):
+        raise TrainingError(
+            "DeepSpeed keeps master weights and guards the step by itself; remove MasterCopies, "
+            "or the recipe's master_bits"
+        )
     if not isinstance(optimizer, Optimizer):
         return
     if not is_elementwise(optimizer.rule):

@@ -13,9 +13,9 @@ from stepwell.engines.accelerate import prepared
 from stepwell.engines.base import Engine
 from stepwell.engines.deepspeed import DeepSpeed
 from stepwell.engines.parallel import Parallel, Pipeline, wrappers_in
-from stepwell.errors import RecipeError, TrainingError, warn
+from stepwell.errors import RecipeError, TrainingError
 from stepwell.names import Modules, is_deepspeed, reshard
-from stepwell.recipe.building import optimizer_over, parameter_groups
+from stepwell.recipe.building import Stages, optimizer_over, parameter_groups
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.guarded import GuardedOptimizer
 
@@ -59,18 +59,14 @@ def engine_for(
         raise TrainingError("a DeepSpeed engine has its own optimizer; give it its own Stepper")
     reshard(model)
     topology = Topology.joined(known).including(model)
-    optimizer = optimizer or optimizer_over(parameter_groups(model, recipe), recipe)
+    if optimizer is None:
+        groups = parameter_groups(model, recipe, Stages.around(model, recipe, topology))
+        optimizer = optimizer_over(groups, recipe)
     wrappers = list(wrappers_in(model, recipe, topology))
     if topology.stages > 1:
         return Pipeline(model, topology, wrappers), optimizer
-    is_stated = topology.size > 1 and (stated is not None or topology.is_split)
-    if wrappers or is_stated or any(map(is_dtensor, model.parameters())):
+    if wrappers or topology.size > 1 or any(map(is_dtensor, model.parameters())):
         return Parallel(model, topology, wrappers), optimizer
-    if topology.size > 1:
-        warn(
-            f"this run has {topology.size} ranks, but the model is not wrapped, so each trains its "
-            "own; pass the DDP or fully_shard model, accelerator= or topology="
-        )
     return Engine(model, topology), optimizer
 
 

@@ -28,6 +28,7 @@ class FSDP2(Engine):
         self.data_ranks = max(map(fsdp2.data_ranks, self._groups), default=1)
         deferring = [group for group in self._groups if not sharded or fsdp2.is_hybrid(group)]
         self._held = list(map(fsdp2.HeldGradients, deferring))
+        self._divisors = ExitStack()
 
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         for held in self._held:
@@ -44,6 +45,15 @@ class FSDP2(Engine):
         self.set_sync(True)
         for held in self._held:
             held.unwatch()
+
+    def average_over(self, data_ranks: int) -> None:
+        for group in self._groups:
+            if (stated := group.gradient_divide_factor) not in (None, data_ranks):
+                self._divisors.callback(vars(group).update, gradient_divide_factor=stated)
+                group.gradient_divide_factor = float(data_ranks)
+
+    def zero_grad(self) -> None:
+        self._divisors.close()
 
     def sync_now(self) -> None:
         if self._held:

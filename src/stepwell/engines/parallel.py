@@ -78,6 +78,11 @@ class Parallel(Engine):
         for wrapper in self._wrappers:
             wrapper.end_window()
 
+    def backward(self, loss: Tensor) -> None:
+        for wrapper in self._wrappers:
+            wrapper.average_over(self.data_ranks)
+        loss.backward()
+
     def cancel_sync(self) -> None:
         for wrapper in self._wrappers:
             wrapper.cancel_sync()

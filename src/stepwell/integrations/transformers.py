@@ -124,22 +124,21 @@ class _Core(transformers.Trainer):
             return super().create_optimizer(model)
         recipe = self._recipe(self.state.max_steps or _ENDLESS)
         if recipe.accumulation.fp32:
-            warn("the recipe's accumulation section has no effect without a Stepper")
+            raise TrainingError("the Trainer sums the gradients itself; remove accumulation.fp32")
         limit = recipe.clip.norm or 0.0
         if self.is_deepspeed_enabled:
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
             if config.setdefault("gradient_clipping", limit) != limit:
                 raise TrainingError(deepspeed.clip_conflict(config["gradient_clipping"], recipe))
             config.setdefault("zero_force_ds_cpu_optimizer", False)
-            recipe = load_recipe(recipe, overrides=["clip.norm=0"]) if limit else recipe
+            deepspeed.check_recipe(recipe)
         trained: Any = self.model if model is None else model
-        optimizer = self.optimizer = self._built = build_optimizer(trained, recipe)
+        optimizer = build_optimizer(trained, recipe, bare=self.is_deepspeed_enabled)
+        self.optimizer = self._built = optimizer
         if self.is_deepspeed_enabled:
             deepspeed.check_optimizer(optimizer)
         elif isinstance(optimizer, GuardedOptimizer):
             self._folded = optimizer
-        elif recipe.clip.value:
-            raise TrainingError("the Trainer can clip only by norm for another library's optimizer")
         self.args.max_grad_norm = limit
         return optimizer
 
@@ -195,7 +194,7 @@ class _Core(transformers.Trainer):
 
     def _recipe(self, total_steps: int) -> Recipe:
         if self._source is not None:
-            recipe = load_recipe(self._source, total_steps=total_steps)
+            recipe = load_recipe(self._source, total_steps=total_steps).for_training()
             if not recipe.schedule.in_epochs:
                 return recipe
             return load_recipe(recipe, overrides=[f"schedule.steps_per_epoch={self._per_epoch}"])

@@ -124,7 +124,7 @@ class UnfactoredAdafactorRule(_Options):
         return {**self._stepped(e, e.grad / square.sqrt(), size, scale), "exp_avg_sq": square}
 
 
-@register_optimizer("stepwell.Adafactor")
+@register_optimizer("adafactor")
 class Adafactor(Optimizer):
     """A drop-in for transformers' `Adafactor` (Shazeer and Stern 2018).
 

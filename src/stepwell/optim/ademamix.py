@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Unpack, cast
+from typing import Annotated, Any, Unpack, cast
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
 from stepwell.errors import OptimizerError
 from stepwell.optim.adam import adam_state, next_square
@@ -61,7 +61,7 @@ class AdEMAMixRule(Rule):
         return first.lerp(last, (step / self.t_beta3).clamp(max=1)).reciprocal().exp()
 
 
-@register_optimizer("stepwell.AdEMAMix")
+@register_optimizer("ademamix")
 class AdEMAMix(Optimizer):
     """AdamW with a second, far slower average of the gradient (Pagliardini et al. 2024).
 
@@ -96,3 +96,25 @@ class AdEMAMix(Optimizer):
     def _complete_defaults(self, defaults: Group, groups: Sequence[Group]) -> None:
         if choice("optim_bits", defaults["optim_bits"], (8, 32)) == 8:
             defaults["state_bits"] = min(8, defaults["state_bits"])
+
+    def load_state_dict(self, state_dict: StateDict, *, assign: bool = False) -> None:
+        """Load this optimizer's state dict, or bitsandbytes' at 32 or 8 bits."""
+        states = {key: _from_bitsandbytes(each) for key, each in state_dict["state"].items()}
+        super().load_state_dict({**state_dict, "state": states}, assign=assign)
+
+
+def _from_bitsandbytes(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """There `state1` stacks the two averages, and 8-bit codes have a scale for each block."""
+    theirs = {**state, **state.get("__bnb_optimizer_quant_state__", {})}
+    if "state1" not in theirs:
+        return state
+
+    def decoded(codes: Tensor, number: int, *row: int) -> Tensor:
+        if codes.is_floating_point():
+            return codes
+        scales = theirs[f"absmax{number}"][row].repeat_interleave(256)[: codes.numel()]
+        return cast(Tensor, theirs[f"qmap{number}"][codes.long()] * scales.view_as(codes))
+
+    fast, slow = (decoded(codes, 1, row) for row, codes in enumerate(theirs["state1"]))
+    moments = {"exp_avg": fast, "exp_avg_slow": slow, "exp_avg_sq": decoded(theirs["state2"], 2)}
+    return {key: theirs[key] for key in theirs.keys() & {"step", "master_copy"}} | moments

@@ -57,7 +57,7 @@ class ApolloRule(Rule):
     disable_nl: bool = False
     no_deprecation_warning: Annotated[bool | None, Scope.IGNORED] = True
     _: KW_ONLY
-    rank: int | None = None
+    rank: Annotated[int, Range(below=2**16)] | None = None
     proj: Literal["random", "svd"] = "random"
     scale_type: Literal["channel", "tensor"] = "channel"
     scale: Positive = 1.0

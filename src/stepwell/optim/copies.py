@@ -1,9 +1,10 @@
 """Another library's optimizer under stepwell's guards, with fp32 copies of 16-bit weights."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from torch import Tensor
@@ -48,6 +49,12 @@ class MasterCopies(GuardedOptimizer):
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise OptimizerError(f"{optimizer!r} is no torch optimizer; give one")
+        step = inspect.signature(optimizer.step).parameters.get("closure")
+        if step is not None and step.default is step.empty:
+            raise OptimizerError(
+                f"{type(optimizer).__name__} runs the model again within its step, so nothing can "
+                "clip or skip its gradients first; call its step(closure) yourself"
+            )
         if master_bits not in (16, 32):
             raise OptimizerError(
                 f"master_bits={master_bits}, but {type(optimizer).__name__} can have only whole "
@@ -101,6 +108,14 @@ class MasterCopies(GuardedOptimizer):
         with self._resumed(saved) as groups:
             state_dicts.load_uncast(self.inner, {**saved, "param_groups": groups})
         self._restart(saved.get("guards", {}))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            """Hosts look for such methods as a schedule-free optimizer's `train`."""
+            if name == "inner" or name.startswith("_"):
+                raise AttributeError(name)
+            return getattr(self.inner, name)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"master_bits": self.master_bits, "_options": self._options}

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from stepwell.distributed.shards import shape_of
-from stepwell.errors import OptimizerError, listing, warn
+from stepwell.errors import OptimizerError
 from stepwell.kernels.backends import has_fast_bf16
 from stepwell.optim.adam import adam_state, adam_update
 from stepwell.optim.common.matrices import Matrices, MatrixView, convolution_options, has_matrices
@@ -32,9 +32,9 @@ from stepwell.rule import (
     Update,
 )
 from stepwell.runtime.arguments import arguments_in
-from stepwell.runtime.groups import Group, describe
+from stepwell.runtime.groups import Group
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.runtime.options import SharedArguments, number
+from stepwell.runtime.options import SharedArguments, number, options_of
 from stepwell.runtime.registry import register_optimizer
 from stepwell.runtime.settings import Settings
 
@@ -58,20 +58,20 @@ class MuonRule(Rule):
     nesterov: bool = True
     ns_coefficients: Coefficients | tuple[Coefficients, ...] = (3.4445, -4.775, 2.0315)
     eps: Positive = 1e-7
-    ns_steps: int = _USUAL_STEPS
+    ns_steps: Annotated[int, Range(below=100)] = _USUAL_STEPS
     adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None
     _: KW_ONLY
     use_muon: bool = True
-    matrices: Matrices = "2d"
+    matrices: Matrices = "all"
     split: tuple[Annotated[int, Range(least=1)], ...] | None = None
-    adamw_lr: float = 3e-4
+    adamw_lr: float | None = 3e-4
     adamw_betas: tuple[Beta, Beta] = (0.9, 0.95)
     adamw_eps: float = 1e-8
     peak_lr: Annotated[float | None, Scope.GROUP] = None
     """The `lr` at which AdamW's rate is `adamw_lr`."""
 
     def __post_init__(self) -> None:
-        if self.peak_lr == 0 and self.lr:
+        if self.peak_lr == 0 and self.lr and self.adamw_lr is not None:
             raise OptimizerError(
                 "Muon was built with lr=0, so adamw_lr cannot follow it; build it at its peak rate"
             )
@@ -88,8 +88,8 @@ class MuonRule(Rule):
     def for_shape(self, shape: torch.Size) -> Rule:
         if self.use_muon and has_matrices(shape, self.matrices):
             return self
-        rates = self.lr, self.peak_lr or 1.0, self.adamw_lr
-        return MuonAdamWRule(*rates, self.adamw_betas, self.adamw_eps, self.weight_decay)
+        peaks = (1.0, 1.0) if self.adamw_lr is None else (self.peak_lr or 1.0, self.adamw_lr)
+        return MuonAdamWRule(self.lr, *peaks, self.adamw_betas, self.adamw_eps, self.weight_decay)
 
     def matrix_count(self, shape: torch.Size) -> int:
         return math.prod(MatrixView.of(shape, self.matrices).stack)
@@ -200,7 +200,8 @@ class Muon(Optimizer):
     """`torch.optim.Muon` for matrices, and AdamW for all other parameters (Jordan et al. 2024).
 
     A group with `use_muon=False` gets AdamW throughout. AdamW's rate begins at `adamw_lr`, and
-    changes in proportion to the group's `lr`, so one scheduler drives both rates.
+    changes in proportion to the group's `lr`, so one scheduler drives both rates. But a group that
+    gets only AdamW, and has an `lr` of its own, runs at that rate.
 
     Args:
         ns_coefficients: Three numbers that all `ns_steps` Newton-Schulz iterations use, or a list
@@ -212,12 +213,12 @@ class Muon(Optimizer):
             but the first, as for convolutions. "all" stacks a 3-D tensor and flattens longer ones.
         split: The row counts of the parts of a fused weight, such as q, k and v. Each part is
             orthogonalised by itself.
-        adamw_lr: AdamW's peak rate. `adamw_betas` and `adamw_eps` are its other options.
+        adamw_lr: AdamW's peak rate, or None for `lr` itself. `adamw_betas` and `adamw_eps` are its
+            other options.
     """
 
     rule = MuonRule
     _NEEDS_STEP = False
-    _has_warned = False
 
     def __init__(
         self,
@@ -232,9 +233,9 @@ class Muon(Optimizer):
         adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
         *,
         use_muon: bool = True,
-        matrices: Matrices = "2d",
+        matrices: Matrices = "all",
         split: Sequence[int] | None = None,
-        adamw_lr: float = 3e-4,
+        adamw_lr: float | None = 3e-4,
         adamw_betas: tuple[float, float] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
         **shared: Unpack[SharedArguments],
@@ -242,17 +243,29 @@ class Muon(Optimizer):
         Optimizer.__init__(self, **arguments_in(locals()))
 
     def add_param_group(self, param_group: Group) -> None:
+        """A group's own `lr`, `betas` and `eps` are for the rule that its parameters get."""
+        if isinstance(param_group, dict) and not isinstance(param_group.get("params"), set | None):
+            given = param_group["params"]
+            param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
+            self._apply_own_options(param_group)
         super().add_param_group(param_group)
-        if self._has_warned or not param_group["use_muon"] or param_group["matrices"] != "2d":
-            return
-        if left := [p for p in _trained(param_group) if len(shape_of(p)) > 2]:
-            self._has_warned = True
-            names = listing((describe(self.param_groups, param) for param in left[:2]), most=2)
-            warn(
-                f"{type(self).__name__} leaves {len(left)} of a group's tensors to AdamW, since "
-                f'they have more than two dimensions, among them {names}; set matrices="all" to '
-                "take them, or use_muon=False in their group to keep it so"
-            )
+
+    def _apply_own_options(self, group: Group) -> None:
+        options = self.defaults | group
+        params = (each[1] if isinstance(each, tuple) else each for each in group["params"])
+        shapes = [shape_of(p) for p in params if isinstance(p, Tensor) and not is_lazy(p)]
+        taken = [options["use_muon"] and has_matrices(s, options["matrices"]) for s in shapes]
+        if "betas" in group and taken and all(taken):
+            betas = options_of(self.rule)["adamw_betas"].checked(group.pop("betas"))
+            own = zip(("momentum", "beta2"), betas, strict=True)
+            group |= {key: beta for key, beta in own if key in options and key not in group}
+        elif "betas" in group:
+            group.setdefault("adamw_betas", group.pop("betas"))
+        if not options["use_muon"] or (taken and not any(taken)):
+            if "eps" in group:
+                group.setdefault("adamw_eps", group["eps"])
+            if "lr" in group and "lr_scale" not in group:  # which a recipe's groups have
+                group.setdefault("adamw_lr", None)
 
     def _complete_group(self, group: Group) -> None:
         # A group's lr_scale is a factor on both rates. With a scale of 0 its lr says nothing.
@@ -265,8 +278,8 @@ class Muon(Optimizer):
                 own.for_shape(shape).rate(shape)
 
     @classmethod
-    def options_by_role(cls, *, embedding: bool, head: bool) -> Group:
-        return {"use_muon": False} if embedding or head else {}
+    def options_by_role(cls, *, table: bool, head: bool) -> Group:
+        return {"use_muon": False} if table or head else {}
 
     @classmethod
     def options_for_convolution(cls, options: Group, dimensions: int) -> Group:

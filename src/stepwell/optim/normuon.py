@@ -25,7 +25,6 @@ class NorMuonRule(MuonRule):
     lr: float = 2e-2
     weight_decay: float = 0.0
     _: KW_ONLY
-    matrices: Matrices = "all"
     beta2: Beta = 0.95
 
     def statistics(self, shape: torch.Size) -> Mapping[str, tuple[int, ...]]:
@@ -64,7 +63,7 @@ def _norm(row_means: Tensor, columns: int) -> Tensor:
 class NorMuon(Muon):
     """Muon with a running mean square for each row, to even out neurons' updates (Li et al. 2025).
 
-    It takes Muon's arguments, with other defaults: `lr=0.02`, `weight_decay=0`, `matrices="all"`.
+    It takes Muon's arguments, with other defaults: `lr=0.02` and `weight_decay=0`.
 
     Args:
         beta2: The decay rate of the rows' mean squares.
@@ -87,7 +86,7 @@ class NorMuon(Muon):
         use_muon: bool = True,
         matrices: Matrices = "all",
         split: Sequence[int] | None = None,
-        adamw_lr: float = 3e-4,
+        adamw_lr: float | None = 3e-4,
         adamw_betas: tuple[float, float] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
         beta2: float = 0.95,

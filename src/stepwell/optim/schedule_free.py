@@ -20,7 +20,7 @@ from stepwell.optim.adam import next_square
 from stepwell.rule import Batch, Beta, Element, Range, Rule, Scope, State, Update
 from stepwell.runtime.arguments import arguments_in
 from stepwell.runtime.grad_stats import Controls, Measurement
-from stepwell.runtime.groups import Group, require
+from stepwell.runtime.groups import Group, parameters_in, require
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.options import SharedArguments
 from stepwell.runtime.registry import register_optimizer
@@ -85,7 +85,7 @@ def average_from(y: Tensor, z: Tensor, beta1: float) -> Tensor:
     return y + (z - y) * (1 - 1 / beta1)
 
 
-@register_optimizer("schedule_free_adamw")
+@register_optimizer("schedule_free_adamw", aliases=["adamwschedulefree"])
 class ScheduleFreeAdamW(Optimizer):
     """AdamW that averages its weights, and so needs no decay of its rate (Defazio et al. 2024).
 
@@ -187,7 +187,7 @@ class ScheduleFreeAdamW(Optimizer):
     def _groups_to_switch(self, *, train_mode: bool) -> list[Group]:
         if groups := [group for group in self.param_groups if group["train_mode"] != train_mode]:
             self._check_usable("switch between train and eval mode")
-            drop_unsharded_copies()
+            drop_unsharded_copies(parameters_in(groups))
         return groups
 
     def _average_from(self, trained: Tensor, param: Tensor, group: Group) -> Tensor:
@@ -227,3 +227,7 @@ class ScheduleFreeAdamW(Optimizer):
                 states[param][_TRAINED] = part if shard is None else shard.wrap(part)
                 group["train_mode"] = False
         return states
+
+
+AdamWScheduleFree = ScheduleFreeAdamW
+"""The original's name. kohya calls `train()` and `eval()` only if the name ends like this one."""

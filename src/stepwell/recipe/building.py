@@ -1,20 +1,26 @@
 """Sorting a model's parameters into a recipe's groups, and building its optimizer."""
 
-from collections.abc import Callable, Collection
-from typing import Any, cast
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
+from operator import attrgetter
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from stepwell.compat import fsdp1
 from stepwell.distributed.shards import shape_of
+from stepwell.distributed.topology import Topology
 from stepwell.errors import RecipeError, listing
-from stepwell.names import all_names, names_of
+from stepwell.names import Modules, all_names
+from stepwell.optim.copies import MasterCopies
 from stepwell.recipe import roles
+from stepwell.recipe.depths import Named, depths_of
 from stepwell.recipe.foreign import build_foreign
-from stepwell.recipe.groups import GroupConfig, matches
+from stepwell.recipe.groups import GroupConfig, matches, time_limit
 from stepwell.recipe.optimizers import ForeignConfig, NativeConfig
-from stepwell.recipe.schema import Recipe
+from stepwell.recipe.schema import ClipConfig, Recipe
+from stepwell.runtime.groups import parameters_of
 from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.runtime.options import GuardArguments, GuardOptions
 from stepwell.runtime.resume import keep_saved_schedule, note_initial_groups
@@ -22,13 +28,50 @@ from stepwell.runtime.resume import keep_saved_schedule, note_initial_groups
 Options = dict[str, Any]
 
 
-def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """The recipe's optimizer over the model's trainable parameters, for a host's own loop."""
-    optimizer = optimizer_over(
-        _with_flat_parameters(parameter_groups(model, recipe), model), recipe
-    )
+class Stages(NamedTuple):
+    """A pipeline's stages, among which a layer's depth is counted."""
+
+    own: int = 0
+    others: Sequence[Named] = ()
+    """The parameters of the other stages."""
+
+    @classmethod
+    def around(cls, model: nn.Module, recipe: Recipe, topology: Topology) -> Self:
+        """All ranks call this."""
+        if topology.stages == 1 or all(group.layer_decay == 1 for group in recipe.groups):
+            return cls()
+        if isinstance(model, Modules):
+            raise RecipeError(
+                "layer_decay cannot tell the order of several pipeline stages on one rank; give "
+                "each block an lr_scale"
+            )
+        with closing(topology.side_group()) as group:
+            everyones = group.gather_objects(list(roles.in_order(model, topology.stage).values()))
+        found = dict.fromkeys(Named(*each) for named in everyones for each in named)
+        return cls(topology.stage, [each for each in found if each.stage != topology.stage])
+
+
+ONE_STAGE = Stages()
+
+
+def build_optimizer(
+    model: nn.Module, recipe: Recipe, *, bare: bool = False
+) -> torch.optim.Optimizer:
+    """The recipe's optimizer over the model's trainable parameters, for a host's own loop.
+
+    Args:
+        bare: For an engine that clips and keeps master weights by itself.
+    """
+    groups = _with_flat_parameters(parameter_groups(model, recipe), model)
+    if bare:
+        return optimizer_over(groups, recipe.model_copy(update={"clip": ClipConfig()}))
+    optimizer = optimizer_over(groups, recipe)
+    has_narrow = any(param.element_size() == 2 for param in parameters_of(optimizer))
+    needs_wrapper = _guards_of(recipe) or (has_narrow and recipe.master_bits == 32)
+    if needs_wrapper and not isinstance(optimizer, GuardedOptimizer):
+        optimizer = MasterCopies(optimizer, master_bits=recipe.master_bits, **_guards_of(recipe))
     if isinstance(optimizer, GuardedOptimizer):
-        optimizer.names = names_of(model)
+        optimizer.watch(model)
     return optimizer
 
 
@@ -36,6 +79,8 @@ def optimizer_over(groups: list[Options], recipe: Recipe) -> torch.optim.Optimiz
     """The recipe's optimizer over `groups`, which `parameter_groups` made."""
     if isinstance(config := recipe.optimizer, ForeignConfig):
         optimizer = build_foreign(config, groups)
+        if config.master_bits == 32 and not isinstance(optimizer, GuardedOptimizer):
+            optimizer = MasterCopies(optimizer)
     else:
         assert isinstance(config, NativeConfig)
         if problem := config.builds.why_pointless([config.options() | group for group in groups]):
@@ -51,6 +96,10 @@ def optimizer_over(groups: list[Options], recipe: Recipe) -> torch.optim.Optimiz
 
 def set_guards(optimizer: GuardedOptimizer, recipe: Recipe) -> None:
     """Give the optimizer what the recipe's `clip`, `skip` and `monitor` sections say."""
+    optimizer.configure("the recipe", **_guards_of(recipe))
+
+
+def _guards_of(recipe: Recipe) -> GuardArguments:
     settings: GuardArguments = {
         "max_grad_norm": recipe.clip.norm or None,
         "max_grad_value": recipe.clip.value or None,
@@ -60,19 +109,22 @@ def set_guards(optimizer: GuardedOptimizer, recipe: Recipe) -> None:
         "monitor_every": recipe.monitor.every,
     }
     defaults = vars(GuardOptions())
-    given = cast(GuardArguments, {k: v for k, v in settings.items() if v != defaults[k]})
-    optimizer.configure("the recipe", **given)
+    return cast(GuardArguments, {k: v for k, v in settings.items() if v != defaults[k]})
 
 
 def parameter_groups(
-    model: nn.Module, recipe: Recipe, *, only: Collection[Tensor] | None = None
+    model: nn.Module,
+    recipe: Recipe,
+    stages: Stages = ONE_STAGE,
+    *,
+    only: Collection[Tensor] | None = None,
 ) -> list[Options]:
     """The recipe's groups in order, then the rest; each split where the defaults differ.
 
     `only` chooses the parameters, in place of all that are trainable. A pattern may then miss.
     """
     with fsdp1.unflattened(model):
-        return _groups(model, recipe, only)
+        return _groups(model, recipe, stages, only)
 
 
 def _with_flat_parameters(groups: list[Options], model: nn.Module) -> list[Options]:
@@ -97,7 +149,9 @@ def _with_flat_parameters(groups: list[Options], model: nn.Module) -> list[Optio
     return merged
 
 
-def _groups(model: nn.Module, recipe: Recipe, only: Collection[Tensor] | None) -> list[Options]:
+def _groups(
+    model: nn.Module, recipe: Recipe, stages: Stages, only: Collection[Tensor] | None
+) -> list[Options]:
     names = all_names(model)
     trainable = [p for p in names if (p.requires_grad if only is None else p in only)]
     if not trainable:
@@ -108,12 +162,13 @@ def _groups(model: nn.Module, recipe: Recipe, only: Collection[Tensor] | None) -
             "shapes; run one forward pass first"
         )
 
-    groups, options_of = [], _options(model, recipe)
+    groups, options_of = [], _options(model, recipe, stages)
     unclaimed = dict.fromkeys(trainable)
     for index, config in enumerate(recipe.groups):
         claimed, eligible = set(), roles.of_kind(model, config.kind)
         for pattern in config.match:
-            matching = {p for p in eligible if any(matches(pattern, name) for name in names[p])}
+            with time_limit(pattern):
+                matching = {p for p in eligible if any(matches(pattern, n) for n in names[p])}
             if matching.isdisjoint(unclaimed) and not config.optional and only is None:
                 why = _why_empty(pattern, config.kind, matching, names)
                 raise RecipeError(f"groups.{index}.match: {why}")
@@ -136,18 +191,21 @@ def _split(
     return list(parts.values())
 
 
-def _options(model: nn.Module, recipe: Recipe) -> Callable[[GroupConfig, Tensor], Options]:
+def _options(
+    model: nn.Module, recipe: Recipe, stages: Stages
+) -> Callable[[GroupConfig, Tensor], Options]:
     """How a parameter's options differ from the optimizer's."""
-    tables, outputs = roles.embeddings(model), roles.heads(model)
-    exempt, depths = roles.not_decayed(model, recipe.no_decay), roles.depths(model)
-    kernels = roles.convolutions(model)
+    embeddings, tables, heads = roles.embeddings(model), roles.tables(model), roles.heads(model)
+    exempt, kernels = roles.not_decayed(model, recipe.no_decay), roles.convolutions(model)
+    named = roles.in_order(model, stages.own)
+    depths = depths_of(sorted([*stages.others, *named.values()], key=attrgetter("stage")))
     scheduled = recipe.schedule.weight_decay_shape != "constant"
 
     def options_of(config: GroupConfig, param: Tensor) -> Options:
-        scale = config.lr_scale * config.layer_decay ** depths[param]
+        scale = config.lr_scale * config.layer_decay ** depths[named[param]]
         options: Options = {"lr": recipe.optimizer.lr * scale, "lr_scale": scale}
         options |= recipe.optimizer.options_by_role(
-            embedding=param in tables, head=param in outputs
+            embedding=param in embeddings, table=param in tables, head=param in heads
         )
         options |= {"weight_decay": 0.0} if param in exempt else {}
         options |= config.options

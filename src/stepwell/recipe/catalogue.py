@@ -62,10 +62,8 @@ _FOREIGN: dict[str, Known] = {
     "paged_adamw_32bit": _bnb("PagedAdamW32bit", "{name: adamw}", **_ADAMW),
     "paged_lion_8bit": _bnb("PagedLion8bit", _LION_8, **_LION),
     "paged_lion_32bit": _bnb("PagedLion32bit", "{name: lion}", **_LION),
-    "ademamix": _bnb("AdEMAMix", None),
-    "ademamix_8bit": _bnb("AdEMAMix8bit", None),
-    "paged_ademamix_8bit": _bnb("PagedAdEMAMix8bit", None),
-    "paged_ademamix_32bit": _bnb("PagedAdEMAMix32bit", None),
+    "paged_ademamix_8bit": _bnb("PagedAdEMAMix8bit", "{name: ademamix, state_bits: 8}"),
+    "paged_ademamix_32bit": _bnb("PagedAdEMAMix32bit", "{name: ademamix}"),
     "rmsprop_bnb": _bnb("RMSprop", None),
     "rmsprop_bnb_8bit": _bnb("RMSprop8bit", None),
     "rmsprop_bnb_32bit": _bnb("RMSprop32bit", None),
@@ -77,9 +75,6 @@ _FOREIGN: dict[str, Known] = {
     ),
     "ao_adamw_fp8": Known("torchao.optim.AdamWFp8", _ADAMW, instead=_ADAMW_8),
     "adamw_apex_fused": Known("apex.optimizers.FusedAdam", instead="{name: adamw}"),
-    "adafactor": Known(
-        "transformers.optimization.Adafactor", {}, frozenset(), "{name: stepwell.Adafactor}"
-    ),
     "adagrad": Known("torch.optim.Adagrad", shares=frozenset()),
     "rmsprop": Known("torch.optim.RMSprop", shares=frozenset()),
 }

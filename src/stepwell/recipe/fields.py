@@ -32,7 +32,7 @@ Number = Annotated[Finite, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(le=1)]
 Beta = Annotated[Number, Field(lt=1)]
-Integer = Annotated[int, BeforeValidator(_whole_number)]
+Integer = Annotated[int, Field(ge=-(2**53), le=2**53), BeforeValidator(_whole_number)]
 Count = Annotated[Integer, Field(ge=0)]
 PositiveCount = Annotated[Count, Field(gt=0)]
 Whole = BeforeValidator(lambda value: int(value) if str(value).isdecimal() else value)

@@ -18,6 +18,11 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
 _TOO_DEEP = f"it is nested too deeply: over {MAX_DEPTH} levels"
+_TOML_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_TOML_KEY = re.compile(
+    rf"(?:^|[\[{{,])[ \t]*+(?:{_TOML_PART}\.[ \t]*+){{{MAX_DEPTH + 1}}}", re.MULTILINE
+)
+"""tomllib takes time and memory by the square of a dotted key's length."""
 
 _SLIPS = {
     "\xa0": "has a no-break space; type a plain one",
@@ -78,6 +83,8 @@ def read_file(path: str | os.PathLike[str]) -> object:
         if suffix == ".json":
             return json.loads(text, object_pairs_hook=_unique)
         if suffix == ".toml":
+            if _LONG_TOML_KEY.search(text):
+                raise ValueError(_TOO_DEEP)
             return tomllib.loads(text)
         return parse_yaml(text)
     except ValueError as cause:
@@ -97,6 +104,8 @@ def parse_yaml(text: str) -> object:
         line = f"line {cause.problem_mark.line + 1}: " if cause.problem_mark else ""
         hint = "; quote a pattern that begins with *" if "alias" in str(cause) else ""
         raise ValueError(f"{line}{cause.problem}{hint}") from cause
+    except KeyError as cause:  # from PyYAML's table of booleans
+        raise ValueError(f"!!bool {cause} is neither true nor false") from cause
     except yaml.YAMLError as cause:
         raise ValueError(" ".join(str(cause).split())) from cause
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from stepwell.errors import RecipeError, suggestion
-from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.catalogue import look_up, package_of
 from stepwell.recipe.optimizers import ForeignConfig
 from stepwell.runtime.optimizer import Optimizer
@@ -15,14 +14,13 @@ from stepwell.runtime.optimizer import Optimizer
 
 def build_foreign(config: ForeignConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     kind, options = _imported(config.name), config.options()
-    wraps = config.master_bits is not None and not issubclass(kind, Optimizer)
-    if wraps and config.master_bits != 32:
-        raise RecipeError(
-            f"optimizer.master_bits is {config.master_bits}, but {config.name} can only have whole "
-            "fp32 copies; make it 32, or use one of stepwell's optimizers"
-        )
-    if config.master_bits is not None and not wraps:
+    if config.master_bits is not None and issubclass(kind, Optimizer):
         options["master_bits"] = config.master_bits
+    elif config.master_bits == 24:
+        raise RecipeError(
+            f"optimizer.master_bits is 24, but {config.name} can only have whole fp32 copies; "
+            "make it 32, or use one of stepwell's optimizers"
+        )
     signature = inspect.signature(kind).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in signature.values()):
         own = {"params", "param_names", "lr_scale", "scheduled_decay", "weight_decay"}
@@ -37,10 +35,9 @@ def build_foreign(config: ForeignConfig, groups: list[dict[str, Any]]) -> torch.
         if "betas" in group:  # its groups spell them apart
             group["beta1"], group["beta2"] = group.pop("betas")
     try:
-        optimizer = kind(groups, **{key: _dtype(value) for key, value in options.items()})
-    except (TypeError, ValueError) as cause:
+        return kind(groups, **{key: _dtype(value) for key, value in options.items()})
+    except (TypeError, ValueError, RuntimeError, AssertionError, LookupError) as cause:
         raise RecipeError(f"{config.name} refuses the recipe's options: {cause}") from cause
-    return MasterCopies(optimizer) if wraps else optimizer
 
 
 def _imported(path: str) -> type[torch.optim.Optimizer]:

@@ -1,19 +1,27 @@
 """The `groups` section."""
 
 import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError
 
+from stepwell.errors import RecipeError
 from stepwell.recipe.fields import AnyCase, Fraction, Number, Section, UnknownKeyError
 from stepwell.recipe.optimizers import ForeignConfig, OptimizerConfig
+
+_PATTERN_SECONDS = 2
 
 
 def _compiles(pattern: str) -> str:
     try:
-        matches(pattern, "")
-    except re.error as cause:
+        with time_limit(pattern):
+            matches(pattern, "")
+    except (re.error, OverflowError, RecursionError) as cause:
         raise ValueError(f"is no regular expression: {cause}") from None
     return pattern
 
@@ -75,3 +83,25 @@ def matches(pattern: str, name: str) -> bool:
     if pattern.startswith("re:"):
         return re.fullmatch(pattern[3:], name) is not None
     return fnmatchcase(name, pattern)
+
+
+@contextmanager
+def time_limit(pattern: str) -> Iterator[None]:
+    """A regular expression can backtrack for years. Only a signal stops it, in the main thread."""
+
+    def stop(*_: object) -> None:
+        raise RecipeError(
+            f"the pattern {pattern[:80]!r} takes over {_PATTERN_SECONDS} s to match; simplify it, "
+            "and put no repeat inside another"
+        )
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGVTALRM, stop)
+    timer = signal.setitimer(signal.ITIMER_VIRTUAL, _PATTERN_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
+        signal.signal(signal.SIGVTALRM, handler or signal.SIG_DFL)

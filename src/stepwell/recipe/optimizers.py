@@ -43,8 +43,8 @@ class OptimizerConfig(Section):
         """The keyword arguments of the optimizer's class."""
         return self.model_dump(exclude={"name"})
 
-    def options_by_role(self, *, embedding: bool, head: bool) -> dict[str, Any]:
-        """What differs for embeddings and output heads, unless their group says otherwise."""
+    def options_by_role(self, *, embedding: bool, table: bool, head: bool) -> dict[str, Any]:
+        """What differs for a parameter in such a role, unless its group says otherwise."""
         return {}
 
 
@@ -56,7 +56,7 @@ class ForeignConfig(OptimizerConfig):
     weight_decay: Number | None = None
     """None leaves it to the class."""
     master_bits: Annotated[Literal[32, 24, 16] | None, Whole] = None
-    """32 asks for fp32 master copies. A subclass of `stepwell.Optimizer` takes all three."""
+    """16 goes without fp32 copies of 16-bit weights. Only stepwell's own classes have 24."""
 
     @model_validator(mode="before")
     @classmethod
@@ -89,10 +89,10 @@ class NativeConfig(OptimizerConfig):
             raise ValueError(f"has options that do not go together: {cause}") from None
         return self
 
-    def options_by_role(self, *, embedding: bool, head: bool) -> dict[str, Any]:
+    def options_by_role(self, *, embedding: bool, table: bool, head: bool) -> dict[str, Any]:
         # A rare token's moments get no gradient to correct them, and its few updates matter.
         bits = {"state_bits": 32} if embedding and self.state_bits < 32 else {}
-        return bits | self.builds.options_by_role(embedding=embedding, head=head)
+        return bits | self.builds.options_by_role(table=table, head=head)
 
     def __reduce__(self) -> tuple[Callable[[object], object], tuple[object]]:
         return optimizer_config, (self.model_dump(),)

@@ -97,8 +97,7 @@ def plan_run(model: nn.Module, recipe: Recipe, *, world_size: int = 1) -> RunPla
     rules: list[tuple[RulePlan, ...]] = [()] * len(groups)
     if isinstance(config := recipe.optimizer, NativeConfig):
         release = config.gradient_release
-        unhooked = recipe.changed(optimizer=config.changed(gradient_release=False).model_dump())
-        optimizer = build_optimizer(model, unhooked)
+        optimizer = build_optimizer(model, recipe.with_options(gradient_release=False), bare=True)
         assert isinstance(optimizer, Optimizer)
         layouts = [each for group in optimizer.param_groups for each in _layouts(optimizer, group)]
         state = sum(layout.nbytes(world_size) for layout in layouts)

@@ -1,7 +1,7 @@
 """What a recipe holds."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import yaml
 from pydantic import (
@@ -18,7 +18,13 @@ from pydantic import (
 from stepwell.errors import RecipeError
 from stepwell.recipe.fields import AnyCase, Count, Number, Positive, PositiveCount, Section
 from stepwell.recipe.groups import GroupConfig
-from stepwell.recipe.optimizers import NativeConfig, OptimizerConfig, optimizer_config
+from stepwell.recipe.optimizers import (
+    ForeignConfig,
+    NativeConfig,
+    OptimizerConfig,
+    optimizer_config,
+)
+from stepwell.recipe.problems import problems
 from stepwell.recipe.schedule import ScheduleConfig
 from stepwell.runtime.options import MAX_SPIKE_WINDOW
 
@@ -40,7 +46,7 @@ class LossScaleConfig(Section):
     """The scale doubles after `growth_interval` good steps, and halves on an overflow."""
 
     enabled: bool | None = None
-    """By default, on if any trained weight is fp16."""
+    """By default, on once a backward pass computes in fp16."""
     initial: Positive = 2.0**16
     minimum: Positive = 1.0
     growth_interval: PositiveCount | None = 2000
@@ -74,6 +80,19 @@ class AccumulationConfig(Section):
     rank until the last micro-batch, which saves traffic."""
 
 
+class Origin(NamedTuple):
+    """What reading a recipe's source has shown. It takes no part in comparisons."""
+
+    dialect: str = "stepwell"
+    notes: tuple[str, ...] = ()
+    unmet: tuple[str, ...] = ()
+    """Why a run would not be the one that the source asks for."""
+    written: frozenset[str] | None = None
+    """The optimizer's options that the source sets itself. None if there was no source."""
+    has_deepspeed: bool = False
+    """Whether it was read from a DeepSpeed config, or from a trainer's that names one."""
+
+
 class Recipe(Section):
     """Everything that decides an update. Immutable; make one with `load_recipe`."""
 
@@ -92,8 +111,7 @@ class Recipe(Section):
     accumulation: AccumulationConfig = Field(default_factory=AccumulationConfig)
     monitor: MonitorConfig = Field(default_factory=MonitorConfig)
 
-    _dialect: str = PrivateAttr("stepwell")
-    _reading_notes: tuple[str, ...] = PrivateAttr(())
+    _origin: Origin = PrivateAttr(Origin())
 
     @field_validator("groups", mode="before")
     @classmethod
@@ -142,26 +160,50 @@ class Recipe(Section):
     @property
     def dialect(self) -> str:
         """The spelling that it was read from."""
-        return self._dialect
+        return self._origin.dialect
 
     @property
-    def reading_notes(self) -> tuple[str, ...]:
-        """Those of `notes` that are about the source's own keys."""
-        return self._reading_notes
+    def origin(self) -> Origin:
+        return self._origin
+
+    @property
+    def written(self) -> frozenset[str]:
+        """The optimizer's options that the user has set, as against those left at a default."""
+        written = self._origin.written
+        return frozenset(self.optimizer.model_fields_set) if written is None else written
+
+    @property
+    def master_bits(self) -> int:
+        """For another library's optimizer: 32, or 16 if the recipe wants no master copies."""
+        config = self.optimizer
+        return 16 if isinstance(config, ForeignConfig) and config.master_bits == 16 else 32
 
     @property
     def notes(self) -> tuple[str, ...]:
         """A sentence for each setting that has no effect, or another than in its framework."""
-        notes = [*self._reading_notes, *self.schedule.notes()]
+        notes = [*self._origin.notes, *self.schedule.notes()]
         if self.loss_scale.enabled is False and self.loss_scale != LossScaleConfig(enabled=False):
             notes.append("loss_scale's settings have no effect while loss_scale.enabled is false")
         return tuple(notes)
 
-    def read_from(self, dialect: str, notes: Iterable[str]) -> Self:
-        """A copy that knows where it came from. That takes no part in comparisons."""
+    def read_from(self, origin: Origin) -> Self:
         copy = self.model_copy()
-        copy._dialect, copy._reading_notes = dialect, tuple(dict.fromkeys(notes))
+        copy._origin = origin
         return copy
+
+    def for_training(self) -> Self:
+        """Itself, unless its source asks for something that a run would go without."""
+        if unmet := self._origin.unmet:
+            raise RecipeError(f"cannot train as this config asks: {'. '.join(unmet)}")
+        return self
+
+    def with_options(self, **options: object) -> Self:
+        """A checked copy, with these options of the optimizer."""
+        try:
+            changed = self.changed(optimizer=self.optimizer.model_dump() | options)
+        except ValidationError as cause:
+            raise RecipeError("; ".join(problems(cause))) from None
+        return changed.read_from(self._origin._replace(written=self.written))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self.to_dict() == other.to_dict()
@@ -205,7 +247,7 @@ class Recipe(Section):
             optimizer=self.optimizer.model_dump() | peaks,
             schedule={**earlier["schedule"], "keep_saved": True},
         )
-        return changed.read_from(self._dialect, self._reading_notes)
+        return changed.read_from(self._origin)
 
     def differences(self, earlier: Mapping[str, Any]) -> list[str]:
         """Each setting that is not as in `earlier`, the `to_dict` of another recipe."""

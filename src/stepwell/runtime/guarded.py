@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Unpack, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from stepwell.compat import step_wrappers
@@ -15,9 +15,11 @@ from stepwell.distributed.shards import local
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError, TrainingError
 from stepwell.kernels.uploads import is_capturing
+from stepwell.names import names_of, unwrap
 from stepwell.runtime import resume
+from stepwell.runtime.buffers import Buffers
 from stepwell.runtime.grad_stats import NO_CONTROLS, Controls, Measurement
-from stepwell.runtime.groups import Group
+from stepwell.runtime.groups import Group, parameters_of
 from stepwell.runtime.guards import Guards
 from stepwell.runtime.monitor import Monitor
 from stepwell.runtime.options import GuardArguments, GuardOptions, options_of
@@ -43,10 +45,12 @@ class GuardedOptimizer(torch.optim.Optimizer):
     Attributes:
         guards: The counts of steps and skips, and the recent gradient norms.
         names: The model's names for the parameters, in its order. By default, the groups' names.
+        buffers: The model's running statistics, which are kept from batches that are not finite.
     """
 
     guards: Guards
     names: Mapping[Tensor, str] = {}
+    buffers: Buffers | None = None
 
     grad_scale: Tensor | float = 1.0
     """`torch.amp.GradScaler` multiplies this by its scale, for the length of a step."""
@@ -122,6 +126,10 @@ class GuardedOptimizer(torch.optim.Optimizer):
                 resume.note_initial(holder, checked)
         _ = self.guard_options  # which raises if the options do not go together
 
+    def watch(self, model: nn.Module) -> None:
+        """Take the parameters' names from `model`, and guard its buffers from now on."""
+        self.names, self.buffers = names_of(model), Buffers(unwrap(model).named_modules())
+
     def resume_rules(self) -> resume.Rules:
         """Which options are stepwell's own, and which of them a saved state depends on."""
         return resume.Rules()
@@ -160,7 +168,7 @@ class GuardedOptimizer(torch.optim.Optimizer):
         graph.replay()
         self._last_step = self.guards.add_replay(captured, self.guard_options, controls)
         self._writing.is_set = False
-        self.guards.check()
+        self._check_step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none or step_wrappers.are_needed(self):
@@ -212,8 +220,18 @@ class GuardedOptimizer(torch.optim.Optimizer):
                 guards.count_replays(decision, controls)
         self._writing.is_set = False
         if not capturing:
-            guards.check()
+            self._check_step()
         return loss
+
+    def _check_step(self) -> None:
+        """The part of a step that a CUDA graph leaves to the host."""
+        if self.buffers is not None:
+            self.buffers.repair()
+        try:
+            self.guards.check()
+        finally:
+            if self.buffers is None and self.guards.has_seen_non_finite:
+                self.buffers = Buffers.around(parameters_of(self))
 
     def _is_monitored(self, options: GuardOptions) -> bool:
         """Whether the step under way sums the squares of each weight and update too."""

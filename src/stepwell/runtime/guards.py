@@ -36,6 +36,7 @@ class Guards:
         self._recent: deque[Any] = deque(state.get("recent_skips", ()), maxlen=REMEMBERED)
         norms = state.get("log_norms")
         self._log_norms = None if norms is None else torch.as_tensor(norms, dtype=torch.float32)
+        self.has_seen_non_finite = False
         self._unread: deque[tuple[StepResult, GuardOptions, Controls]] = deque()
         self._baseline: tuple[Squares, float] | None = None
         self._replays: tuple[Tensor, GuardOptions] | None = None
@@ -124,6 +125,7 @@ class Guards:
                     self._baseline = result._squares, result.loss_scale
                 continue
             self._skipped += 1
+            self.has_seen_non_finite |= not result.spike
             if result.spike:
                 self._in_a_row = 0
                 self._recent.append((result.step, result.culprit))

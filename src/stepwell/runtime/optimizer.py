@@ -123,8 +123,8 @@ class Optimizer(GuardedOptimizer):
         """Fill in the options that follow from those that a new group starts with."""
 
     @classmethod
-    def options_by_role(cls, *, embedding: bool, head: bool) -> Group:
-        """What a recipe sets for embeddings and output heads, unless their group says otherwise."""
+    def options_by_role(cls, *, table: bool, head: bool) -> Group:
+        """What a recipe sets for lookup tables and heads, unless their group says otherwise."""
         return {}
 
     @classmethod

@@ -46,6 +46,7 @@ class Extras(GuardOptions):
     maximize: bool = False
     ema_decay: Beta | None = None
     ema_warmup: bool = False
+    ema_power: Positive = 2 / 3
     cautious_decay: bool = False
     adaptive_clip: Annotated[float, Range(least=1)] | None = None
     state_device: Literal["cpu"] | None = None
@@ -86,6 +87,7 @@ class SharedArguments(GuardArguments, total=False):
     maximize: bool
     ema_decay: float | None
     ema_warmup: bool
+    ema_power: float
     cautious_decay: bool
     adaptive_clip: float | None
     state_device: Literal["cpu"] | torch.device | None

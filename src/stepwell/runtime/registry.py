@@ -30,8 +30,7 @@ def register_optimizer(
     """
     presets = dict(aliases) if isinstance(aliases, Mapping) else {each: {} for each in aliases}
     for each in (name, *presets):
-        word = str(each).removeprefix("stepwell.")
-        if not isinstance(each, str) or not word.isidentifier() or each == word != word.lower():
+        if not isinstance(each, str) or not each.isidentifier() or each != each.lower():
             raise OptimizerError(
                 f"{each!r} cannot name an optimizer; use lower case and underscores"
             )

@@ -8,11 +8,13 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from stepwell.compat import autograd
-from stepwell.distributed.shards import local
+from stepwell.compat.instances import instances_of
+from stepwell.distributed.shards import local, world_size
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError
 from stepwell.kernels.decision import Slot
@@ -25,7 +27,7 @@ from stepwell.runtime.grad_stats import (
     WeightSquares,
     replicas_of,
 )
-from stepwell.runtime.groups import Group, describe
+from stepwell.runtime.groups import Group, describe, parameters_in
 from stepwell.runtime.guarded import WriteFlag
 from stepwell.runtime.update.group_state import Transition
 from stepwell.runtime.update.plan import UpdatePlan
@@ -60,7 +62,7 @@ class Release:
 
     def __init__(self, update: Callable[["Release", Bucket], None], writing: WriteFlag) -> None:
         self._update, self._writing = weakref.WeakMethod(update), writing
-        self._topology = Topology()
+        self._topology, self._is_checked = Topology(), False
         self._handles: list[RemovableHandle] = []
         self._hooked: list[int] = []
         self._buckets: dict[int, tuple[Bucket, int]] = {}
@@ -139,6 +141,9 @@ class Release:
         self, plan: UpdatePlan, groups: Sequence[Group], backend: str, *, monitored: bool
     ) -> None:
         """One bucket's update. It has no clip, and skips only a gradient that is not finite."""
+        if not self._is_checked:
+            _refuse_ddp(groups)
+            self._is_checked = True
         own = plan.measure()
         decision = _proceed(own.sizes.device)
         if plan.topology.is_split:
@@ -206,6 +211,16 @@ class Release:
             del self._waiting[bucket]
             self._waiting_bytes -= bucket.ready_bytes
             bucket.ready, bucket.ready_bytes, bucket.streams = {}, 0, set()
+
+
+def _refuse_ddp(groups: Sequence[Group]) -> None:
+    own = set(parameters_in(groups))
+    for wrapper in instances_of(DistributedDataParallel) if world_size() > 1 else ():
+        if not own.isdisjoint(wrapper.parameters()):
+            raise OptimizerError(
+                "gradient_release would update before DDP has averaged the ranks' gradients; turn "
+                "it off, or use FSDP2"
+            )
 
 
 @cache

@@ -4,6 +4,7 @@ An option that the program now sets differently wins. One that the run edited as
 restored. To tell the two apart, each group keeps the options that the program built it with.
 """
 
+import math
 import numbers
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -179,14 +180,18 @@ def resumed_options(
         old, new = float(saved["initial_lr"]), float(live["initial_lr"])
     else:
         old, new = then.get("lr"), now.get("lr")
-    if old != new and not {old, new, now.get("lr", 0)} & {None, AS_SAVED}:
+    if old == new or {old, new, now.get("lr", 0)} & {None, AS_SAVED}:
+        return options, changed
+    if now.get("lr_scale") and options["lr_scale"] != now["lr_scale"]:  # the saved factor holds
+        new = new / now["lr_scale"] * options["lr_scale"]
+    if not math.isclose(old, new, rel_tol=1e-14):
         changed["lr"] = f"lr: {old} -> {new}", True
         if "initial_lr" not in saved:
             options["lr"] = new
         else:  # the schedule goes on from where it was, at the new height
             options |= {key: saved[key] * (new / old) if old else new for key in _RATES}
             options |= {key: live[key] for key in _ONE_CYCLE if key in live and key not in now}
-            options["initial_lr"] = live.get("initial_lr", options["initial_lr"])
+            options["initial_lr"] = new if "initial_lr" in live else options["initial_lr"]
     return options, changed
 
 

@@ -4,11 +4,12 @@ A scheduler's own state dict would bring the old base rates back, and it is load
 optimizer's, by code that we never see. An optimizer has no link to its schedulers either.
 """
 
-import gc
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
+
+from stepwell.compat.instances import instances_of
 
 _CHANGED: WeakKeyDictionary[torch.optim.Optimizer, list[int]] = WeakKeyDictionary()
 
@@ -28,10 +29,9 @@ def realign_schedulers(optimizer: torch.optim.Optimizer) -> None:
 
 def _realign(optimizer: torch.optim.Optimizer, sources: list[int]) -> None:
     groups = optimizer.param_groups
-    for each in gc.get_objects():
-        if not issubclass(type(each), LRScheduler) or "optimizer" not in (own := vars(each)):
-            continue
-        if each.optimizer.param_groups is groups:  # a host may have wrapped the optimizer
+    for each in instances_of(LRScheduler):
+        # A host may have wrapped the optimizer, and a scheduler may have failed to be built.
+        if "optimizer" in (own := vars(each)) and each.optimizer.param_groups is groups:
             if "base_lrs" in own:
                 each.base_lrs = [group["initial_lr"] for group in groups]
             each._last_lr = [group["lr"] for group in groups]

@@ -96,7 +96,7 @@ class Accumulation:
         if self._problem is not None:
             raise TrainingError(self._problem)
         self.batches += self._loose or not self._windows
-        self._loose = 0
+        self._loose, self._windows = 0, 1
 
     def clear(self) -> None:
         """After an update."""
@@ -152,7 +152,8 @@ class Accumulation:
             if earlier.running and not (earlier.dropped or is_done):
                 raise TrainingError("accumulate() is already running; finish its loop first")
             self._leave(earlier)
-        weights, counts, problem = weigh(batches, weight, tokens)
+        alone = not self._shared or self._engine.topology.stages > 1
+        weights, counts, problem = weigh(batches, weight, tokens, alone=alone)
         total = math.fsum(weights)
         if self._shared:
             total = self._mean_total(len(weights), total, problem)

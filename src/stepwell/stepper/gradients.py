@@ -14,17 +14,12 @@ CANNOT_ACCUMULATE = (
 )
 
 
-def check_release(engine: Engine, recipe: Recipe, *, scaled: bool) -> None:
+def check_release(engine: Engine, recipe: Recipe) -> None:
     """When backward makes the update, nothing may need all the gradients first."""
     if engine.name != "local":
         raise TrainingError(
             f"gradient_release would update before {engine.name} has averaged the ranks' "
             "gradients; turn it off"
-        )
-    if scaled:
-        raise TrainingError(
-            "gradient_release cannot undo the updates before an overflow, so it cannot go with "
-            "loss scaling; use bf16 weights, or set loss_scale.enabled to false"
         )
     if problem := recipe.why_no_release():
         raise TrainingError(problem)
@@ -44,7 +39,7 @@ def accumulate_in_fp32(engine: Engine, optimizer: GuardedOptimizer) -> None:
     if narrow and isinstance(optimizer, MasterCopies) and optimizer.master_bits == 16:
         raise TrainingError(
             f"{type(optimizer.inner).__name__} cannot take fp32 gradients for 16-bit weights; "
-            "use stepwell's optimizer, or turn accumulation.fp32 off"
+            "give it master copies, or turn accumulation.fp32 off"
         )
     for param in narrow:
         grad, param.grad = param.grad, None

@@ -1,19 +1,21 @@
 """Following the model's parameters as the user unfreezes, replaces and adds them during a run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from stepwell.compat import fsdp1
+from stepwell.compat.instances import instances_of
 from stepwell.engines.base import Engine
-from stepwell.errors import listing, warn
+from stepwell.errors import TrainingError, listing
 from stepwell.names import names_of
-from stepwell.recipe.building import parameter_groups
+from stepwell.recipe.building import ONE_STAGE, Stages, parameter_groups
 from stepwell.recipe.schema import Recipe
-from stepwell.runtime.groups import Group, parameters_of
+from stepwell.runtime.groups import Group, parameters_in, parameters_of
 from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.runtime.named import group_names
 from stepwell.runtime.options import WHOLE_OPTIMIZER
@@ -62,7 +64,11 @@ class Parameters:
     ) -> None:
         self._engine, self._recipe, self._joins = engine, recipe, joins
         self._model, self._optimizer = engine.model, optimizer
-        self._names = optimizer.names = names_of(self._model)
+        self._stages = Stages.around(engine.model, recipe, engine.topology) if joins else ONE_STAGE
+        optimizer.watch(self._model)
+        self._names = optimizer.names
+        self._refused: set[Tensor] = set()
+        """The trainable parameters that the engine has not taken on."""
         self._first = {name for group in group_names(optimizer, self._names) for name in group}
         """The names that the optimizer began with."""
         self._joined: set[Tensor] = set()
@@ -83,11 +89,11 @@ class Parameters:
         new = dict.fromkeys(p for p in names if p.requires_grad and p not in self._known)
         gone = {param: name for param, name in earlier.items() if param not in names}
         refused = new.keys() - (self._engine.adopt(new, gone) if new or gone else ())
+        if gone or len(names) != len(earlier):
+            self._optimizer.watch(self._model)
         self._names = self._optimizer.names = names
         self._known = {*self._known.difference(gone), *new}
-        if refused:
-            reason = f"{self._engine.name} cannot take them on; add them before wrapping the model"
-            self._warn([param for param in new if param in refused], reason)
+        self._refused = self._refused.difference(gone) | refused
         self._waiting = [p for p in (*self._waiting, *new) if p in names and p not in refused]
         if gone and not self._engine.owns_optimizer:
             self._replace(gone, {names[param]: param for param in self._waiting})
@@ -96,15 +102,21 @@ class Parameters:
     def join(self) -> bool:
         """Before an update: put what has become trainable into groups. True if there was any."""
         self.refresh()
+        if self._refused:
+            reason = f"{self._engine.name} cannot take them on; add them before wrapping the model"
+            self._refuse(self._refused, reason)
         if not self._waiting:
             return False
         held = set(parameters_of(self._optimizer))
-        self._waiting, new = [], [param for param in self._waiting if not _is_held(param, held)]
-        if new and not self._joins:
-            self._warn(new, "the optimizer is your own; call stepper.optimizer.add_param_group")
+        for other in () if self._joins else instances_of(torch.optim.Optimizer):
+            held.update(parameters_in(vars(other).get("param_groups", ())))
+        new = [param for param in self._waiting if not _is_held(param, held)]
+        if not self._joins:
+            self._refuse(new, "the optimizer is your own; call stepper.optimizer.add_param_group")
         elif new:
-            for group in parameter_groups(self._model, self._recipe, only=set(new)):
+            for group in self._new_groups(new):
                 self._add(group, by_recipe=True)
+        self._waiting = []
         return True
 
     def zero_grad(self) -> None:
@@ -151,7 +163,7 @@ class Parameters:
             names = saved["params"]
             params = [by_name[name] for name in names]
             if self._joins and state["added"][names[0]]:
-                for group in parameter_groups(self._model, self._recipe, only=set(params)):
+                for group in self._new_groups(params):
                     self._add(group, by_recipe=True)
             else:  # as the program had added it
                 initial = saved.get(INITIAL, {}).items()
@@ -178,6 +190,9 @@ class Parameters:
         cut = [group | {"params": [n for n in group["params"] if n in free]} for group in groups]
         return [group for group in cut if group["params"]]
 
+    def _new_groups(self, params: list[Tensor]) -> list[Group]:
+        return parameter_groups(self._model, self._recipe, self._stages, only=set(params))
+
     def _add(self, group: Group, *, by_recipe: bool) -> None:
         if "param_names" not in self._optimizer.param_groups[0]:
             group.pop("param_names")
@@ -203,9 +218,12 @@ class Parameters:
         resizable = [] if self._engine.lockstep else [p for p in self._names if p in self._known]
         return _ModelWatcher(self._model, list(dict.fromkeys(map(_flag_holder, idle))), resizable)
 
-    def _warn(self, params: list[Tensor], reason: str) -> None:
-        names = listing(self._names[param] for param in params)
-        warn(f"{names} became trainable during the run, and will not be updated: {reason}")
+    def _refuse(self, params: Collection[Tensor], reason: str) -> None:
+        if names := sorted(self._names[param] for param in params if param.requires_grad):
+            raise TrainingError(
+                f"{listing(names)} became trainable during the run, and would not be updated: "
+                f"{reason}, or freeze them. Then call step() again"
+            )
 
 
 def _flag_holder(param: Tensor) -> Tensor:

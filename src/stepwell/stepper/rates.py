@@ -5,9 +5,37 @@ from torch import Tensor
 
 from stepwell.distributed.shards import local
 from stepwell.errors import TrainingError
+from stepwell.recipe.schema import Recipe
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.options import number
-from stepwell.runtime.resume import note_initial
+from stepwell.runtime.resume import as_plain, note_initial
+
+_NEED_OURS = "ema_decay", "adaptive_clip", "cautious_decay"
+
+
+def with_optimizers_own(recipe: Recipe, optimizer: torch.optim.Optimizer) -> Recipe:
+    """With the values of an optimizer that the user has built, for what the recipe leaves out."""
+    groups, config = optimizer.param_groups, recipe.optimizer
+    for key, value in config.model_dump(include=set(recipe.written), exclude_defaults=True).items():
+        held = [as_plain(group.get(key)) for group in groups]
+        is_set = any(key in group for group in groups) or key in _NEED_OURS
+        if key not in ("name", "lr") and is_set and as_plain(value) not in held:
+            raise TrainingError(
+                f"the recipe has optimizer.{key}={value}, and the optimizer that was given has "
+                f"{held[0]}; set it in one place"
+            )
+    if any(group.get("lr") is None for group in groups):
+        raise TrainingError(
+            f"this {type(optimizer).__name__} has no lr, and the Stepper sets every rate; give one"
+        )
+    own = {}
+    if "lr" not in recipe.written:
+        rates = [float(g["lr"]) / g.get("lr_scale", 1) for g in groups if g.get("lr_scale", 1)]
+        default = as_plain(optimizer.defaults.get("lr"))
+        own["lr"] = default if default in rates and default else max(rates, default=0.0)
+    if "weight_decay" not in recipe.written and recipe.schedule.weight_decay_shape != "constant":
+        own["weight_decay"] = max(group.get("weight_decay", 0.0) for group in groups)
+    return recipe.with_options(**own) if own else recipe
 
 
 class Rates:

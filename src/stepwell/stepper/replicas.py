@@ -1,12 +1,14 @@
 """What a Stepper checks between the ranks: one kernel backend, and replicas that are equal."""
 
 import torch
+from torch import Tensor
 
+from stepwell.distributed.checksums import checksums
 from stepwell.distributed.groups import SideGroup
-from stepwell.distributed.replicas import Sides, describe, differing, with_state
+from stepwell.distributed.replicas import Sides, compare
 from stepwell.distributed.shards import local
 from stepwell.engines.base import Engine
-from stepwell.errors import listing, warn
+from stepwell.errors import TrainingError, listing, warn
 from stepwell.kernels.backends import backend_for
 from stepwell.names import names_of
 from stepwell.runtime.groups import parameters_of
@@ -36,9 +38,35 @@ def agree_on_backend(optimizer: torch.optim.Optimizer, group: SideGroup) -> None
 def check_replicas(
     engine: Engine, optimizer: torch.optim.Optimizer, group: SideGroup, *, frozen: bool
 ) -> dict[str, Sides]:
-    """Compare the weights and the optimizer's state, and warn of any difference."""
+    """Compare the weights and the optimizer's state. Only a frozen weight may differ."""
     names = {p: name for p, name in names_of(engine.model).items() if frozen or p.requires_grad}
     wait_for_kernels(names)
-    if found := differing(*with_state(names, [optimizer]), engine.topology, group):
-        warn(describe(found))
+    found, error = compare(names, [optimizer], engine.topology, group)
+    if error is not None:
+        raise error
     return found
+
+
+def check_stages(engine: Engine, group: SideGroup) -> None:
+    """A weight that two stages share shows by equal gradients. It must be stated, for the norm."""
+    topology = engine.topology
+    grads = {
+        name: local(param.grad)
+        for param, name in names_of(engine.model).items()
+        if param.grad is not None and topology.kind(param) != "per_rank"
+    }
+    grads = {name: grad for name, grad in grads.items() if grad.dim() > 1 and _is_telling(grad)}
+    own = dict(zip(checksums(grads.values()), grads, strict=True))
+    seen: dict[int, tuple[int, str]] = {}
+    for stage, theirs in group.gather_objects((topology.stage, own)):
+        for checksum, name in theirs.items():
+            if (first := seen.setdefault(checksum, (stage, name)))[0] != stage:
+                raise TrainingError(
+                    f"stage {first[0]}'s {first[1]} and stage {stage}'s {name} are one weight, "
+                    "which would count twice in the norm; give the Stepper topology=stepwell."
+                    "Topology(per_rank={weight: group}), with the group of the ranks that hold it"
+                )
+
+
+def _is_telling(grad: Tensor) -> bool:
+    return not grad.is_sparse and bool(grad.any() and grad.isfinite().all())

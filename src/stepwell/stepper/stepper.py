@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, SupportsFloat, cast
 
@@ -26,13 +27,14 @@ from stepwell.runtime.options import number
 from stepwell.runtime.result import StepResult
 from stepwell.runtime.resume import keep_saved_schedule
 from stepwell.stepper.accumulation import Accumulation
+from stepwell.stepper.averages import BufferAverages
 from stepwell.stepper.base_rate import BaseRate
 from stepwell.stepper.capture import CapturedStep, capture
 from stepwell.stepper.gradients import CANNOT_ACCUMULATE, accumulate_in_fp32, check_release
-from stepwell.stepper.loss_scale import loss_scale_for
+from stepwell.stepper.loss_scale import LossScale
 from stepwell.stepper.parameters import Parameters
-from stepwell.stepper.rates import Rates
-from stepwell.stepper.replicas import agree_on_backend, check_replicas
+from stepwell.stepper.rates import Rates, with_optimizers_own
+from stepwell.stepper.replicas import agree_on_backend, check_replicas, check_stages
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.scheduler import write_weight_decay
 from stepwell.stepper.votes import Votes
@@ -51,8 +53,8 @@ class Stepper(Generic[Driven]):
         model: The module to train, which may be wrapped in DDP or FSDP, or a pipeline stage. A
             mapping names several, and `stepper.model[name]` is then what to call.
         recipe: A `Recipe`, or anything that `load_recipe` reads.
-        optimizer: Any torch optimizer, in place of the recipe's. The recipe still sets the rate,
-            the schedule and the clipping.
+        optimizer: Any torch optimizer, in place of the recipe's. The recipe still sets the
+            schedule and the clipping, and the rate if it names one.
         accelerator: Prepares the model, on whichever engine it is set up for.
         batches_per_epoch: A rank's micro-batches in one pass over the data, for `epoch`.
         steps_per_epoch: The updates in one pass, for a schedule with lengths in epochs. Without
@@ -88,10 +90,12 @@ class Stepper(Generic[Driven]):
         if steps_per_epoch is not None:
             recipe = recipe.with_steps_per_epoch(steps_per_epoch)
         engine, driven = engine_for(model, optimizer, recipe, accelerator, topology)
+        if optimizer is not None or (engine.owns_optimizer and accelerator is None):
+            recipe = with_optimizers_own(recipe, driven)
         self.recipe, self._base_rate, self._engine = recipe, BaseRate(recipe), engine
         self.model: Any = engine.model
         self.topology, self.optimizer = engine.topology, cast(Driven, driven)
-        self._guarded = guarded = engine.guard(driven, 16)
+        self._guarded = guarded = engine.guard(driven, recipe.master_bits)
         guarded.topology = engine.topology
         set_guards(guarded, recipe)
         self._rates = Rates(driven, recipe.optimizer.lr)
@@ -100,12 +104,14 @@ class Stepper(Generic[Driven]):
         self._parameters = Parameters(engine, guarded, recipe, joins=optimizer is None)
         self._votes = Votes(engine.topology)
         self._accumulation = Accumulation(engine, guarded, self._votes)
+        self._averages = BufferAverages(guarded)
 
-        fp16_products = accelerator is not None and accelerator.mixed_precision == "fp16"
-        self._loss_scale = loss_scale_for(engine, driven, recipe, fp16_products=fp16_products)
         self._releases = bool(driven.param_groups[0].get("gradient_release"))
         if self._releases:
-            check_release(engine, recipe, scaled=self._loss_scale is not None)
+            check_release(engine, recipe)
+        self._loss_scale = LossScale(recipe.loss_scale, engine, driven)
+        if accelerator is not None and accelerator.mixed_precision == "fp16":
+            self._loss_scale.turn_on()
         self._widen_gradients()
         if engine.ranks > 1:
             agree_on_backend(self.optimizer, self._votes.group)
@@ -113,7 +119,7 @@ class Stepper(Generic[Driven]):
         self._batches_per_epoch, self._check_every = batches_per_epoch, check_replicas_every
         self._step_count = self._schedule_step = 0
         self._restored_epoch = Fraction(0)
-        self._has_stepped = self._interrupted = False
+        self._has_updated = self._interrupted = False
         self._built_optimizer = optimizer is None
         self._schedule()
 
@@ -200,7 +206,8 @@ class Stepper(Generic[Driven]):
         `backward`, as after `continue` or `break`, is left out of the joined batch.
 
         Args:
-            weight: How many terms a micro-batch's loss averages over. By default they are equal.
+            weight: How many terms a micro-batch's loss averages over. By default, its target
+                tokens if it has `labels`, and otherwise its rows.
             tokens: What a micro-batch adds to `tokens_seen`. By default, its `weight` if given.
         """
         window = list(batches)
@@ -230,8 +237,9 @@ class Stepper(Generic[Driven]):
                 raise TrainingError(CANNOT_ACCUMULATE)
             self._rates.check()
             self._schedule()
-        scale = self._loss_scale
-        self._accumulation.backward(loss, reduction, None if scale is None else scale.value)
+        if self._loss_scale.is_undecided and self._accumulation.loss is None:
+            self._loss_scale.notice(loss)
+        self._accumulation.backward(loss, reduction, self._loss_scale.value)
 
     def step(
         self,
@@ -256,7 +264,7 @@ class Stepper(Generic[Driven]):
         self._check_not_interrupted("step")
         self._rates.check()
         rate = self._lr if lr is None else number("lr", lr)
-        may_lack_scale = self._loss_scale is not None and accumulation.loss is None
+        may_lack_scale = self._loss_scale.value is not None and accumulation.loss is None
         if may_lack_scale and accumulation.has_gradients():
             raise TrainingError(
                 "these gradients lack the loss scale; call stepper.backward(loss), "
@@ -268,6 +276,10 @@ class Stepper(Generic[Driven]):
             self._widen_gradients()
         self._rates.write(rate)
         self._engine.before_update()
+        if self._loss_scale.is_undecided:
+            self._loss_scale.decide(self._votes.group if self._engine.ranks > 1 else None)
+        if self.topology.stages > 1 and not self._has_updated:
+            check_stages(self._engine, self._votes.group)
         controls = self._controls(accumulation.loss if losses is None else self._mean_of(losses))
         return self._make_step(controls, rate, advance=advance)
 
@@ -303,6 +315,17 @@ class Stepper(Generic[Driven]):
 
         return replay
 
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside the block the model holds the averages of its weights and its float buffers.
+
+        Afterwards every bit is as it was. All ranks call this.
+        """
+        if not isinstance(optimizer := self.optimizer, Optimizer):
+            raise TrainingError("only stepwell's optimizers keep averages; use one, with ema_decay")
+        with optimizer.averaged(), self._averages.swapped_in():
+            yield
+
     def accept_interrupted_step(self) -> None:
         """Go on after a step was interrupted, though some parameters may have missed its update."""
         self._interrupted = False
@@ -321,8 +344,9 @@ class Stepper(Generic[Driven]):
     def check_replicas(self) -> dict[str, list[list[int]]]:
         """Compare checksums of the weights and the state that should be equal between ranks.
 
-        All ranks call this. It warns of any difference, and gives each such tensor's name with the
-        ranks that hold each version of it. It waits for the device.
+        All ranks call this, and raise `TrainingError` if anything that is trained differs. Frozen
+        weights that differ get a warning, and are given with the ranks that hold each version.
+        It waits for the device.
         """
         if self._engine.ranks == 1:
             return {}
@@ -352,7 +376,8 @@ class Stepper(Generic[Driven]):
             "tokens_seen": self.tokens_seen,
             "epoch": list(epoch.as_integer_ratio()),
             "plateau": self._base_rate.state_dict(),
-            "loss_scale": self._loss_scale and self._loss_scale.state_dict(),
+            "loss_scale": self._loss_scale.state_dict(),
+            "buffer_averages": self._averages.state_dict(),
             "guards": self._guarded.guards.state_dict(),
             "recipe": self.recipe.to_dict(),
             **self._parameters.state_dict(),
@@ -365,7 +390,8 @@ class Stepper(Generic[Driven]):
             raise CheckpointError(
                 "this is not a Stepper's state; load an optimizer's into stepper.optimizer"
             )
-        then, now = state["recipe"]["optimizer"]["name"], self.recipe.optimizer.name
+        now = self.recipe.optimizer.name
+        then = migrations.stepper_recipe(state, now)["optimizer"]["name"]
         if then != now and {then, now} != {"adam", "adamw"}:
             raise CheckpointError(
                 f"the state is that of {then}, and the recipe now asks for {now}; change it back, "
@@ -387,10 +413,11 @@ class Stepper(Generic[Driven]):
         With `assign`, the state's tensors are taken over rather than copied.
         """
         self.check_state_dict(state)
+        earlier = migrations.stepper_recipe(state, self.recipe.optimizer.name)
         if self.recipe.schedule.keep_saved:
-            self.recipe = self.recipe.with_schedule_of(state["recipe"])
+            self.recipe = self.recipe.with_schedule_of(earlier)
             self._base_rate = BaseRate(self.recipe)
-        if changes := self.recipe.differences(state["recipe"]):
+        if changes := self.recipe.differences(earlier):
             warn(f"the recipe has changed, and the new one applies: {'; '.join(changes)}")
         state = migrations.stepper_state(state, changes if self._built_optimizer else None)
         self._accumulation.reset(state["tokens_seen"])
@@ -404,19 +431,20 @@ class Stepper(Generic[Driven]):
         self._step_count, self._schedule_step = state["step_count"], state["schedule_step"]
         self._restored_epoch, self._interrupted = Fraction(*state["epoch"]), False
         self._base_rate.load_state_dict(state["plateau"])
-        if self._loss_scale is not None and state["loss_scale"] is not None:
-            self._loss_scale.load_state_dict(state["loss_scale"])
+        self._loss_scale.load_state_dict(state["loss_scale"])
+        self._guarded.watch(self.model)
+        self._averages.load_state_dict(state["buffer_averages"])
         self._widen_gradients()
         self._schedule()
 
     def _controls(self, loss: Tensor | None) -> Controls:
-        if (scale := self._loss_scale) is None:
+        if (scale := self._loss_scale).value is None:
             return Controls(None, None, loss, self._engine.ranks > 1, driven=True)
         return Controls(scale.value, None, loss, self._engine.ranks > 1, scale.minimum, driven=True)
 
     def _adjust_loss_scale(self, result: StepResult) -> StepResult:
-        if self._loss_scale is not None:
-            self._loss_scale.update(overflow=~result.decision[Slot.NORM].isfinite())
+        if self._loss_scale.value is not None:
+            self._loss_scale.update(result.decision[Slot.NORM])
         return result
 
     def _make_step(
@@ -430,6 +458,7 @@ class Stepper(Generic[Driven]):
             if (result := self._guarded.last_step) is not None and result is not earlier:
                 if graph is None:
                     self._adjust_loss_scale(result)
+                self._averages.update(result.decision)
                 tokens, epoch = self._accumulation.tokens_seen, self._epoch_after_step()
                 report = StepReport(result, rate, tokens, epoch)
                 self._accumulation.clear()
@@ -438,7 +467,7 @@ class Stepper(Generic[Driven]):
                 self._schedule()
             self._interrupted = False
         if self._engine.ranks > 1:
-            self._check_replicas_if_due()
+            self._check_replicas_if_due(report)
         return report
 
     def _check_not_interrupted(self, doing: str) -> None:
@@ -471,13 +500,13 @@ class Stepper(Generic[Driven]):
         parts = [whole(loss.detach()).float().reshape(()) for loss in losses]
         return torch.stack(parts).mean() * self.topology.stages
 
-    def _check_replicas_if_due(self) -> None:
-        """Each start's first step is checked too, as it shows gradients that nothing averages."""
+    def _check_replicas_if_due(self, report: StepReport) -> None:
+        """Each start's first update is checked too, as it shows gradients that nothing averages."""
         if self._check_every is not None and self._step_count % self._check_every == 0:
             self.check_replicas()
-        elif not self._has_stepped:
+        elif not self._has_updated:
             check_replicas(self._engine, self.optimizer, self._votes.group, frozen=False)
-        self._has_stepped = True
+        self._has_updated = self._has_updated or (report.lr > 0 and not report.skipped)
 
     def _optimizer_state(self) -> dict[str, Any] | None:
         if self._engine.owns_optimizer:

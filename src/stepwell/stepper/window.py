@@ -1,13 +1,20 @@
 """The micro-batches of one update, and each one's share of it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, SupportsFloat, TypeVar
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, SupportsFloat, TypeGuard, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from stepwell.compat.autograd import nodes_of
+from stepwell.errors import TrainingError
+from stepwell.kernels.uploads import is_capturing
+
+_IGNORED = -100  # the label that torch's losses leave out
 
 Batch = TypeVar("Batch")
 Count = Callable[[Batch], SupportsFloat]
@@ -52,21 +59,68 @@ class Window:
 
 
 def weigh(
-    batches: Sequence[Batch], weight: Count[Batch] | None, tokens: Count[Batch] | None
+    batches: Sequence[Batch],
+    weight: Count[Batch] | None,
+    tokens: Count[Batch] | None,
+    *,
+    alone: bool,
 ) -> tuple[list[float], list[float], str | None]:
-    """Each micro-batch's weight and tokens, and what is wrong with them, if anything."""
+    """Each micro-batch's weight and tokens, and what is wrong with them, if anything.
+
+    Args:
+        alone: Whether a single micro-batch would be the whole update, and so needs no counting.
+    """
     if not batches:
         return [], [], "accumulate() got no batches; start the next epoch, or stop"
-    if weight is None and tokens is None:
-        return [1.0] * len(batches), [0.0] * len(batches), None
-    given = [float(weight(batch)) for batch in batches] if weight else []
-    counted = [float(tokens(batch)) for batch in batches] if tokens else given
+    if weight is None and alone and len(batches) == 1:
+        given = [1.0]
+    else:
+        given = [float((weight or terms_in)(batch)) for batch in batches]
+    if tokens is None:
+        counted = given if weight else [0.0] * len(batches)
+    else:
+        counted = [float(tokens(batch)) for batch in batches]
     for name, values in (("weight", given), ("tokens", counted)):
         for index, value in enumerate(values):
             if not 0 <= value < math.inf:
                 problem = f"gave {value} for micro-batch {index}; make it finite, from 0 up"
                 return [], [], f"{name}(batch) {problem}"
-    return given or [1.0] * len(batches), counted, None
+    return given, counted, None
+
+
+def terms_in(batch: object) -> int:
+    """How many terms a mean loss over `batch` has: its target tokens, or else its rows."""
+    if is_dataclass(batch) and not isinstance(batch, type):
+        batch = dict(vars(batch))
+    if isinstance(batch, Tensor | np.ndarray):
+        return batch.shape[0] if batch.ndim else 1
+    if isinstance(batch, Mapping):
+        ids, labels = batch.get("input_ids"), batch.get("shift_labels", batch.get("labels"))
+        if _are_targets(labels):
+            return _targets(labels, ids)
+        arrays = (v for v in (ids, *batch.values()) if isinstance(v, Tensor | np.ndarray | Mapping))
+        return terms_in(next(arrays, None))
+    if not isinstance(batch, list | tuple) or not batch:
+        return 1
+    if len(batch) == 2 and _are_targets(batch[1]) and terms_in(batch[0]) == len(batch[1]):
+        return _targets(batch[1], batch[0])
+    rows = {terms_in(part) for part in batch if isinstance(part, Tensor | np.ndarray)}
+    return rows.pop() if len(rows) == 1 else len(batch)  # columns, or else one item for each row
+
+
+def _are_targets(labels: object) -> TypeGuard[Tensor]:
+    return isinstance(labels, Tensor) and labels.dtype == torch.int64 and labels.dim() > 0
+
+
+def _targets(labels: Tensor, inputs: object) -> int:
+    """Labels that repeat the inputs are a causal model's, which shifts the first one out."""
+    if is_capturing():
+        raise TrainingError("a CUDA graph cannot count each batch's labels; give weight=")
+    counts = labels != _IGNORED
+    if isinstance(inputs, Tensor) and inputs.shape == labels.shape and labels.dim() > 1:
+        repeats = ((inputs.to(labels.device) == labels) | ~counts).all()
+        return int(counts.sum() - repeats * counts[..., :1].sum())
+    return int(counts.sum())
 
 
 @contextmanager
@@ -75,13 +129,9 @@ def nullified(loss: Tensor) -> Iterator[None]:
 
     The pass must still run, since the other ranks wait for this one's gradients.
     """
-    waiting, seen = [loss.grad_fn], set()
     with ExitStack() as hooks:
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                hooks.enter_context(node.register_prehook(_zeros))
-                waiting += [following for following, _ in node.next_functions]
+        for node in nodes_of(loss):
+            hooks.enter_context(node.register_prehook(_zeros))
         yield
 
 

@@ -243,6 +243,8 @@ def _averages(model: Model) -> dict[str, LazyTensor]:
             averages[key] = Derived(z.shape, z.dtype, [master.to(z.dtype), z], average)
         elif "z" in state:  # in eval mode the model holds the average
             averages[key] = master
+    if averages and isinstance(model.saved, NativeReader):
+        averages |= StoredModule(model.saved, model.entry).buffer_averages()
     return averages
 
 

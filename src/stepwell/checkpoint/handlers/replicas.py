@@ -13,30 +13,33 @@ from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.handlers.base import parameter_names
 from stepwell.checkpoint.ranks import Ranks
 from stepwell.checkpoint.readers.own_view import DIFFERENCES
-from stepwell.distributed.replicas import describe, differing, with_state
-from stepwell.errors import warn
+from stepwell.distributed.replicas import Sides, compare
+from stepwell.errors import TrainingError
 from stepwell.runtime.state.placement import wait_for_kernels
 from stepwell.stepper.stepper import Stepper
 
 
-def differences_file(division: Division, state: Mapping[str, object], ranks: Ranks) -> Files:
-    """All ranks call this. Buffers, such as BatchNorm's, may differ without a warning."""
+def differences_file(
+    division: Division, state: Mapping[str, object], ranks: Ranks
+) -> tuple[Files, TrainingError | None]:
+    """Also the error that ends the run once it is saved, if trained parameters differ.
+
+    All ranks call this. Buffers, such as BatchNorm's, may differ without a word.
+    """
     if not division.differences:
-        return {}
+        return {}, None
     names, optimizers = _names(state), []
     for target in state.values():
         if isinstance(optimizer := _optimizer_of(target), torch.optim.Optimizer):
             optimizers.append(optimizer)
     topology = ranks.topology.including(names)
 
-    def compare() -> list[str]:
+    def compared() -> tuple[dict[str, Sides], TrainingError | None]:
         with closing(topology.side_group()) as group:
             wait_for_kernels(names)
-            if found := differing(*with_state(names, optimizers), topology, group):
-                warn(f"{describe(found)}. Each rank's values are saved")
-        return list(found)
+            return compare(names, optimizers, topology, group)
 
-    diverged = ranks.each(compare)[0]
+    diverged, error = ranks.each(compared)[0]
     kinds = {name: topology.kind(param) for param, name in names.items()}
     stages: dict[str, set[int]] = defaultdict(set)
     own = set()
@@ -46,8 +49,8 @@ def differences_file(division: Division, state: Mapping[str, object], ranks: Ran
             if kind == "per_rank" or len(stages[name]) > 1:
                 own.add(name)
     record = {"files": division.differences, "stages": topology.stages}
-    record |= {"own": sorted(own), "diverged": diverged}
-    return {} if ranks.rank else {DIFFERENCES: json.dumps(record, sort_keys=True).encode()}
+    record |= {"own": sorted(own), "diverged": list(diverged)}
+    return {} if ranks.rank else {DIFFERENCES: json.dumps(record, sort_keys=True).encode()}, error
 
 
 def _names(state: Mapping[str, object]) -> dict[Tensor, str]:

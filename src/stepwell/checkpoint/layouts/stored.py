@@ -89,19 +89,35 @@ class StoredModule:
 
         The optimizer's state is cut down to the module's parameters, under the module's names.
         """
+        for stepper, optimizer, names in self._trainers():
+            groups = [
+                {**group, "params": [names[name] for name in group["params"] if name in names]}
+                for group in optimizer["param_groups"]
+            ]
+            states = {names[n]: each for n, each in optimizer["state"].items() if n in names}
+            groups = [group for group in groups if group["params"]]
+            yield stepper, {"state": states, "param_groups": groups}
+
+    def buffer_averages(self) -> dict[str, LazyTensor]:
+        """The EMA that a Stepper has kept, for each of `tensors` that is a float buffer."""
+        found: dict[str, LazyTensor] = {}
+        for stepper, _, names in self._trainers():
+            if saved := (stepper or {}).get("buffer_averages"):
+                theirs, own = next(iter(names.items()))
+                prefix, values = theirs.removesuffix(own), saved["values"]
+                found |= {
+                    key: values[prefix + key] for key in self.tensors if prefix + key in values
+                }
+        return {key: each for key, each in found.items() if each.shape == self.tensors[key].shape}
+
+    def _trainers(self) -> Iterator[tuple[Any, Mapping[str, Any], Mapping[str, str]]]:
         for entry, kind in self._saved.manifest.entries.items():
             if kind not in ("stepper", "optimizer"):
                 continue
             state = self._saved.state(f"state/{entry}", lazily=True)
             stepper, optimizer = (state, state["optimizer"]) if kind == "stepper" else (None, state)
             if optimizer and (names := self._names_in(entry, optimizer)):
-                groups = [
-                    {**group, "params": [names[name] for name in group["params"] if name in names]}
-                    for group in optimizer["param_groups"]
-                ]
-                states = {names[n]: each for n, each in optimizer["state"].items() if n in names}
-                groups = [group for group in groups if group["params"]]
-                yield stepper, {"state": states, "param_groups": groups}
+                yield stepper, optimizer, names
 
     def _parameter_states(self) -> dict[str, Mapping[str, Any]]:
         """The optimizer's state for each of `tensors` that has any."""

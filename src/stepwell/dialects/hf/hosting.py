@@ -32,7 +32,7 @@ _SOURCES: dict[str, tuple[str, tuple[str, ...]]] = {
 def hosted(config: Data, host: TrainerKeys, context: Context, *, whole: bool) -> Data:
     """The native data for `config`. Unless `host` is a `whole` config, it has a few overrides."""
     config = _filled(copy.deepcopy(config), host, context, whole=whole)
-    engine = DeepSpeed.model_validate(config)
+    engine, context.has_deepspeed = DeepSpeed.model_validate(config), True
     translated = engine.translate(context)
     if whole or (engine.optimizer is None and host.model_fields_set):
         if engine.scheduler is not None:  # the trainer's own is never built

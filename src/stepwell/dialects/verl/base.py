@@ -18,6 +18,7 @@ from stepwell.dialects.base import (
     of_run,
     present,
 )
+from stepwell.dialects.strays import note_unread
 from stepwell.recipe.arguments import typed
 from stepwell.recipe.fields import Beta, Fraction, Integer, Number, UnknownKeyError
 
@@ -25,7 +26,7 @@ _TOTAL = "total_training_steps"
 _DEFAULT = "FSDPOptimizerConfig"
 _COMMON = {
     *(_TOTAL, "lr_warmup_steps", "lr_warmup_steps_ratio", "clip_grad", "grad_clip"),
-    *("optimizer_impl", "override_optimizer_config", "warmup_style"),
+    *("optimizer_impl", "override_optimizer_config", "warmup_style", "warmup_steps_ratio"),
 }
 
 
@@ -79,8 +80,8 @@ class Verl(Dialect):
         return data
 
     def translate(self, context: Context) -> Data:
-        unknown = sorted((self.model_extra or {}).keys() - {"_target_"})
-        context.notes += [f"{key} has no effect; {self.target} has no such key" for key in unknown]
+        for key in sorted((self.model_extra or {}).keys() - {"_target_"}):
+            note_unread(context, f"{key} has no effect; {self.target} has no such key", key)
         return self.sections(context)
 
     @abstractmethod
@@ -111,7 +112,10 @@ class Verl(Dialect):
         if self.grad_clip is not None:
             context.deprecated("grad_clip", "clip_grad")
             limit = self.grad_clip
-        if (beside := context.parent.get("grad_clip")) is not None and typed(beside) != limit:
+        beside = context.parent.get("grad_clip")  # where an actor had it, before the block had one
+        if beside is not None and self.model_fields_set.isdisjoint({"clip_grad", "grad_clip"}):
+            return {"norm": beside}
+        if beside is not None and typed(beside) != limit:
             context.notes.append(
                 f"grad_clip={beside} beside the block has no effect; its own limit is {limit:g}"
             )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from stepwell.dialects.base import Context, Data, schedule
+from stepwell.dialects.base import Context, Data, present, schedule
 from stepwell.dialects.optimizers import optimizer
 from stepwell.dialects.verl.base import Verl
 from stepwell.recipe.fields import AnyCase, Fraction, Number
@@ -22,11 +22,20 @@ class VerlFSDP(Verl):
     lr_scheduler_type: _Curve = "constant"
     num_cycles: Number = 0.5
     zero_indexed_step: bool = True
+    # The SFT trainer had keys of its own until verl 0.6, and a cosine by default.
+    warmup_steps_ratio: Fraction | None = None
+    lr_scheduler: Annotated[Literal["cosine"], AnyCase] | None = None
 
     def sections(self, context: Context) -> Data:
+        keys, given = self, self.model_fields_set
+        is_sft = given & {"warmup_steps_ratio", "lr_scheduler"}
+        if is_sft or present(["model.partial_pretrain"], context.parent):
+            keys = self.model_copy(update={"lr_scheduler_type": "cosine"})
+        if self.warmup_steps_ratio is not None:
+            keys = keys.model_copy(update={"lr_warmup_steps_ratio": self.warmup_steps_ratio})
         return {
             "optimizer": self._optimizer(context),
-            "schedule": self._schedule(context),
+            "schedule": keys._schedule(context),
             "clip": self.clip(context),
             "no_decay": "nothing",
         }

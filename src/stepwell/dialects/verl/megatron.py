@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from stepwell.dialects.base import Context, Data
 from stepwell.dialects.megatron import DecayStyle, DType, WSDStyle, curve
+from stepwell.dialects.strays import note_unread
 from stepwell.dialects.verl.base import Verl
 from stepwell.recipe.fields import AnyCase, Beta, Count, Number, Positive, PositiveCount
 
@@ -67,7 +68,8 @@ class VerlMegatron(Verl):
                 "override_optimizer_config.weight_decay has no effect, as Megatron's scheduler "
                 "rewrites it from the outer weight_decay"
             )
-        context.notes += [f"override_optimizer_config.{key} has no effect here" for key in extra]
+        for key in extra:
+            note_unread(context, f"override_optimizer_config.{key} has no effect here", key)
         self.unused(context, ["weight_decay_incr_style"], "as verl gives both ends one value")
         self.unused(context, _MEGATRONS_OWN, "outside Megatron")
         return translated

@@ -64,6 +64,8 @@ class Stepwell(Callback):
         if self._restored is not None and self._restored["between_epochs"]:
             self._restore(trainer)
         self._fold(trainer, pl_module)
+        for optimizer in _ours(trainer):
+            optimizer.watch(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Within an epoch, the seed that the restarted loader has drawn must not count."""

@@ -38,14 +38,14 @@ def average_of(
 @contextmanager
 def weights_kept(params: list[Tensor]) -> Iterator[None]:
     """Whatever the block writes to `params`, they get their bits back. The copy is on the host."""
+    drop_unsharded_copies(params)
     kept = [local(param).detach().to("cpu", copy=True) for param in params]
     try:
-        drop_unsharded_copies()
         yield
     finally:
+        drop_unsharded_copies(params)
         for param, weight in zip(params, kept, strict=True):
             overwrite(param, weight)
-        drop_unsharded_copies()
 
 
 @torch.no_grad()

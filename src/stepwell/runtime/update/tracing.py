@@ -86,10 +86,10 @@ class Wrapping(NamedTuple):
             extras.ema_decay is not None,
             extras.ema_warmup,
         )
-        return wrapping, [extras.max_grad_value or 0.0, extras.ema_decay or 0.0]
+        return wrapping, [extras.max_grad_value or 0.0, extras.ema_decay or 0.0, extras.ema_power]
 
 
-UNWRAPPED = Wrapping(), [0.0, 0.0]
+UNWRAPPED = Wrapping(), [0.0, 0.0, 0.0]
 
 _traced: dict[Hashable, Pass] = {}
 _interned = cache(Pass)
@@ -131,7 +131,7 @@ class _Trace:
         self._numbers: Iterator[int] = count()
         self._inputs: list[InputKind] = []
         self._extents: list[Extent] = []
-        limit, self._average_decay = self._symbol(NUMBER), self._symbol(NUMBER)
+        limit, self._average_decay, self._average_power = map(self._symbol, [NUMBER] * 3)
 
         self.dtype = program.weights.dtype
         self.weight, self.step = recorder.leaf(Leaf.WEIGHT), recorder.leaf(Leaf.STEP)
@@ -204,7 +204,7 @@ class _Trace:
     def _next_average(self, weight: Symbol) -> Symbol:
         decay = self._average_decay
         if self._wrapping.average_warms_up:
-            decay = decay.clamp(max=1 - self.step ** (-2 / 3))
+            decay = decay.clamp(max=1 - self.step**-self._average_power)
         if self._program.weights.noisy:
             weight = self.recorder.operation(ROUNDED, weight.dtype, weight)
         return self.recorder.leaf(Leaf.STATE, AVERAGE).lerp(weight, 1 - decay)
