@@ -5,6 +5,7 @@ from ranks import HERE, assert_all_pass, launch, outcomes
 
 QUICK = (
     "norms.",
+    "agreement.",
     "monitoring.",
     "ten_updates",
     "ddp_lets_each_rank",

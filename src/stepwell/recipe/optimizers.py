@@ -64,8 +64,8 @@ class ForeignConfig(OptimizerConfig):
         data = {key: typed(value) for key, value in data.items()}
         for key, value in data.items():
             values = value if isinstance(value, tuple) else [value]
-            if any(isinstance(each, float) and not math.isfinite(each) for each in values):
-                raise ValueError(f"has {key}={value}; give finite numbers")
+            if any(isinstance(each, int | float) and not abs(each) < 1e38 for each in values):
+                raise ValueError(f"has {key}={value}; give finite numbers that fit fp32")
         return data
 
     def options(self) -> dict[str, Any]:

@@ -112,7 +112,7 @@ class Option:
         if self.name == "lr":  # torch's recursive schedulers can undershoot 0 by a rounding error
             return number("lr", value, slack=1e-15)
         if self.name in ("max_grad_norm", "max_grad_value"):
-            return limit(self.name, value) or None
+            return min(limit(self.name, value), torch.finfo(torch.float32).max) or None
         return _checked(self.name, self.hint, value)
 
 
