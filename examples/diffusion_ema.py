@@ -74,7 +74,7 @@ def main() -> None:
                 report = stepper.step()
                 if report.step % args.save_every == 0 or stepper.done:
                     metrics = {"eval_loss": evaluate(unet, held_out)}
-                    with stepper.optimizer.averaged():
+                    with stepper.averaged():
                         metrics["ema_loss"] = evaluate(unet, held_out)
                     checkpoints.save(report.step, metrics)  # outside the block, which refuses it
                     print(f"step {report.step}:", *(f"{k} {v:.4f}" for k, v in metrics.items()))

@@ -58,7 +58,7 @@ def main() -> None:
     model = sharded_model(device)
     loader = StatefulDataLoader(share(python_manual(64, 256)), batch_size=8, shuffle=True)
     recipe = {
-        "optimizer": {"name": "muon", "lr": 0.02, "adamw_lr": 3e-3, "matrices": "all"},
+        "optimizer": {"name": "muon", "lr": 0.02, "adamw_lr": 3e-3},
         "groups": [
             {"match": "*.experts.gate_up_proj", "split": [EXPERT_WIDTH, EXPERT_WIDTH]},
             {"match": "*.mlp.gate.weight", "use_muon": False},  # the router

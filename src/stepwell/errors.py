@@ -38,7 +38,8 @@ def warn(message: str) -> None:
     """Issue a `StepwellWarning` from the line of the user's code that led to it."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("stepwell", "torch"):
+    passed = "stepwell", "torch", "contextlib"
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in passed:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, StepwellWarning, stacklevel=level)
 

@@ -20,6 +20,8 @@ _GROUPING = (
     "schedule.weight_decay_shape",
 )
 _BY_ROLE = "lr_scale", "weight_decay", "scheduled_decay", "matrices", "use_muon"
+_FROM_GROUP = "adamw_lr", "adamw_betas", "adamw_eps", "momentum", "beta2", "matrices"
+"""Muon's options that a group's own `lr`, `betas` and `eps` now set, or whose default is new."""
 _RENAMED = {
     "stepwell.Adafactor": "adafactor",
     "stepwell.AdEMAMix": "ademamix",
@@ -93,6 +95,8 @@ def stepper_state(state: Mapping[str, Any], changes: Sequence[str] | None) -> St
     # With no record of them, the saved values hold.
     is_same = changes is not None and not any(each.startswith(_GROUPING) for each in changes)
     unknown = list(_BY_ROLE if is_same else ())
+    if changes is None and any("use_muon" in group for group in groups):
+        unknown += _FROM_GROUP
     if state["recipe"]["optimizer"]["name"] in _RENAMED:  # whose class had this default
         unknown.append("scale_parameter")
     for group, options in zip(groups, built, strict=False):

@@ -115,6 +115,12 @@ def zero_refuses_what_cannot_be_right():
             Stepper(Net(), {"optimizer": {"name": name, "lr": 1}}, accelerator=zero(2))
     with pytest.raises(TrainingError, match="gradient_clipping is 3"):
         Stepper(Net(), RECIPE, accelerator=zero(2, gradient_clipping=3))
+    with pytest.raises(TrainingError, match="has a scheduler, and the recipe its own"):
+        Stepper(Net(), RECIPE, accelerator=zero(2, scheduler={"type": "WarmupLR", "params": {}}))
+    with pytest.raises(TrainingError, match=r"config has .*lr=0.5, unlike the recipe's"):
+        Stepper(
+            Net(), RECIPE, accelerator=zero(2, optimizer={"type": "AdamW", "params": {"lr": 0.5}})
+        )
     with pytest.raises(TrainingError, match="micro-batches"):
         step(Stepper(Net(), RECIPE, accelerator=zero(3)), window(0, RANK, 1 + RANK))
 

@@ -75,6 +75,20 @@ def test_a_recipes_run_goes_on_as_it_was_through_further_resumes(stored, name, t
     assert_ends_as_it_did(found, stored[2] / f"{name}-end.pt")
 
 
+@pytest.mark.filterwarnings("ignore:the optimizer's options differ")
+def test_a_muon_group_whose_rate_had_no_effect_keeps_adamws_rate(stored):
+    model, _, saved = torch.load(stored[2] / "Muon.pt", weights_only=False)
+    options = {"max_grad_norm": 5.0, **runs.RULES["Muon"]}
+    (group,) = saved["param_groups"]
+    saved["param_groups"] = [group | {"params": [key]} for key in group["params"]]
+    for step in range(2, 5):
+        groups = [{"params": [each], "lr": options["lr"]} for each in model.parameters()]
+        (optimizer := stepwell.Muon(groups, **options)).load_state_dict(saved)
+        found = runs.train({"model": model, "optimizer": optimizer}, [step])
+        saved = optimizer.state_dict()
+    assert_ends_as_it_did(found, stored[2] / "Muon-end.pt")
+
+
 def test_the_trainers_run_goes_on(stored, tmp_path):
     run = trainer(Trainer, tmp_path, arguments={"max_steps": 5})
     run.train(str(stored[2] / "trainer/checkpoint-3"))

@@ -20,7 +20,7 @@ from trl.trainer.callbacks import SyncRefModelCallback
 from stepwell.compat import trainers, zero
 from stepwell.errors import warn
 from stepwell.integrations import transformers
-from stepwell.names import is_deepspeed
+from stepwell.names import is_deepspeed, reshard
 
 __all__ = ["DPOTrainer", "GRPOTrainer", "SFTTrainer", "TrainerMixin"]
 
@@ -36,14 +36,24 @@ class TrainerMixin(transformers.TrainerMixin):
 
     def extra_state(self) -> dict[str, Any]:
         state = super().extra_state()
-        for callback in self.callback_handler.callbacks:
-            if isinstance(callback, SyncRefModelCallback) and callback.ref_model is not None:
-                reference: Any = callback.ref_model
-                if is_deepspeed(reference):  # an engine of its own, which trains nothing
-                    is_split = reference.zero_optimization_stage() == 3
-                    reference = _Gathered(reference.module) if is_split else reference.module
-                state["reference"] = reference
+        for reference in self._synced_references():
+            if is_deepspeed(reference):  # an engine of its own, which trains nothing
+                is_split = reference.zero_optimization_stage() == 3
+                reference = _Gathered(reference.module) if is_split else reference.module
+            state["reference"] = reference
         return state
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """With no backward pass, FSDP2 leaves whole weights in a reference, and its sync fails."""
+        loss = super().training_step(*args, **kwargs)
+        for reference in self._synced_references():
+            reshard(reference)
+        return loss
+
+    def _synced_references(self) -> list[Any]:
+        callbacks = self.callback_handler.callbacks
+        syncing = (each for each in callbacks if isinstance(each, SyncRefModelCallback))
+        return [each.ref_model for each in syncing if each.ref_model is not None]
 
     def _resumed_without(self, names: list[str]) -> None:
         """Counters that only the logs show are worth no warning."""

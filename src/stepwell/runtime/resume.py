@@ -127,7 +127,9 @@ def resumed(
     groups, own = [], []
     for _, index, options, positions in parts:
         columns = {name: live[index][name] for name in _MEMBERS if name in live[index]}
-        own.append(options | shared | {n: [c[at] for at in positions] for n, c in columns.items()})
+        if len(positions) < len(keys[index]):  # not always, as ZeRO's groups have more names
+            columns = {name: [each[at] for at in positions] for name, each in columns.items()}
+        own.append(options | shared | columns)
         groups.append(own[-1] | {"params": [keys[index][at] for at in positions]})
     optimizer.param_groups = own
     try:
@@ -161,8 +163,9 @@ def resumed_options(
         if key in _RATES or key not in saved or wanted == AS_SAVED:
             continue
         value = as_plain(saved[key])
-        # With no record, an original's option counts as edited, as torch takes it.
-        initial = as_plain(then.get(key, value if key in added else wanted))
+        # With no record, a rule's own option counts as edited, as torch takes it.
+        is_extra = key in added and key not in rules.defaults
+        initial = as_plain(then.get(key, value if is_extra else wanted))
         if wanted != initial:
             options[key] = wanted
         elif key in added and value == initial:  # the program may have set it after building

@@ -261,7 +261,7 @@ def a_module_that_is_added_inside_ddp_starts_from_rank_0s_values():
 def a_plain_module_that_is_added_to_a_sharded_model_is_named():
     stepper = stepper_on("fsdp2", model=(model := Net()))
     model.block.append(nn.Linear(70, 70))
-    with pytest.warns(StepwellWarning, match=r"block.3.weight.*fsdp2 would not average"):
+    with pytest.raises(TrainingError, match=r"block.3.weight.*fsdp2 cannot take them on"):
         step(stepper, window(0, RANK))
 
 
@@ -298,12 +298,12 @@ def runs_on_two_pairs_of_ranks(engine):
 @scenario()
 def a_flipped_bit_is_found_at_the_next_check():
     stepper = stepper_on("ddp", RECIPE, model := Net(), check_replicas_every=3)
-    step(stepper, window(0, RANK))
+    for k in range(2):
+        step(stepper, window(k, RANK))
     assert stepper.check_replicas() == {}
     if RANK:
         stepper.optimizer.state[model.gate.bias]["exp_avg_sq"].view(torch.int32)[0] ^= 1 << 10
-    step(stepper, window(1, RANK))
-    with pytest.warns(StepwellWarning, match=r"exp_avg_sq of gate.bias \(rank 0 against rank 1\)"):
+    with pytest.raises(TrainingError, match=r"exp_avg_sq of gate.bias \(rank 0 against rank 1\)"):
         step(stepper, window(2, RANK))
 
 
@@ -311,7 +311,7 @@ def a_flipped_bit_is_found_at_the_next_check():
 def gradients_that_nothing_averages_are_found_after_the_first_step():
     model = Net()
     stepper = Stepper(fully_shard(model, mesh=MESH, ignored_params={model.gate.weight}), SGD)
-    with pytest.warns(StepwellWarning, match=r"differ in gate.weight \(rank 0 against rank 1\)"):
+    with pytest.raises(TrainingError, match=r"differ in gate.weight \(rank 0 against rank 1\)"):
         step(stepper, window(0, RANK))
 
 

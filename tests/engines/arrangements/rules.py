@@ -98,13 +98,13 @@ def large_matrices_are_batched_so_that_every_rank_has_one():
 
 
 @scenario()
-def experts_sharded_by_their_first_dimension_send_only_the_norm():
+def experts_sharded_by_their_first_dimension_send_only_norms():
     place = cut((SIZE,), 0)
     optimizer = built("Muon", place, [(4, 8, 6)] * 2)
     trained(optimizer, place, [0])
     with torch.profiler.profile() as profile:
         optimizer.step()
-    assert sum(event.name.startswith("gloo:") for event in profile.events()) == 1
+    assert sum(event.name.startswith("gloo:") for event in profile.events()) == 2
 
 
 @scenario()
