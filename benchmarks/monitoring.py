@@ -26,7 +26,9 @@ def stepper_step(shapes: list[Shape], dtype: torch.dtype, bits: tuple[int, int])
     """One Stepper's `step` without norms, with the gradients' and with all three."""
     model = nn.ParameterList(parameters(shapes, dtype))
     section = {"state_bits": bits[0], "master_bits": bits[1]}
-    stepper = stepwell.Stepper(model, {"optimizer": section, "clip": {"norm": 1}})
+    stepper = stepwell.Stepper(
+        model, {"optimizer": section, "clip": {"norm": 1}, "monitor": {"every": 2}}
+    )
     params, monitor = list(model), stepper.optimizer._monitor
     grads, squares = [param.grad for param in params], monitor.squares
 
@@ -35,8 +37,7 @@ def stepper_step(shapes: list[Shape], dtype: torch.dtype, bits: tuple[int, int])
             for param, grad in zip(params, grads, strict=True):
                 param.grad = grad
             monitor.squares = squares if on else no_squares
-            for group in stepper.optimizer.param_groups:
-                group["monitor_every"] = 1 if monitored else None
+            stepper.optimizer.guards.steps = int(monitored)  # so that this step is the second
             stepper.step()
 
         return step
