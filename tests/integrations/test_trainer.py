@@ -53,6 +53,33 @@ def test_it_gives_the_stock_trainers_run_without_pickles(stock, tmp_path):
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
 
 
+@pytest.mark.parametrize("load", [dict, stepwell.load_recipe])
+def test_a_recipe_without_an_optimizer_adds_to_the_arguments(stock, tmp_path, load):
+    run = trainer(Trainer, tmp_path, recipe=load({"skip": {"spike_sigmas": 6}}))
+    run.train()
+    assert run.optimizer.param_groups[0]["spike_sigmas"] == 6
+    torch.testing.assert_close(weights(run), weights(stock), rtol=0, atol=1e-5)
+
+
+def test_a_recipe_without_a_rate_takes_the_one_that_the_arguments_set(tmp_path):
+    recipe = {"optimizer": {"name": "sgd"}}
+    (run := trainer(Trainer, tmp_path, arguments={"max_steps": 1}, recipe=recipe)).train()
+    assert logged(run, "learning_rate") == [1e-2]
+
+
+@pytest.mark.parametrize("optim", ["rmsprop", "adamw_bnb_8bit"])
+def test_another_librarys_optimizer_has_masters_and_resumes_exactly(tmp_path, optim):
+    def run(name, start):
+        made = trainer(
+            Trainer, tmp_path / name, llama().bfloat16(), {"optim": optim, "max_steps": 5}
+        )
+        made.train(start)
+        assert all("master_copy" in each for each in made.optimizer.state.values())
+        return weights(made)
+
+    assert_same_bits(run("a", None), run("b", str(tmp_path / "a/checkpoint-3")))
+
+
 class Subclass(stepwell.SGD):
     pass
 

@@ -12,6 +12,7 @@ from support import assert_same_bits
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import stepwell
 from stepwell import Checkpoints, RecipeError, Stepper, TrainingError
@@ -48,6 +49,19 @@ def test_a_recipe_sets_the_rate_of_ones_own_optimizer_only_if_it_names_one(kind,
         stepper = Stepper(model, source, optimizer=kind(groups, lr=1e-5))
         update(stepper)
         assert stepper.optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+
+
+def test_a_second_stepper_and_a_scheduler_find_the_rate_that_the_optimizer_was_built_with():
+    model, schedule = nn.Linear(4, 4), {"name": "linear", "total_steps": 2, "min_lr": 1e-6}
+    optimizer = stepwell.AdamW(model.parameters(), lr=1e-5)
+    for _ in range(2):
+        stepper = Stepper(model, {"schedule": schedule}, optimizer=optimizer)
+        assert [update(stepper).lr for _ in range(3)] == pytest.approx([1e-5, 5.5e-6, 1e-6])
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
+    scheduler = stepwell.Scheduler(optimizer, {"schedule": schedule})
+    optimizer.step()
+    scheduler.step()
+    assert scheduler.get_last_lr() == pytest.approx([5.5e-6])
 
 
 def test_ones_own_groups_keep_their_rates_and_decays_under_a_schedule():
@@ -139,6 +153,37 @@ def test_fp16_autocast_turns_loss_scaling_on_and_a_resume_keeps_the_scale():
     assert under_autocast(Stepper(model, {"loss_scale": {"enabled": False}})).grad_norm == 0
 
 
+@pytest.mark.parametrize("way", ["compiled", "reentrant", "checkpointed"])
+def test_fp16_is_found_inside_a_compiled_or_checkpointed_region(way):
+    stepper = Stepper(model := nn.Linear(4, 4), {})
+    region, rows = (lambda rows: model(rows).float()), torch.ones(2, 4, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        if way == "compiled":
+            outputs = torch.compile(region, backend="aot_eager")(rows)
+        else:
+            outputs = checkpoint(region, rows, use_reentrant=way == "reentrant")
+    stepper.backward(outputs.mean())
+    assert stepper.step().loss_scale == 2**16
+
+
+def test_fp32_state_that_is_nested_in_lists_is_not_cast_at_a_resume():
+    def run(cut):
+        torch.manual_seed(0)
+        model, recipe = (
+            nn.Linear(4, 4).bfloat16(),
+            {"optimizer": {"name": "pytorch_optimizer.SOAP"}},
+        )
+        stepper = Stepper(model, recipe)
+        for seed in range(4):
+            if seed == cut:
+                state, stepper = stepper.state_dict(), Stepper(model, recipe)
+                stepper.load_state_dict(state)
+            update(stepper, seed)
+        return stepper.optimizer.state[model.weight]
+
+    assert_same_bits(run(2), run(None))
+
+
 @pytest.mark.parametrize("way", ["recipe", "own", "built"])
 @pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.Adagrad, torch.optim.NAdam])
 def test_another_librarys_optimizer_moves_bf16_weights_as_it_does_fp32_ones(way, kind):
@@ -215,6 +260,13 @@ def test_a_bare_optimizer_leaves_no_nan_in_its_layers_statistics():
         optimizer.step()
         optimizer.zero_grad()
         assert all(each.isfinite().all() for each in model.buffers())
+
+
+def test_lazy_layers_get_over_a_first_batch_of_nan():
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
+    stepper = Stepper(model, {}, optimizer=stepwell.AdamW(model.parameters()))
+    assert update(stepper, 0, float("nan")).skipped
+    assert model[1].running_var.tolist() == [1] * 4
 
 
 def test_averaged_has_the_buffers_ema_also_after_a_resume_and_in_an_export(tmp_path):

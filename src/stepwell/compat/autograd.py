@@ -54,6 +54,10 @@ def has_fp16_gradients(loss: Tensor) -> bool:
         is_compiled = node.name() == "CompiledFunctionBackward"
         if is_compiled and not any(each.unpack_hook for each in node._raw_saved_tensors):
             tensors += filter(torch.is_tensor, node.saved_tensors)
-        if any(each.dtype == torch.float16 for each in tensors):
+        dtypes = [each.dtype for each in tensors]
+        if node.name() == "CheckpointFunctionBackward":  # reentrant, so also one node
+            casts = map(vars(node).get, ("cpu_autocast_kwargs", "device_autocast_kwargs"))
+            dtypes += [cast["dtype"] for cast in casts if cast and cast["enabled"]]
+        if torch.float16 in dtypes:
             return True
     return False

@@ -193,12 +193,26 @@ class _Core(transformers.Trainer):
         return locate(address, self._storage_options)
 
     def _recipe(self, total_steps: int) -> Recipe:
-        if self._source is not None:
-            recipe = load_recipe(self._source, total_steps=total_steps).for_training()
-            if not recipe.schedule.in_epochs:
-                return recipe
-            return load_recipe(recipe, overrides=[f"schedule.steps_per_epoch={self._per_epoch}"])
-        return load_recipe(self.args, dialect="transformers", overrides=_OPTIMIZER_ONLY)
+        if self._source is None:
+            return load_recipe(self.args, dialect="transformers", overrides=_OPTIMIZER_ONLY)
+        recipe = load_recipe(self._source, total_steps=total_steps).for_training()
+        given = self._source if isinstance(self._source, Recipe) else recipe
+        defaults = {field.name: field.default for field in dataclasses.fields(self.args)}
+        if "optimizer" not in given.model_fields_set:
+            recipe = self._over_arguments(recipe, given, total_steps)
+        elif "lr" not in recipe.written and self.args.learning_rate != defaults["learning_rate"]:
+            recipe = recipe.with_options(lr=self.args.learning_rate)
+        return recipe.with_steps_per_epoch(self._per_epoch)
+
+    def _over_arguments(self, recipe: Recipe, given: Recipe, total_steps: int) -> Recipe:
+        """A recipe without an optimizer replaces only the sections that it was `given` with."""
+        has_schedule = bool(given.schedule.model_fields_set - {"total_steps"})
+        sections = given.model_fields_set - (set() if has_schedule else {"schedule"})
+        overrides = _OPTIMIZER_ONLY if has_schedule else ["deepspeed=null"]
+        theirs = load_recipe(
+            self.args, dialect="transformers", total_steps=total_steps, overrides=overrides
+        )
+        return load_recipe(theirs.to_dict() | recipe.model_dump(mode="json", include=sections))
 
     def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
         """The Trainer calls this after each evaluation, and before it saves."""

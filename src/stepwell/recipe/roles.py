@@ -34,8 +34,8 @@ def embeddings(model: nn.Module) -> set[Tensor]:
 
 def tables(model: nn.Module) -> set[Tensor]:
     """Values that are looked up or added, and never multiplied: embeddings, class tokens, position
-    tables, and scales or biases that are shaped to broadcast."""
-    found = embeddings(model)
+    tables, scales or biases that are shaped to broadcast, and what the model has marked."""
+    found = embeddings(model) | marked(model)
     for param, (name, *_) in all_names(model).items():
         shape = shape_of(param)
         is_spread = len(shape) > 2 and (shape[0] == 1 or sum(size > 1 for size in shape) < 2)

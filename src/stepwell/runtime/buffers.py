@@ -21,6 +21,8 @@ class Buffers:
     """
 
     def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+        modules = list(modules)
+        self._norms = [module for _, module in modules if isinstance(module, _NormBase)]
         self._places = {
             canonical(f"{prefix}.{key}".lstrip(".")): (module._buffers, key)
             for prefix, module in modules
@@ -32,15 +34,9 @@ class Buffers:
 
     @classmethod
     def around(cls, params: Collection[Tensor]) -> Self:
-        """For an optimizer that was not told its model: those of its parameters' norm layers.
-
-        There is no copy to go back to yet, so statistics that are ruined already start afresh.
-        """
+        """For an optimizer that was not told its model: those of its parameters' norm layers."""
         own = set(params)
         norms = [m for m in instances_of(_NormBase) if not own.isdisjoint(m.parameters())]
-        for norm in norms:
-            if not all(buffer.isfinite().all() for buffer in norm.buffers()):
-                norm.reset_running_stats()
         return cls((str(index), norm) for index, norm in enumerate(norms))
 
     def named(self) -> dict[str, Tensor]:
@@ -52,7 +48,8 @@ class Buffers:
     def repair(self) -> None:
         """If any value has stopped being finite, put the copy back; if not, renew the copy.
 
-        All go back together, since the batch that made one infinite has made others huge.
+        All go back together, since the batch that made one infinite has made others huge. With
+        no copy to go back to, a norm layer's ruined statistics start afresh.
         """
         if not self._places:
             return
@@ -60,9 +57,13 @@ class Buffers:
         for part in self.named().values():
             alike.setdefault((part.device, part.dtype), []).append(part.detach())
         earlier, self._kept = self._kept, {}
-        for kind, parts in alike.items():
+        keys = [(kind, *map(Tensor.numel, parts)) for kind, parts in alike.items()]
+        for norm in () if earlier.keys() >= set(keys) else self._norms:
+            if not all(each.isfinite().all() for each in filter(_is_statistic, norm.buffers())):
+                norm.reset_running_stats()
+        for key, parts in zip(keys, alike.values(), strict=True):
             sizes, now = list(map(Tensor.numel, parts)), torch.cat(list(map(Tensor.ravel, parts)))
-            if (kept := earlier.get(key := (kind, *sizes))) is not None:
+            if (kept := earlier.get(key)) is not None:
                 is_ruined = (kept.isfinite() & ~now.isfinite()).any()
                 if not now.is_cpu or is_ruined:  # to ask a GPU would be to wait for it
                     now = kept.where(is_ruined, now)

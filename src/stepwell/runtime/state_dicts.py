@@ -123,10 +123,19 @@ def load_uncast(optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any])
     optimizer.load_state_dict({key: v for key, v in state_dict.items() if key != "guards"})
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for key, param in zip(keys, params, strict=True):
-        loaded = optimizer.state.get(param, {})
-        for name, saved in state_dict["state"].get(key, {}).items():
-            if isinstance(now := loaded.get(name), Tensor) and isinstance(saved, Tensor):
-                loaded[name] = now if now.dtype == saved.dtype else saved.to(now.device, copy=True)
+        _uncast(optimizer.state.get(param, {}), state_dict["state"].get(key, {}))
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    if isinstance(loaded, Tensor) and isinstance(saved, Tensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device, copy=True)
+    if isinstance(loaded, dict) and isinstance(saved, Mapping):
+        loaded.update({key: _uncast(loaded[key], saved[key]) for key in saved if key in loaded})
+    elif (
+        type(loaded) in (list, tuple) and isinstance(saved, Sequence) and len(saved) == len(loaded)
+    ):
+        return type(loaded)(map(_uncast, loaded, saved))
+    return loaded
 
 
 def _with_tuples(value: Any) -> Any:

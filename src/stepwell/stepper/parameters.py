@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from stepwell.compat import fsdp1
 from stepwell.compat.instances import instances_of
@@ -215,7 +216,8 @@ class Parameters:
 
     def _new_watch(self) -> _ModelWatcher:
         idle = [param for param in self._names if param not in self._known]
-        resizable = [] if self._engine.lockstep else [p for p in self._names if p in self._known]
+        sized = (param for param in self._names if param in self._known and not is_lazy(param))
+        resizable = [] if self._engine.lockstep else list(sized)
         return _ModelWatcher(self._model, list(dict.fromkeys(map(_flag_holder, idle))), resizable)
 
     def _refuse(self, params: Collection[Tensor], reason: str) -> None:

@@ -6,15 +6,16 @@ from torch import Tensor
 from stepwell.distributed.shards import local
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
+from stepwell.runtime.groups import Group
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.options import number
-from stepwell.runtime.resume import as_plain, note_initial
+from stepwell.runtime.resume import INITIAL, as_plain, note_initial
 
 _NEED_OURS = "ema_decay", "adaptive_clip", "cautious_decay"
 
 
-def with_optimizers_own(recipe: Recipe, optimizer: torch.optim.Optimizer) -> Recipe:
-    """With the values of an optimizer that the user has built, for what the recipe leaves out."""
+def check_agreement(recipe: Recipe, optimizer: torch.optim.Optimizer) -> None:
+    """For an optimizer that the user has built, of whose options a Stepper sets only the rate."""
     groups, config = optimizer.param_groups, recipe.optimizer
     for key, value in config.model_dump(include=set(recipe.written), exclude_defaults=True).items():
         held = [as_plain(group.get(key)) for group in groups]
@@ -24,18 +25,27 @@ def with_optimizers_own(recipe: Recipe, optimizer: torch.optim.Optimizer) -> Rec
                 f"the recipe has optimizer.{key}={value}, and the optimizer that was given has "
                 f"{held[0]}; set it in one place"
             )
+
+
+def with_optimizers_own(recipe: Recipe, optimizer: torch.optim.Optimizer) -> Recipe:
+    """With the optimizer's own peaks, where the recipe leaves them out."""
+    groups, own = optimizer.param_groups, {}
     if any(group.get("lr") is None for group in groups):
-        raise TrainingError(
-            f"this {type(optimizer).__name__} has no lr, and the Stepper sets every rate; give one"
-        )
-    own = {}
+        raise TrainingError(f"this {type(optimizer).__name__} has no lr to schedule; give it one")
     if "lr" not in recipe.written:
-        rates = [float(g["lr"]) / g.get("lr_scale", 1) for g in groups if g.get("lr_scale", 1)]
-        default = as_plain(optimizer.defaults.get("lr"))
+        rates, default = list(map(_peak, groups)), as_plain(optimizer.defaults.get("lr"))
         own["lr"] = default if default in rates and default else max(rates, default=0.0)
     if "weight_decay" not in recipe.written and recipe.schedule.weight_decay_shape != "constant":
         own["weight_decay"] = max(group.get("weight_decay", 0.0) for group in groups)
     return recipe.with_options(**own) if own else recipe
+
+
+def _peak(group: Group) -> float:
+    """The base rate that the group was built for. A schedule may have moved its `lr` since."""
+    built = group.get(INITIAL, {}) if "lr_scale" in group else {}
+    if not isinstance(built.get("lr"), float):
+        built = {**group, "lr": group.get("initial_lr", group["lr"])}
+    return float(built["lr"] / scale) if (scale := built.get("lr_scale", 1)) else 0.0
 
 
 class Rates:

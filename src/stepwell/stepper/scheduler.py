@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from stepwell.loading import Source, as_recipe
 from stepwell.recipe.schema import Recipe
 from stepwell.stepper.base_rate import BaseRate
+from stepwell.stepper.rates import with_optimizers_own
 
 
 class Scheduler(LRScheduler):
@@ -20,7 +21,7 @@ class Scheduler(LRScheduler):
     def __init__(
         self, optimizer: torch.optim.Optimizer, recipe: Source, last_epoch: int = -1
     ) -> None:
-        self.recipe = as_recipe(recipe)
+        self.recipe = with_optimizers_own(as_recipe(recipe), optimizer)
         self._base_rate = BaseRate(self.recipe)
         super().__init__(optimizer, last_epoch)
 

@@ -33,7 +33,7 @@ from stepwell.stepper.capture import CapturedStep, capture
 from stepwell.stepper.gradients import CANNOT_ACCUMULATE, accumulate_in_fp32, check_release
 from stepwell.stepper.loss_scale import LossScale
 from stepwell.stepper.parameters import Parameters
-from stepwell.stepper.rates import Rates, with_optimizers_own
+from stepwell.stepper.rates import Rates, check_agreement, with_optimizers_own
 from stepwell.stepper.replicas import agree_on_backend, check_replicas, check_stages
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.scheduler import write_weight_decay
@@ -91,6 +91,7 @@ class Stepper(Generic[Driven]):
             recipe = recipe.with_steps_per_epoch(steps_per_epoch)
         engine, driven = engine_for(model, optimizer, recipe, accelerator, topology)
         if optimizer is not None or (engine.owns_optimizer and accelerator is None):
+            check_agreement(recipe, driven)
             recipe = with_optimizers_own(recipe, driven)
         self.recipe, self._base_rate, self._engine = recipe, BaseRate(recipe), engine
         self.model: Any = engine.model
