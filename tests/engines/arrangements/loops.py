@@ -202,8 +202,8 @@ def a_hybrid_mesh_defers_only_the_all_reduce():
 
 def live_bytes():
     gc.collect()
-    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter))
-    tensors = [t for each in tensors for t in (each, each.grad if each.is_leaf else None)]
+    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
+    tensors += [each.grad for each in tensors if isinstance(each, nn.Parameter)]
     storages = [t.untyped_storage() for t in tensors if type(t) is torch.Tensor]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
