@@ -71,6 +71,9 @@ def kill_a_worker(root, pipe):
     with stepwell.Checkpoints(root, {}, on_signal=True):
         try:
             for _ in DataLoader(DATA, num_workers=1, multiprocessing_context="fork"):
+                time.sleep(
+                    0.5
+                )  # a busy worker may die with a lock that the loader's shutdown needs
                 for child in multiprocessing.active_children():
                     child.kill()
                 time.sleep(0.1)
