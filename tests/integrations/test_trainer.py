@@ -69,6 +69,9 @@ def test_a_recipe_without_a_rate_takes_the_one_that_the_arguments_set(tmp_path):
 
 @pytest.mark.parametrize("optim", ["rmsprop", "adamw_bnb_8bit"])
 def test_another_librarys_optimizer_has_masters_and_resumes_exactly(tmp_path, optim):
+    if "bnb" in optim:
+        pytest.importorskip("bitsandbytes")
+
     def run(name, start):
         made = trainer(
             Trainer, tmp_path / name, llama().bfloat16(), {"optim": optim, "max_steps": 5}
