@@ -37,7 +37,6 @@ from stepwell.runtime.result import ParameterStats, StepResult
 if TYPE_CHECKING:
     from stepwell.checkpoint.export import export_checkpoint
     from stepwell.checkpoint.hub import Hub
-    from stepwell.checkpoint.log.reading import RunLog, read_log
     from stepwell.checkpoint.manager import Checkpoints
     from stepwell.checkpoint.retention import Best
     from stepwell.checkpoint.roll_back import RollBack
@@ -45,6 +44,7 @@ if TYPE_CHECKING:
     from stepwell.loading import build_optimizer, load_recipe
     from stepwell.logs.json_lines import JSONLinesLogger
     from stepwell.logs.protocol import LogEvent, Logger
+    from stepwell.logs.reading import RunLog, read_log
     from stepwell.logs.tensorboard import TensorBoardLogger
     from stepwell.logs.wandb import WandbLogger
     from stepwell.recipe.planning import RunPlan, plan_run
@@ -74,8 +74,8 @@ _LAZY = {
     "Hub": "checkpoint.hub",
     "Best": "checkpoint.retention",
     "RollBack": "checkpoint.roll_back",
-    "read_log": "checkpoint.log.reading",
-    "RunLog": "checkpoint.log.reading",
+    "read_log": "logs.reading",
+    "RunLog": "logs.reading",
     "Logger": "logs.protocol",
     "LogEvent": "logs.protocol",
     "JSONLinesLogger": "logs.json_lines",

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from stepwell.distributed import checksums as module
-from stepwell.distributed.blocks import Block, blocks_of
 from stepwell.distributed.checksums import _weighted_sum, checksums, fingerprints
+from stepwell.distributed.regions import Block, blocks_of
 from stepwell.distributed.shards import FlatShard
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.uint8, torch.bool, torch.complex64]

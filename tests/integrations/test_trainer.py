@@ -8,7 +8,7 @@ import transformers
 from support import TinyModel, assert_same_bits, llama
 
 import stepwell
-from stepwell.checkpoint.readers import snapshot
+from stepwell.checkpoint.stores import snapshot
 from stepwell.compat.trainers import HOOKS
 from stepwell.integrations.transformers import Trainer, TrainerMixin
 

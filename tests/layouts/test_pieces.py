@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepwell.checkpoint.format.lazy_tensor import InMemory
+from stepwell.checkpoint.format.lazy import InMemory
 from stepwell.checkpoint.layouts import pieces
 from stepwell.checkpoint.layouts.tracing import Computed, compute, trace
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from stepwell.checkpoint.format.tensors import Files
-from stepwell.checkpoint.stores.jobs import Job
 from stepwell.kernels.pinned import ALIGNMENT, Slab
+from stepwell.threads import Job
 
 
 def allocate(sources: Sequence[Tensor]) -> list[Tensor]:

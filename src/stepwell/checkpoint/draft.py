@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepwell.checkpoint.format.division import Description, Division, describe
-from stepwell.checkpoint.format.manifest import Manifest
+from stepwell.checkpoint.entries import half_loaded
+from stepwell.checkpoint.entries.base import Stateful
+from stepwell.checkpoint.entries.deepspeed import ZeroEntry
+from stepwell.checkpoint.entries.replicas import differences_file
+from stepwell.checkpoint.entries.state import entries_of, files_of
 from stepwell.checkpoint.format.tensors import Files
-from stepwell.checkpoint.handlers import half_loaded
-from stepwell.checkpoint.handlers.base import Stateful
-from stepwell.checkpoint.handlers.deepspeed import ZeroEntry
-from stepwell.checkpoint.handlers.replicas import differences_file
-from stepwell.checkpoint.handlers.state import entries_of, files_of
-from stepwell.checkpoint.ranks import Ranks
+from stepwell.checkpoint.plan import Description, Division, describe
 from stepwell.checkpoint.retention import Metrics
+from stepwell.checkpoint.stores.manifest import Manifest
+from stepwell.distributed.ranks import Ranks
 from stepwell.errors import CheckpointError, TrainingError
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal, get_args
 
 from stepwell.checkpoint.layouts.base import is_model_file
-from stepwell.checkpoint.readers.native import NativeReader
-from stepwell.checkpoint.readers.snapshot import Snapshot
+from stepwell.checkpoint.native import NativeReader
 from stepwell.checkpoint.stores.paths import Location, name_within
+from stepwell.checkpoint.stores.snapshot import Snapshot
 from stepwell.errors import CheckpointError, suggestion, warn
 
 if TYPE_CHECKING:

@@ -10,24 +10,20 @@ from typing import Any, Self, cast
 
 from stepwell.checkpoint.arguments import SaveArguments
 from stepwell.checkpoint.background import Background
-from stepwell.checkpoint.commit import commit
+from stepwell.checkpoint.discovery import named, newest_whole
 from stepwell.checkpoint.draft import Draft, Drafter
-from stepwell.checkpoint.format import history
-from stepwell.checkpoint.handlers import half_loaded
-from stepwell.checkpoint.handlers.base import Stateful
-from stepwell.checkpoint.handlers.state import ENGINE, entries_of, restore, watch_frozen
+from stepwell.checkpoint.entries import half_loaded
+from stepwell.checkpoint.entries.base import Stateful
+from stepwell.checkpoint.entries.state import ENGINE, entries_of, restore, watch_frozen
 from stepwell.checkpoint.hub import Hub, Uploads
 from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
-from stepwell.checkpoint.log.journal import Journal, Metrics
 from stepwell.checkpoint.policy import Cadence
-from stepwell.checkpoint.preemption import Signals
-from stepwell.checkpoint.ranks import Ranks, topology_of
-from stepwell.checkpoint.readers.base import Reader, read_on_each
-from stepwell.checkpoint.readers.discovery import named, newest_whole
 from stepwell.checkpoint.retention import Best, Retention
 from stepwell.checkpoint.roll_back import RollBack, Trouble, Watch
+from stepwell.checkpoint.save import commit
+from stepwell.checkpoint.saved import Reader, read_on_each
+from stepwell.checkpoint.signals import Signals
 from stepwell.checkpoint.stores import lease
-from stepwell.checkpoint.stores.jobs import Turns
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.urls import (
     Address,
@@ -40,11 +36,15 @@ from stepwell.checkpoint.stores.urls import (
     scheme_of,
 )
 from stepwell.checkpoint.writer import Writer
+from stepwell.distributed.ranks import Ranks, topology_of
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, StepwellError, TrainingError, suggestion, warn
+from stepwell.logs import history
+from stepwell.logs.journal import Journal, Metrics
 from stepwell.logs.protocol import LogEvent, Logger
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.stepper import Stepper
+from stepwell.threads import Turns
 
 
 class Checkpoints:

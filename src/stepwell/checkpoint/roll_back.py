@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from stepwell.checkpoint.handlers.base import Stateful
-from stepwell.checkpoint.handlers.generators import Generators
-from stepwell.checkpoint.log.journal import Journal
+from stepwell.checkpoint.entries.base import Stateful
+from stepwell.checkpoint.entries.generators import Generators
 from stepwell.checkpoint.retention import check_count
 from stepwell.errors import CheckpointError, TrainingError, listing, suggestion, warn
+from stepwell.logs.journal import Journal
 from stepwell.logs.protocol import LogEvent
 from stepwell.runtime.guards import REMEMBERED
 from stepwell.stepper.stepper import Stepper

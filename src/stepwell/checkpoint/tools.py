@@ -8,9 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from stepwell.checkpoint.format.lazy_tensor import LazyTensor
-from stepwell.checkpoint.readers.base import Reader
-from stepwell.checkpoint.readers.discovery import (
+from stepwell.checkpoint.discovery import (
     best_of,
     check_exists,
     expected,
@@ -18,10 +16,11 @@ from stepwell.checkpoint.readers.discovery import (
     opened,
     steadily,
 )
-from stepwell.checkpoint.readers.native import NativeReader, is_native
-from stepwell.checkpoint.readers.snapshot import stamp, unchanged
-from stepwell.checkpoint.readers.trainer import Progress
+from stepwell.checkpoint.foreign.trainer import Progress
+from stepwell.checkpoint.format.lazy import LazyTensor
+from stepwell.checkpoint.native import NativeReader, is_native
 from stepwell.checkpoint.retention import Retention, check_count
+from stepwell.checkpoint.saved import Reader
 from stepwell.checkpoint.stores.base import size_problems
 from stepwell.checkpoint.stores.paths import (
     ChangedError,
@@ -30,6 +29,7 @@ from stepwell.checkpoint.stores.paths import (
     file_system_errors,
     name_within,
 )
+from stepwell.checkpoint.stores.snapshot import stamp, unchanged
 from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate, run_store
 from stepwell.checkpoint.writer import Writer
 from stepwell.errors import CheckpointError, listing

@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from stepwell.checkpoint.format.manifest import Manifest
-from stepwell.checkpoint.readers.native import is_native
-from stepwell.checkpoint.readers.trainer import CONTROLLER
+from stepwell.checkpoint.foreign.trainer import CONTROLLER
+from stepwell.checkpoint.native import is_native
 from stepwell.checkpoint.retention import Metrics, Retention
 from stepwell.checkpoint.stores.base import RunStore, Undeleted, check_staged
-from stepwell.checkpoint.stores.jobs import Turns
+from stepwell.checkpoint.stores.manifest import Manifest
 from stepwell.checkpoint.stores.paths import StoreError
 from stepwell.errors import CheckpointError, listing, warn
+from stepwell.threads import Turns
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from stepwell.distributed.blocks import Block, blocks_of, is_sharded
+from stepwell.distributed.regions import Block, blocks_of, is_sharded
 from stepwell.distributed.topology import Topology
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}

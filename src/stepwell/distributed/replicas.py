@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stepwell.compat import fsdp1
-from stepwell.distributed.blocks import blocks_of
 from stepwell.distributed.checksums import checksums
 from stepwell.distributed.groups import SideGroup
+from stepwell.distributed.regions import blocks_of
 from stepwell.distributed.shards import is_plain, local
 from stepwell.distributed.topology import Topology
 from stepwell.errors import TrainingError, listing, warn

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from stepwell.checkpoint.stores.bucket import Bucket
+from stepwell.checkpoint.stores.client import Bucket
 from stepwell.checkpoint.stores.paths import Location, StorePath, name_within, streamed
 
 

@@ -17,25 +17,25 @@ from huggingface_hub import HfApi
 from torch.distributed.fsdp import StateDictType
 from transformers.trainer_callback import ExportableState
 
-from stepwell.checkpoint.format import history
-from stepwell.checkpoint.format.manifest import DamagedError
-from stepwell.checkpoint.handlers.generators import Generators
-from stepwell.checkpoint.handlers.module import ModuleEntry
+from stepwell.checkpoint.discovery import expected, named, newest_whole
+from stepwell.checkpoint.entries.generators import Generators
+from stepwell.checkpoint.entries.module import ModuleEntry
+from stepwell.checkpoint.foreign.trainer import logged_at
 from stepwell.checkpoint.hub import check_private
 from stepwell.checkpoint.manager import Checkpoints
-from stepwell.checkpoint.ranks import Ranks, topology_of
-from stepwell.checkpoint.readers.base import Reader
-from stepwell.checkpoint.readers.discovery import expected, named, newest_whole
-from stepwell.checkpoint.readers.native import NativeReader
-from stepwell.checkpoint.readers.trainer import logged_at
+from stepwell.checkpoint.native import NativeReader
 from stepwell.checkpoint.retention import IS_BEST, Best
+from stepwell.checkpoint.saved import Reader
+from stepwell.checkpoint.stores.manifest import DamagedError
 from stepwell.checkpoint.stores.paths import Location, StorePath
 from stepwell.checkpoint.stores.urls import Address, locate, scheme_of
 from stepwell.compat.trainers import check_hooks
+from stepwell.distributed.ranks import Ranks, topology_of
 from stepwell.engines import deepspeed
 from stepwell.errors import CheckpointError, TrainingError, listing, warn
 from stepwell.integrations.staging import download, upload
 from stepwell.loading import Source, load_recipe
+from stepwell.logs import history
 from stepwell.recipe.building import build_optimizer
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.guarded import GuardedOptimizer

@@ -23,9 +23,8 @@ from writers import Filled
 
 import stepwell
 from stepwell import CheckpointError, Checkpoints, StepwellWarning
-from stepwell.checkpoint.format import chunks
-from stepwell.checkpoint.format.chunks import LONGEST, Chunks, Recorder
-from stepwell.checkpoint.readers import fetching, snapshot
+from stepwell.checkpoint.stores import chunks, fetching, snapshot
+from stepwell.checkpoint.stores.chunks import LONGEST, Chunks, Recorder
 
 
 @pytest.mark.parametrize(

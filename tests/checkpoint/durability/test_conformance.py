@@ -13,7 +13,7 @@ from writers import Filled
 
 import stepwell
 from stepwell import Best, CheckpointError, StepwellWarning
-from stepwell.checkpoint.readers import snapshot
+from stepwell.checkpoint.stores import snapshot
 
 slow = pytest.mark.slow
 

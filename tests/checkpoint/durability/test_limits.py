@@ -17,9 +17,9 @@ from writers import Filled
 
 import stepwell
 from stepwell import Best, CheckpointError, Checkpoints, StepwellWarning
-from stepwell.checkpoint.format import history
 from stepwell.checkpoint.format.tensors import read_tensors
 from stepwell.checkpoint.policy import Cadence
+from stepwell.logs import history
 
 
 @pytest.mark.parametrize("limits", [{}, {"keep": 1, "keep_every": 2, "keep_best": Best("loss")}])

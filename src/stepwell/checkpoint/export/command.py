@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from stepwell.checkpoint.discovery import best_of, listed, named
 from stepwell.checkpoint.export.merge import merged
 from stepwell.checkpoint.export.model import (
     Model,
@@ -15,9 +16,8 @@ from stepwell.checkpoint.export.model import (
 )
 from stepwell.checkpoint.export.trainer import trainer_files
 from stepwell.checkpoint.layouts.base import MAX_SHARD_SIZE
-from stepwell.checkpoint.readers.base import Reader
-from stepwell.checkpoint.readers.discovery import best_of, listed, named
-from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.native import NativeReader
+from stepwell.checkpoint.saved import Reader
 from stepwell.checkpoint.stores.output import check_vacant, staged_folder
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate

@@ -18,15 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepwell.checkpoint.discovery import named
 from stepwell.checkpoint.export.model import Model, read_model
-from stepwell.checkpoint.format.lazy_tensor import LazyTensor
-from stepwell.checkpoint.handlers.foreign_weights import adapter_tensors, fitted_model
+from stepwell.checkpoint.foreign.weights import adapter_tensors, fitted_model
+from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.layouts import diffusers, peft, transformers
 from stepwell.checkpoint.layouts.base import ADAPTER_CONFIG, CONFIG, json_file
 from stepwell.checkpoint.layouts.frozen import differing
 from stepwell.checkpoint.layouts.module_state import COMPUTED, ModuleState, owner_of
 from stepwell.checkpoint.layouts.pieces import arranged_lazily
-from stepwell.checkpoint.readers.discovery import named
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.compat.adapters import merged_layer
 from stepwell.errors import CheckpointError, listing, warn

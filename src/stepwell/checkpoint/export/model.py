@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from stepwell import migrations
-from stepwell.checkpoint.format.history import read_json
-from stepwell.checkpoint.format.lazy_tensor import Derived, LazyTensor
+from stepwell.checkpoint.foreign.huggingface import HuggingFace
+from stepwell.checkpoint.format.lazy import Derived, LazyTensor
 from stepwell.checkpoint.format.tensors import serialised
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.layouts.base import (
@@ -27,12 +27,12 @@ from stepwell.checkpoint.layouts.base import (
     json_file,
 )
 from stepwell.checkpoint.layouts.module_state import COMPUTED
-from stepwell.checkpoint.layouts.stored import StoredModule, library_files
-from stepwell.checkpoint.readers.base import Reader, check_placeholders
-from stepwell.checkpoint.readers.huggingface import HuggingFace
-from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.native import NativeReader
+from stepwell.checkpoint.saved import Reader, check_placeholders
+from stepwell.checkpoint.stored import StoredModule, library_files
 from stepwell.checkpoint.stores.paths import Location, files_in, matching, name_within
 from stepwell.errors import CheckpointError, listing, suggestion
+from stepwell.logs.history import read_json
 from stepwell.optim.schedule_free import average_from
 
 Files = dict[str, Iterable[bytes | memoryview]]

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 
 from stepwell.checkpoint.export.merge import skeleton
 from stepwell.checkpoint.export.model import Files, Model, as_it_is
-from stepwell.checkpoint.format import history
-from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.tensors import raw_blocks
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.layouts.base import CONFIG, WEIGHTS, WeightFile
-from stepwell.checkpoint.layouts.stored import StoredModule
-from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.native import NativeReader
+from stepwell.checkpoint.stored import StoredModule
 from stepwell.compat.archives import Streamed, streamed_archive
 from stepwell.errors import CheckpointError, listing, warn
+from stepwell.logs import history
 from stepwell.names import named_parameters
 from stepwell.optim.adam import AdamW
 from stepwell.recipe.roles import not_decayed

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from stepwell.checkpoint.format.lazy_tensor import InMemory, OnDisk
-from stepwell.checkpoint.format.manifest import DamagedError, unreadable
+from stepwell.checkpoint.format.lazy import InMemory, OnDisk
+from stepwell.checkpoint.stores.manifest import DamagedError, unreadable
 from stepwell.checkpoint.stores.paths import Location, RangeFile
 from stepwell.compat.archives import offset_in_file
 from stepwell.errors import CheckpointError

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from stepwell.checkpoint.format.lazy_tensor import LazyTensor, Tiled
-from stepwell.checkpoint.format.manifest import load_json
+from stepwell.checkpoint.format.lazy import LazyTensor, Tiled
 from stepwell.checkpoint.format.tensors import DTYPES, read_tensors
+from stepwell.checkpoint.stores.manifest import load_json
 from stepwell.checkpoint.stores.paths import Location
 
 Index = Mapping[str, Any]

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from stepwell.checkpoint.format import limits
-from stepwell.checkpoint.format.chunks import SMALL
-from stepwell.checkpoint.format.lazy_tensor import LazyTensor, OnDisk, memory_of
-from stepwell.checkpoint.format.manifest import DamagedError, unreadable
+from stepwell.checkpoint.format.lazy import LazyTensor, OnDisk, memory_of
+from stepwell.checkpoint.stores.chunks import SMALL
+from stepwell.checkpoint.stores.manifest import DamagedError, unreadable
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.distributed.shards import is_plain, local
 from stepwell.errors import CheckpointError

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell.checkpoint.format import limits
-from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.compat.modules import inner_tensors
 from stepwell.distributed.shards import is_dtensor
 from stepwell.errors import CheckpointError

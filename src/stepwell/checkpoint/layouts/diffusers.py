@@ -9,7 +9,7 @@ from stepwell.checkpoint.layouts.base import CONFIG, DIFFUSERS_WEIGHTS, Layout, 
 from stepwell.checkpoint.layouts.module_state import ModuleState
 from stepwell.checkpoint.layouts.tracing import NoCopies
 from stepwell.compat import pretrained
-from stepwell.distributed.blocks import is_sharded
+from stepwell.distributed.regions import is_sharded
 from stepwell.names import canonical
 
 

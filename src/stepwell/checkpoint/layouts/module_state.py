@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from stepwell.checkpoint.format.tensors import DTYPE_CODES
 from stepwell.compat import fsdp1, zero
 from stepwell.compat.modules import inner_tensors
-from stepwell.distributed.blocks import is_sharded
+from stepwell.distributed.regions import is_sharded
 from stepwell.distributed.shards import (
     FlatShard,
     by_own_shape,

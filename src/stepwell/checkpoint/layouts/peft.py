@@ -22,7 +22,7 @@ from stepwell.checkpoint.layouts.base import (
     json_file,
 )
 from stepwell.checkpoint.layouts.module_state import ModuleState
-from stepwell.distributed.blocks import is_sharded
+from stepwell.distributed.regions import is_sharded
 from stepwell.distributed.shards import shape_of
 from stepwell.names import canonical
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from stepwell.checkpoint.format.lazy_tensor import LazyTensor
+from stepwell.checkpoint.format.lazy import LazyTensor
 
 _BLOCK = 2**20
 

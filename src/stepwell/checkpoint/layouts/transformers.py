@@ -12,14 +12,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from stepwell.checkpoint.format.lazy_tensor import InMemory, LazyTensor
+from stepwell.checkpoint.format.lazy import InMemory, LazyTensor
 from stepwell.checkpoint.layouts.base import CONFIG, WEIGHTS, Layout, WeightFile
 from stepwell.checkpoint.layouts.module_state import ModuleState
 from stepwell.checkpoint.layouts.pieces import Source, arranged_lazily, renamed
 from stepwell.checkpoint.layouts.tracing import Computed, NoCopies, compute, trace
 from stepwell.compat import pretrained
 from stepwell.compat.modules import original_classes
-from stepwell.distributed.blocks import is_sharded
+from stepwell.distributed.regions import is_sharded
 from stepwell.distributed.shards import shape_of
 from stepwell.errors import CheckpointError
 from stepwell.names import canonical

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from stepwell.checkpoint.format.manifest import FileRecord, Manifest
+from stepwell.checkpoint.stores.manifest import FileRecord, Manifest
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.errors import CheckpointError
 

@@ -1,227 +1,233 @@
-"""One bucket of S3, GCS or Azure. Every request to an object store is made here, by obstore."""
+"""A run's folder in a bucket, which has no rename.
 
-import os
+Each save writes its files under a prefix of its own, `checkpoint-<step>/save-<random>/`. The commit
+is a conditional put of `checkpoint-<step>/manifest.json`, which names that prefix.
+"""
+
+import dataclasses
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from importlib.util import find_spec
-from itertools import chain
-from typing import Any, TypeVar
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
 
-from stepwell.checkpoint.stores.jobs import Job, in_parallel
-from stepwell.checkpoint.stores.paths import ChangedError, Listing, RangeFile, StoreError
+from stepwell.checkpoint.format import limits
+from stepwell.checkpoint.stores.base import (
+    COMMITTED,
+    Blocks,
+    Survey,
+    Undeleted,
+    check_staged,
+    size_problems,
+)
+from stepwell.checkpoint.stores.chunks import Recorder
+from stepwell.checkpoint.stores.client import Bucket
+from stepwell.checkpoint.stores.lease import SECONDS, Lease, leased
+from stepwell.checkpoint.stores.manifest import NAME, FileRecord, Manifest
+from stepwell.checkpoint.stores.paths import Listing, StoreError, StorePath, streamed
 from stepwell.errors import CheckpointError
+from stepwell.threads import in_parallel
 
-T = TypeVar("T")
-
-_RANGE = 2**23
-_PART, _MOST_PARTS, _PARTS_AT_ONCE = 2**24, 9_000, 8
-_ATTEMPTS = 3
-_SECRET = re.compile(r"key|secret|token|password|signature|sas|credential|header|proxy", re.I)
-_ENDPOINT = re.compile(r"(?<!metadata_)(?<!msi_)endpoint|base_url", re.I)
-_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
-
-_REQUESTING: set[int] = set()
-"""The threads that are inside obstore. An upload's blocks may come from a download, which then
-needs another thread."""
-_first_user: int | None = None
-"""The process in which obstore started its threads. A forked child would wait for them for ever."""
+SAVE = re.compile(r"save-[0-9a-f]{16}")
+_DOOMED = ".deleting"
+"""Marks a folder of plain files, which was copied here or is another tool's, as deleted."""
+_SURVEYS = 20
 
 
-@dataclass(frozen=True)
-class Version:
-    """One version of an object."""
-
-    size: int
-    e_tag: str | None
-    generation: str | None
-    modified: datetime | None = None
+def is_committed(listing: Listing) -> bool:
+    """Whether a folder claims to be a checkpoint: it has more than saves without a manifest."""
+    has_more = bool(listing.files) or not all(map(SAVE.fullmatch, listing.folders))
+    return has_more and _DOOMED not in listing.files
 
 
-class Bucket:
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        if find_spec("obstore") is None:
-            raise CheckpointError(f"{url} needs obstore; run: pip install 'stepwell[cloud]'")
-        from obstore.store import from_url
+@dataclasses.dataclass(frozen=True)
+class ObjectStaging:
+    bucket: Bucket
+    folder: StorePath
 
-        self.top, self.options = url, dict(options)
-        given = dict(options)
-        if any(_ENDPOINT.search(n) and v.startswith("http://") for n, v in _settings(options)):
-            given["client_options"] = {"allow_http": True, **(given.get("client_options") or {})}
-        self._client: Any = self._request("open", "", lambda: from_url(url, **given))
+    def write(self, name: str, blocks: Blocks, size: int = 0) -> FileRecord:
+        recorder = Recorder()
+        self.bucket.write((self.folder / name).key, recorder.passing(blocks), size)
+        return recorder.record()
+
+    @contextmanager
+    def local_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="stepwell-") as folder:
+            yield Path(folder)
+
+    def adopt(self, folder: Path, name: str) -> FileRecord:
+        return self.write(name, streamed(folder / name), (folder / name).stat().st_size)
+
+
+class ObjectStore:
+    def __init__(self, root: StorePath, lease_seconds: float = SECONDS) -> None:
+        assert isinstance(root.source, Bucket)
+        self.root, self._bucket, self._seconds = root, root.source, lease_seconds
+        self._lease: Lease | None = None
+        self._in_doubt: dict[str, str] = {}
+        """By checkpoint, a save whose manifest may yet arrive and replace the one that is there."""
 
     @property
-    def identity(self) -> tuple[str, str]:
-        """The endpoint and the bucket's URL, since two servers may have buckets of one name."""
-        return str(self._client.config.get("endpoint")), self.top
+    def identity(self) -> object:
+        return self._bucket.identity, self.root.key
 
-    def head(self, key: str) -> Version | None:
-        meta = self._request("read", key, lambda: self._client.head(key), may_be_absent=True)
-        return None if meta is None else _version(meta)
+    def survey(self) -> Survey:
+        listings = self._listings()
+        committed = {_step(name): name for name, each in listings.items() if is_committed(each)}
+        unfinished = [
+            f"{name}/{save}"
+            for name, each in listings.items()
+            if not each.files and not is_committed(each)
+            for save in each.folders
+            if not self._is_set_aside(f"{name}/{save}")
+        ]
+        return Survey(dict(sorted(committed.items())), unfinished)
 
-    def size(self, key: str) -> int | None:
-        """Some stores and tools keep an empty object for a folder, which is no file."""
-        version = self.head(key)
-        is_file = version is not None and (version.size or not any(self.children(key)))
-        return version.size if version and is_file else None
+    def hold(self) -> object:
+        self._lease = leased(self._bucket, self.root, self._seconds)
+        return self._lease
 
-    def children(self, key: str) -> Listing:
-        found = self._request("list", key, lambda: self._client.list_with_delimiter(key or None))
-        files = (meta["path"] for meta in found["objects"] if meta["path"] != key)
-        return Listing(
-            *([p.rpartition("/")[2] for p in ps] for ps in (found["common_prefixes"], files))
-        )
+    def release(self) -> None:
+        self._lease = None
 
-    def sizes(self, key: str) -> dict[str, int]:
-        """Of every object under `key`, by its path from there."""
-        found = self._request("list", key, lambda: self._client.list(key or None).collect())
-        start = len(key) + 1 if key else 0
-        return {meta["path"][start:]: meta["size"] for meta in found if meta["path"] != key}
+    def stamp(self) -> None:
+        """Always None: the lease keeps others out, and listing at each save would be slow."""
 
-    def open(self, key: str) -> RangeFile:
-        if (version := self.head(key)) is None:
-            raise FileNotFoundError(2, "No such file", f"{self.top}/{key}")
+    def sweep(self, only: str | None = None) -> Undeleted:
+        undeleted: Undeleted = {}
+        listings = self._listings() if only is None else {only: self._children(only)}
+        for name, listing in listings.items():
+            if not is_committed(listing):
+                undeleted |= self._attempt(name, partial(self._clear, name))
+            elif len(saves := list(filter(SAVE.fullmatch, listing.folders))) > 1 or (
+                saves and len(listing.files) > 1
+            ):
+                undeleted |= self._attempt(name, partial(self._clear_unused, name))
+        return undeleted
 
-        def fill(offset: int, buffer: memoryview) -> None:
-            def fetch(start: int) -> None:
-                part = buffer[start : start + _RANGE]
-                if (data := self.read(key, offset + start, len(part), version)) is None:
-                    raise ChangedError.at(f"{self.top}/{key}")
-                part[:] = data
+    def begin(self, step: int) -> str:
+        name = f"checkpoint-{step}"
+        if (self.root / name / _DOOMED).is_file():  # the mark would hide the new checkpoint too
+            self._clear(name)
+        return f"{name}/save-{secrets.token_hex(8)}"
 
-            in_parallel(fetch, range(0, len(buffer), _RANGE))
+    def staging(self, name: str) -> ObjectStaging:
+        return ObjectStaging(self._bucket, self.root / name)
 
-        return RangeFile(version.size, fill)
-
-    def read(
-        self, key: str, start: int, length: int, version: Version | None = None
-    ) -> memoryview | None:
-        """None if the object is gone, or is no longer that `version`."""
-        options: dict[str, Any] = {"range": (start, start + length)}
-        if version is not None and version.e_tag:
-            options["if_match"] = version.e_tag
-
-        def get() -> memoryview:
-            return memoryview(self._client.get(key, options=options).bytes())
-
-        return self._request("read", key, get, may_be_absent=True)
-
-    def read_small(self, key: str, limit: int) -> tuple[bytes, Version] | None:
-        """The object and its version, in one request. Past `limit` the bytes are left out."""
-
-        def get() -> tuple[bytes, Version]:
-            version = _version((result := self._client.get(key)).meta)
-            return bytes(result.bytes()) if version.size <= limit else b"", version
-
-        return self._request("read", key, get, may_be_absent=True)
-
-    def write(self, key: str, blocks: Iterable[bytes | memoryview], size: int = 0) -> None:
-        """`size`, which may be rough, keeps a huge file within the store's limit on parts."""
-        remaining, first, held = iter(blocks), [], 0
-        for block in remaining:
-            first.append(block)
-            if (held := held + len(block)) > _PART:
-                break
-        else:
-            self._request(
-                "write", key, lambda: self._client.put(key, b"".join(first), use_multipart=False)
-            )
-            return
-        options = {"chunk_size": max(_PART, size // _MOST_PARTS), "max_concurrency": _PARTS_AT_ONCE}
-        self._request(
-            "write", key, lambda: self._client.put(key, chain(first, remaining), **options)
-        )
-
-    def swap(self, key: str, content: bytes, expected: Version | None) -> Version | None:
-        """Write only over the `expected` version, or if that is None, where there is no object.
-
-        None means that another writer came first. `content` must be unique to this call: after an
-        error the object is read back, since the reply to a put that succeeded can be lost.
-        """
-        mode: Any = "create"
+    def publish(self, name: str, manifest: Manifest, *, replace: bool) -> None:
+        checkpoint, _, save = name.partition("/")
+        content = dataclasses.replace(manifest, folder=save).to_bytes()
+        key = (self.root / checkpoint / NAME).key
+        check_staged(self.root / name, manifest.files)
+        found = self._bucket.read_small(key, limits.MANIFEST_BYTES) if replace else None
+        earlier, expected = found or (b"", None)
+        self._confirm()
         if expected is not None:
-            known = {"e_tag": expected.e_tag, "version": expected.generation}
-            mode = {name: value for name, value in known.items() if value is not None}
-        for attempts_left in reversed(range(_ATTEMPTS)):
-            try:
-                put = self._request("write", key, lambda: self._client.put(key, content, mode=mode))
-            except StoreError:
-                found, version = self.read_small(key, len(content)) or (None, None)
-                if found == content:
-                    return version
-                if (version and version.e_tag) != (expected and expected.e_tag):
-                    return None
-                if not attempts_left:
-                    raise
-            else:
-                break
-        return Version(len(content), put["e_tag"], put["version"])
-
-    def delete(self, keys: Sequence[str]) -> None:
-        def delete() -> bool:
-            self._client.delete(keys)
-            return True
-
-        # Some stores stop at a key that is gone already.
-        if keys and not self._request("delete", keys[0], delete, may_be_absent=True):
-            in_parallel(lambda key: self.delete([key]), keys if len(keys) > 1 else ())
-
-    def _request(
-        self, verb: str, key: str, send: Callable[[], T], *, may_be_absent: bool = False
-    ) -> T | Any:
-        """Call `send`. A failure becomes `StoreError`, without any credentials that it quotes."""
-        from obstore.exceptions import BaseError, PreconditionError
-
-        global _first_user
-        if (_first_user := _first_user or os.getpid()) != os.getpid():
-            raise StoreError(
-                f"cannot {verb} {self.top}: this process was forked from one that had used an "
-                "object store, which obstore does not survive; start it with the 'spawn' method"
+            self._in_doubt[checkpoint] = save
+        version = self._bucket.swap(key, content, expected)
+        self._in_doubt.pop(checkpoint, None)
+        if version is None:
+            raise CheckpointError(
+                f"another writer has committed {self.root / checkpoint}; stop one of the two runs"
             )
         try:
-            if (thread := threading.get_ident()) in _REQUESTING:
-                return Job(send).start().result()
-            try:
-                _REQUESTING.add(thread)
-                return send()
-            finally:
-                _REQUESTING.discard(thread)
-        except (FileNotFoundError, PreconditionError) as error:
-            if may_be_absent and not re.search("NoSuchBucket|ContainerNotFound", str(error)):
-                return None
-            reason = self._without_secrets(error)
-        except (BaseError, OSError, ValueError, TypeError, NotImplementedError) as error:
-            reason = self._without_secrets(error)
-        # Raised out here, so that the original is not even the new error's context.
-        raise StoreError(
-            f"cannot {verb} {f'{self.top}/{key}'.rstrip('/')}: {reason}. Check the bucket, the "
-            "credentials and the storage options"
-        )
+            self._confirm()
+        except CheckpointError:
+            # This process may have stalled for so long that a new writer swept the files away.
+            if size_problems(self.root / name, manifest.files):
+                if expected is not None:
+                    self._bucket.swap(key, earlier, version)
+                elif (now := self._bucket.head(key)) and now.e_tag == version.e_tag:
+                    self._bucket.delete([key])
+            raise
 
-    def _without_secrets(self, error: Exception) -> str:
-        text = str(error).partition("\n\nDebug source")[0]
-        secrets = [v for name, v in _settings(self.options) if _SECRET.search(name) and len(v) > 3]
-        for secret in sorted(secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
-        # A server's XML quotes the key and what was signed; a URL's query may be a signature.
-        details = re.findall(r"<(?:Code|Message)>([^<\n]*)", text)
-        text = re.split(r"<\?xml|<Error|<html|\n", text)[0]
-        text = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", text)
-        return " ".join([text.strip(), ": ".join(details)]).strip(" :.")[:600]
+    def remove(self, name: str) -> Undeleted:
+        def remove() -> None:
+            listing, folder = self._children(name), self.root / name
+            self._confirm()
+            if listing.files == [NAME] and all(map(SAVE.fullmatch, listing.folders)):
+                self._bucket.delete([(folder / NAME).key])
+            elif any(listing):
+                self._bucket.write((folder / _DOOMED).key, [b""])
+            self._in_doubt.pop(name, None)
+            self._clear(name)
+
+        return self._attempt(name, remove)
+
+    def remove_file(self, name: str) -> None:
+        self._bucket.delete([(self.root / name).key])
+
+    def set_aside(self, step: int) -> str:
+        """The manifest moves in among the save's own files, which then make a checkpoint alone."""
+        folder = self.root / (name := f"checkpoint-{step}")
+        if (manifest := Manifest.read_if_whole(folder)) is not None and manifest.folder:
+            target = f"{name}/{manifest.folder}"
+            content = dataclasses.replace(manifest, folder="").to_bytes()
+            self._bucket.write((self.root / target / NAME).key, [content])
+        else:
+            names = (f"{name}.set-aside-{number}" for number in count(1))
+            target = next(each for each in names if not (self.root / each).is_dir())
+            for file, size in self._bucket.sizes(folder.key).items():
+                self._bucket.write((self.root / target / file).key, streamed(folder / file), size)
+        if undeleted := self.remove(name):
+            raise StoreError(undeleted[str(folder)])
+        return target
+
+    def _listings(self) -> dict[str, Listing]:
+        """Each checkpoint's folder takes a request, and a live writer may move on meanwhile.
+
+        So those that are not committed are looked at again, until nothing changes.
+        """
+        listings: dict[str, Listing] = {}
+        for _ in range(_SURVEYS):
+            names = filter(COMMITTED.fullmatch, self._children("").folders)
+            unsure = [n for n in names if n not in listings or not is_committed(listings[n])]
+            found = dict(zip(unsure, in_parallel(self._children, unsure, 16), strict=True))
+            is_settled = all(map(is_committed, found.values())) or found.items() <= listings.items()
+            listings |= found
+            if is_settled:
+                break
+        return {name: listing for name, listing in listings.items() if any(listing)}
+
+    def _children(self, name: str) -> Listing:
+        return self._bucket.children((self.root / name).key)
+
+    def _is_set_aside(self, save: str) -> bool:
+        return (self.root / save / NAME).is_file()
+
+    def _clear_unused(self, name: str) -> None:
+        """What a replaced checkpoint, or a killed attempt to replace it, has left in its folder."""
+        if (manifest := Manifest.read_if_whole(self.root / name)) is not None:
+            self._clear(name, keep=lambda part: part == manifest.folder or not SAVE.fullmatch(part))
+
+    def _clear(self, name: str, keep: Callable[[str], bool] = lambda part: False) -> None:
+        folder = self.root / name
+        files = self._bucket.sizes(folder.key)
+        parts = {file: file.partition("/")[0] for file in files}
+        spared = {
+            part for part in parts.values() if SAVE.fullmatch(part) and f"{part}/{NAME}" in files
+        }
+        spared.add(self._in_doubt.get(name, ""))
+        doomed = [file for file, part in parts.items() if part not in spared and not keep(part)]
+        if doomed:
+            self._confirm()  # after the listing, which therefore holds nothing of a new writer's
+        self._bucket.delete([(folder / file).key for file in doomed if file != _DOOMED])
+        self._bucket.delete([(folder / file).key for file in doomed if file == _DOOMED])
+
+    def _attempt(self, name: str, delete: Callable[[], None]) -> Undeleted:
+        try:
+            delete()
+        except StoreError as error:
+            return {str(self.root / name): str(error)}
+        return {}
+
+    def _confirm(self) -> None:
+        assert self._lease is not None
+        self._lease.confirm()
 
 
-def _settings(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Every text that obstore is configured with, by the name of its option or variable."""
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
-    pending = [*options.items(), *variables.items()]
-    for name, value in pending:
-        if isinstance(value, Mapping):
-            pending += [(f"{name}.{inner}", each) for inner, each in value.items()]
-        elif isinstance(value, str):
-            yield name, value
-
-
-def _version(meta: Mapping[str, Any]) -> Version:
-    return Version(meta["size"], meta["e_tag"], meta["version"], meta["last_modified"])
+def _step(name: str) -> int:
+    return int(name.removeprefix("checkpoint-"))

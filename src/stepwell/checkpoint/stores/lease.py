@@ -17,10 +17,10 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from stepwell.checkpoint.stores.bucket import Bucket, Version
-from stepwell.checkpoint.stores.jobs import Job, Turns
+from stepwell.checkpoint.stores.client import Bucket, Version
 from stepwell.checkpoint.stores.paths import StoreError, StorePath
 from stepwell.errors import CheckpointError
+from stepwell.threads import Job, Turns
 
 NAME = ".lease"
 SECONDS, LONGEST_TERM = 30.0, 3600.0

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from stepwell.checkpoint.stores.bucket import Bucket
+from stepwell.checkpoint.stores.client import Bucket
+from stepwell.checkpoint.stores.disk import flush_folder, flush_tree, make_durably, write_within
 from stepwell.checkpoint.stores.paths import Location, StoreError, StorePath, file_system_errors
-from stepwell.checkpoint.stores.posix import flush_folder, flush_tree, make_durably, write_within
 from stepwell.errors import CheckpointError
 
 

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from stepwell.checkpoint.stores.base import RunStore
-from stepwell.checkpoint.stores.bucket import Bucket
+from stepwell.checkpoint.stores.bucket import SAVE, ObjectStore
+from stepwell.checkpoint.stores.client import Bucket
+from stepwell.checkpoint.stores.disk import PosixStore
 from stepwell.checkpoint.stores.lease import SECONDS
-from stepwell.checkpoint.stores.object import SAVE, ObjectStore
 from stepwell.checkpoint.stores.paths import Location, StoreError, StorePath, file_system_errors
-from stepwell.checkpoint.stores.posix import PosixStore
 from stepwell.errors import CheckpointError
 
 Address = str | os.PathLike[str] | StorePath

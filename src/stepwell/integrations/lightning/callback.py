@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer, plugins, strategies
 
-from stepwell.checkpoint.handlers.generators import Generators
+from stepwell.checkpoint.entries.generators import Generators
 from stepwell.errors import TrainingError, warn
 from stepwell.integrations.lightning.io import CheckpointIO
 from stepwell.runtime.guarded import GuardedOptimizer

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import AttributeDict
 from torch import Tensor, nn
 
 from stepwell.checkpoint.format.values import encode
-from stepwell.checkpoint.readers.native import NativeReader
+from stepwell.checkpoint.native import NativeReader
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import canonical
 

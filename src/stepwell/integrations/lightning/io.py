@@ -14,13 +14,13 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, plugins
 from lightning.pytorch.utilities import move_data_to_device
 
+from stepwell.checkpoint.discovery import listed, named
 from stepwell.checkpoint.format.values import too_deep
 from stepwell.checkpoint.manager import Checkpoints
-from stepwell.checkpoint.readers.base import Reader
-from stepwell.checkpoint.readers.discovery import listed, named
-from stepwell.checkpoint.readers.native import NativeReader, is_native
+from stepwell.checkpoint.native import NativeReader, is_native
+from stepwell.checkpoint.saved import Reader
+from stepwell.checkpoint.stores.disk import flush_folder
 from stepwell.checkpoint.stores.paths import Location
-from stepwell.checkpoint.stores.posix import flush_folder
 from stepwell.checkpoint.stores.urls import Address, locate, run_store
 from stepwell.errors import CheckpointError, warn
 from stepwell.integrations.lightning.contents import from_reader, to_state

@@ -6,8 +6,8 @@ from typing import Any
 
 from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 
+from stepwell.checkpoint.discovery import listed
 from stepwell.checkpoint.manager import Checkpoints
-from stepwell.checkpoint.readers.discovery import listed
 from stepwell.errors import CheckpointError
 
 

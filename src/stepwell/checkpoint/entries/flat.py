@@ -1,0 +1,308 @@
+"""An optimizer's state under FSDP1: saved by the model's own names and shapes, and loaded back.
+
+The optimizer holds flat parameters, or flat views of them: the "holders". State with an element for
+each of a holder's elements is saved as a part of a whole tensor, like any other shard. Low-bit
+state has blocks that ignore the parameters' rows, so it is saved as it is, under `flat_runs`. That
+resumes bit for bit in the same sharding, and is decoded for any other.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache, reduce
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stepwell.checkpoint.format.lazy import InMemory, LazyTensor
+from stepwell.checkpoint.format.values import read_all
+from stepwell.compat import fsdp1
+from stepwell.distributed.shards import FlatShard
+from stepwell.distributed.topology import Topology
+from stepwell.errors import CheckpointError
+from stepwell.runtime.groups import parameters_of
+from stepwell.runtime.named import Names, group_names
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.resume import INITIAL
+
+RUNS = "flat_runs"
+State = dict[str, Any]
+
+
+class _Run(NamedTuple):
+    """Some consecutive elements of a parameter, and where a holder has them."""
+
+    name: str
+    start: int
+    length: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class _Holder:
+    param: Tensor
+    shapes: dict[str, torch.Size]
+    """Of all its parameters, whether or not this rank has any of their elements."""
+    runs: tuple[_Run, ...]
+    length: int
+
+
+def _holders(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, _Holder]:
+    """By the names that `named_state_dict` has for them."""
+    labels = chain.from_iterable(group_names(optimizer, names))
+    pairs = zip(labels, parameters_of(optimizer), strict=True)
+    return {label: _holder(p, label, names) for label, p in pairs if Topology.is_flattened(p)}
+
+
+def _holder(param: Tensor, label: str, names: Names) -> _Holder:
+    is_flat = fsdp1.is_flat_parameter(param)
+    shapes, runs = {}, []
+    for index, view in enumerate(fsdp1.views_of(param) if is_flat else [param]):
+        piece, name = fsdp1.piece_of(view), names.get(view, f"{label}.{index}")
+        assert piece is not None
+        shapes[name] = piece.shape
+        if length := piece.place.stop - piece.place.start:
+            runs.append(_Run(name, piece.start, length, piece.place.start if is_flat else 0))
+    length = len(param) if is_flat else sum(run.length for run in runs)
+    return _Holder(param, shapes, tuple(runs), length)
+
+
+def by_model_names(
+    named: State, optimizer: torch.optim.Optimizer, names: Names, topology: Topology
+) -> State:
+    """`named` with FSDP1's flat state split by the model's own parameters. All ranks call this."""
+    if not (holders := _holders(optimizer, names)):
+        return named
+    own = {label: named["state"].get(label, {}) for label in holders}
+    outline = {
+        label: (holder.runs, holder.length, {key: _outlined(v) for key, v in own[label].items()})
+        for label, holder in holders.items()
+        if holder.runs and own[label]
+    }
+    with closing(topology.side_group()) as group:
+        outlines = dict(zip(topology.ranks, group.gather_objects(outline), strict=True))
+    states = {label: state for label, state in named["state"].items() if label not in holders}
+    packed: list[State] = []
+    for label, holder in holders.items():
+        ranks = topology.holders(holder.param) or topology.ranks
+        if theirs := [outlines[rank][label] for rank in ranks if label in outlines[rank]]:
+            states |= _spread(holder, own[label], theirs, packed)
+    groups = [
+        {**group, "params": [n for label in group["params"] for n in _names_in(label, holders)]}
+        for group in named["param_groups"]
+    ]
+    return {**named, "state": states, "param_groups": groups, **({RUNS: packed} if packed else {})}
+
+
+class _Form(NamedTuple):
+    dtype: torch.dtype
+    shape: torch.Size
+
+
+def _outlined(value: Any) -> Any:
+    """A tensor's dtype and shape, or a scalar itself, for ranks that hold none of the state."""
+    if not isinstance(value, Tensor):
+        return value
+    return _Form(value.dtype, value.shape) if value.dim() else value.to("cpu", copy=True)
+
+
+def _names_in(label: str, holders: Mapping[str, _Holder]) -> list[str]:
+    return list(holders[label].shapes) if label in holders else [label]
+
+
+def _spread(
+    holder: _Holder, own: State, outlines: Sequence[Any], packed: list[State]
+) -> dict[str, State]:
+    """The state of each of the holder's parameters. `packed` gains what cannot be split by name."""
+    forms: dict[str, list[_Form]] = defaultdict(list)
+    shared: State = {}
+    kept_whole = set()
+    for _, length, outline in outlines:
+        for key, value in outline.items():
+            if not isinstance(value, _Form):
+                shared.setdefault(key, own.get(key, value))
+                continue
+            forms[key].append(value)
+            if value.shape != (length,) or f"{key}_scale" in outline:
+                kept_whole.add(key)
+
+    def shard(values: Tensor | None, start: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        run = holder.param.new_empty(0) if values is None else values.flatten()
+        return FlatShard(run.to(dtype), start, shape, holder.param)
+
+    for runs, length, outline in (
+        {each[0]: each for each in outlines}.values() if kept_whole else ()
+    ):
+        tensors = {
+            key: shard(own[key] if runs == holder.runs else None, 0, form.shape, form.dtype)
+            for key, form in outline.items()
+            if key in kept_whole
+        }
+        packed.append({"runs": list(map(list, runs)), "length": length, "state": tensors})
+    states = {name: dict(shared) for name in holder.shapes}
+    own_runs = {run.name: run for run in holder.runs}
+    for key in (key for key in forms if key not in kept_whole):
+        # A short run keeps 32 bits where the others have 16.
+        dtype = reduce(torch.promote_types, (form.dtype for form in forms[key]))
+        for name, shape in holder.shapes.items():
+            run = own_runs.get(name, _Run(name, 0, 0, 0))
+            values = own[key][run.offset : run.offset + run.length] if run.length else None
+            states[name][key] = shard(values, run.start, shape, dtype)
+    return states
+
+
+@dataclass(frozen=True, eq=False)
+class Spliced(LazyTensor):
+    """Zeros, with runs of other tensors' elements put in. Positions are in flattened tensors."""
+
+    parts: Sequence[tuple[LazyTensor, int, int, int]]
+    """A source, the first of its elements that is used, how many are, and where they go."""
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        first, last = start * self._width, stop * self._width
+        flat = torch.zeros(last - first, dtype=self.dtype, device="cpu")
+        for source, begin, length, place in self.parts:
+            if (low := max(first, place)) < (high := min(last, place + length)):
+                wanted = elements(source, begin + low - place, begin + high - place)
+                flat[low - first : high - first] = wanted
+        return flat.view(stop - start, *self.shape[1:])
+
+
+def elements(tensor: LazyTensor, start: int, stop: int) -> Tensor:
+    """A slice of the flattened tensor. Only the rows that it touches are read."""
+    width = tensor.shape[1:].numel()
+    top = start // width
+    return tensor.rows(top, -(-stop // width)).flatten()[start - top * width : stop - top * width]
+
+
+def read_run(saved: LazyTensor, target: FlatShard) -> None:
+    """Fill this rank's run of a parameter."""
+    fsdp1.forget_whole_copy(fsdp1.flat_of(target.holder))
+    parts = [(saved, target.start, len(target.run), 0)]
+    Spliced(target.run.shape, saved.dtype, parts).read_into(target.run)
+
+
+def for_holders(saved: State, optimizer: torch.optim.Optimizer, names: Names) -> State:
+    """The inverse of `by_model_names`, for `optimizer`'s sharding. No tensor is read yet."""
+    holders = _holders(optimizer, names)
+    held = {name for holder in holders.values() for name in holder.shapes}
+    for param, name in names.items():  # a resume may add groups for parameters that were unfrozen
+        if name in saved["state"] and name not in held and Topology.is_flattened(param):
+            holders[name] = _holder(param, name, names)
+    if not holders and RUNS not in saved:
+        return saved
+    options = {name: group for group in saved["param_groups"] for name in group["params"]}
+    states = {name: dict(state) for name, state in saved["state"].items()}
+    packed = {tuple(_Run(*run) for run in each["runs"]): each for each in saved.get(RUNS, ())}
+    exact = {
+        label: each["state"]
+        for label, holder in holders.items()
+        if (each := packed.get(holder.runs)) is not None and each["length"] == holder.length
+    }
+    shapes = {name: param.shape for param, name in names.items()}
+    shapes |= {name: shape for each in holders.values() for name, shape in each.shapes.items()}
+    settled = {name for label in exact for name in holders[label].shapes}
+    settled |= {name for each in holders.values() if not each.runs for name in each.shapes}
+    _decode_runs(
+        packed, states, {n: s for n, s in shapes.items() if n not in settled}, options, optimizer
+    )
+    for label, holder in holders.items():
+        named = {name: states.pop(name) for name in holder.shapes if name in states}
+        for run in holder.runs:
+            if any(key.endswith("_scale") for key in named.get(run.name, ())):
+                state, shape = named[run.name], holder.shapes[run.name]
+                named[run.name] = state | _decoded(state, shape, options[run.name], optimizer)
+        if state := _joined(holder, named) | exact.get(label, {}):
+            states[label] = state
+    labels = {name: label for label, holder in holders.items() for name in holder.shapes}
+    groups = [
+        {**group, "params": list(dict.fromkeys(labels.get(name, name) for name in group["params"]))}
+        for group in saved["param_groups"]
+    ]
+    rest = {key: value for key, value in saved.items() if key != RUNS}
+    return {**rest, "state": states, "param_groups": groups}
+
+
+def _joined(holder: _Holder, named: Mapping[str, State]) -> State:
+    """The holder's state, from that of the parameters of which it has elements."""
+    state: State = {}
+    sources: dict[str, list[tuple[LazyTensor, _Run]]] = defaultdict(list)
+    for run in holder.runs:
+        for key, value in named.get(run.name, {}).items():
+            if key.endswith("_scale"):
+                continue
+            if not isinstance(value, LazyTensor) or key == "step":
+                state.setdefault(key, value)
+            elif value.shape == holder.shapes[run.name]:
+                sources[key].append((value, run))
+            elif value.shape:
+                raise CheckpointError(
+                    f"the {key} of {run.name} is {list(value.shape)}, unlike the parameter, so it "
+                    "cannot be flattened for FSDP1; use FSDP2, or weights_only=True"
+                )
+            else:
+                state.setdefault(key, value)
+    for key, pairs in sources.items():
+        dtype = reduce(torch.promote_types, (value.dtype for value, _ in pairs))
+        parts = [(value, *run[1:]) for value, run in pairs]
+        state[key] = Spliced(torch.Size([holder.length]), dtype, parts)
+    return state
+
+
+def _decode_runs(
+    packed: Mapping[tuple[_Run, ...], State],
+    states: dict[str, State],
+    wanted: Mapping[str, torch.Size],
+    options: Mapping[str, State],
+    optimizer: torch.optim.Optimizer,
+) -> None:
+    """Give the `wanted` parameters' states whole fp32 moments in place of their packed runs."""
+    parts: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    for runs, each in packed.items():
+        if not (used := [run for run in runs if run.name in wanted]):
+            continue
+        name, shape = used[0].name, torch.Size([each["length"]])
+        state = {"step": states[name].get("step"), **each["state"]}
+        for key, moment in _decoded(state, shape, options[name], optimizer).items():
+            for run in used:
+                parts[run.name, key].append((moment, run.offset, run.length, run.start))
+    for (name, key), own in parts.items():
+        states[name][key] = Spliced(wanted[name], torch.float32, own)
+
+
+@dataclass(frozen=True, eq=False)
+class _Decoded(LazyTensor):
+    moments: Callable[[], State]
+    key: str
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return InMemory(self.shape, self.dtype, self.moments()[self.key]).rows(start, stop)
+
+
+def _decoded(
+    state: State, shape: torch.Size, options: State, optimizer: torch.optim.Optimizer
+) -> dict[str, LazyTensor]:
+    """Low-bit moments in fp32, as an optimizer of the same kind with 32-bit state loads them."""
+    if not isinstance(optimizer, Optimizer):
+        raise CheckpointError(
+            f"{type(optimizer).__name__}'s state fits only the FSDP1 shards that it was saved "
+            "from; shard the model as it was, or start a new run with weights_only=True"
+        )
+    hidden = "step", "remainder", "master"
+    keys = [k for k, v in state.items() if isinstance(v, LazyTensor) and k not in hidden]
+
+    @cache
+    def moments() -> State:
+        param = nn.Parameter(torch.empty(shape, device="cpu"))
+        scratch: Any = type(optimizer)([param], lr=1.0)
+        given = read_all({key: state[key] for key in ("step", *keys)})
+        group = read_all(options) | {"gradient_release": False, "backend": "auto", INITIAL: {}}
+        group |= {"params": [0], "state_bits": 32, "state_device": None}
+        scratch.param_groups[0] |= {INITIAL: {}}
+        scratch.load_state_dict({"state": {0: given}, "param_groups": [group]})
+        return dict(scratch.state[param])
+
+    return {k: _Decoded(shape, torch.float32, moments, k) for k in keys if not k.endswith("_scale")}
