@@ -38,13 +38,18 @@ if TYPE_CHECKING:
     from stepwell.checkpoint.export import export_checkpoint
     from stepwell.checkpoint.hub import Hub
     from stepwell.checkpoint.manager import Checkpoints
-    from stepwell.checkpoint.retention import Best
+    from stepwell.checkpoint.policy import Best
     from stepwell.checkpoint.roll_back import RollBack
-    from stepwell.checkpoint.tools import inspect_checkpoints, prune_checkpoints, verify_checkpoints
+    from stepwell.checkpoint.tools import (
+        inspect_checkpoints,
+        prune_checkpoints,
+        read_log,
+        verify_checkpoints,
+    )
     from stepwell.loading import build_optimizer, load_recipe
     from stepwell.logs.json_lines import JSONLinesLogger
     from stepwell.logs.protocol import LogEvent, Logger
-    from stepwell.logs.reading import RunLog, read_log
+    from stepwell.logs.reading import RunLog
     from stepwell.logs.tensorboard import TensorBoardLogger
     from stepwell.logs.wandb import WandbLogger
     from stepwell.recipe.planning import RunPlan, plan_run
@@ -72,9 +77,9 @@ _LAZY = {
     "prune_checkpoints": "checkpoint.tools",
     "verify_checkpoints": "checkpoint.tools",
     "Hub": "checkpoint.hub",
-    "Best": "checkpoint.retention",
+    "Best": "checkpoint.policy",
     "RollBack": "checkpoint.roll_back",
-    "read_log": "logs.reading",
+    "read_log": "checkpoint.tools",
     "RunLog": "logs.reading",
     "Logger": "logs.protocol",
     "LogEvent": "logs.protocol",

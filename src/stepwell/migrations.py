@@ -3,13 +3,24 @@
 Each function takes a form of any age, and gives today's without changing its argument.
 """
 
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import torch
+import xxhash
+
 State = dict[str, Any]
+UNRECORDED_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
+"""Where the model's tensors are if it has no layout. Format 1 had none for an adapter either."""
+_FABRIC = re.compile(r"(^|:)_forward_module\.(module\.)?")
+_WERE_BYTES = (
+    *(torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+    *(torch.float8_e8m0fnu, torch.float4_e2m1fn_x2),
+)
 
 _GROUPING = (
     "groups",
@@ -117,6 +128,75 @@ def stepper_state(state: Mapping[str, Any], changes: Sequence[str] | None) -> St
             "log_norms": spikes and spikes["log_norms"],
         },
     }
+
+
+def state_json(data: Any, version: int) -> Any:
+    """An entry's JSON. Formats 1 and 2 had tags of their own for extra state and for Lightning.
+
+    They also had Fabric's wrapper in the names of parameters.
+    """
+    if version >= 3 or not isinstance(data, list | dict | str):
+        return data
+    if isinstance(data, str):
+        return _FABRIC.sub(r"\1", data)
+    if isinstance(data, list):
+        return [state_json(item, version) for item in data]
+    if "$tensor" in data:
+        return data
+    data = {state_json(key, version): state_json(item, version) for key, item in data.items()}
+    if (kind := data.get("stepwell.type")) in ("path", "namespace", "attributes", "omegaconf"):
+        return {f"${kind}": data["value"]}
+    match data.get("stepwell.tensor"):
+        case None:
+            return data
+        case "BytesIO":
+            return {"$buffer": data["parts"]}
+        case "quantized":
+            return {"$quantized": data["parts"]}
+        case layout:
+            return {"$sparse": [layout, data["block"], *data["parts"]]}
+
+
+def shard_index(index: State, shape_of: Callable[[int, str], Sequence[int]]) -> State:
+    """Formats 1 and 2 listed every block, and only its writer's file had its shape."""
+
+    def stacks(key: str, blocks: Sequence[Any]) -> list[Any]:
+        named = ((rank, corner, own[0] if own else key) for rank, corner, *own in blocks)
+        return [[rank, corner, shape_of(rank, own), own] for rank, corner, own in named]
+
+    return {
+        key: {**entry, "stacks": stacks(key, entry["blocks"])} if "blocks" in entry else entry
+        for key, entry in index.items()
+    }
+
+
+def own_differences(record: Mapping[str, Any], rank: int) -> State:
+    """Format 2 had every rank's differences in the one file."""
+    files = record.get("files", {}).items()
+    return {name: by_rank[str(rank)] for name, by_rank in files if str(rank) in by_rank}
+
+
+def module_notes(notes: Mapping[str, Any], *, has_engine: bool) -> State:
+    """Format 1 did not say which module DeepSpeed ran, which was always the main one."""
+    return {"is_engines": has_engine, **notes}
+
+
+def is_unrecorded_adapter(entry: str, files: Collection[str]) -> bool:
+    """For a module without a layout: format 1 wrote PEFT's files, by their own keys."""
+    return entry == "model" and "adapter_config.json" in files
+
+
+def was_saved_as_bytes(saved: torch.dtype, live: torch.dtype) -> bool:
+    """Formats 1 and 2 wrote the newer one-byte floats as uint8."""
+    return saved is torch.uint8 and live in _WERE_BYTES
+
+
+def first_fingerprint(tensor: torch.Tensor, blocks: Iterable[memoryview]) -> str:
+    """Format 1's mark of a frozen tensor, from its bytes."""
+    digest = xxhash.xxh3_64(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    for block in blocks:
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def trained_by(

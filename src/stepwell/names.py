@@ -26,7 +26,7 @@ def is_deepspeed(module: nn.Module) -> bool:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any `torch.compile`, data-parallel, FSDP1 and DeepSpeed wrappers."""
+    """The module inside `torch.compile`, DDP, FSDP1, DeepSpeed and Fabric wrappers."""
     if isinstance(module, DataParallel | DistributedDataParallel):
         return unwrap(module.module)
     if isinstance(module, Modules):
@@ -35,6 +35,8 @@ def unwrap(module: nn.Module) -> nn.Module:
     children = dict(module.named_children())
     if fsdp1.is_wrapper(module):
         return unwrap(children[fsdp1.WRAPPED_MODULE])
+    if type(module).__name__ == "_FabricModule":
+        return unwrap(children["_forward_module"])
     inner = children.get("module" if is_deepspeed(module) else "_orig_mod")
     return module if inner is None else unwrap(inner)
 

@@ -22,6 +22,11 @@ def read_text(
     if max_bytes is not None and len(data) > max_bytes:
         raise error(f"{path} is over the limit of {max_bytes:,} bytes; is it the right file?")
 
+    return decoded(data, path, error)
+
+
+def decoded(data: bytes, path: object, error: type[StepwellError]) -> str:
+    """As `read_text`, for bytes that came from `path`."""
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)

@@ -1,119 +1,110 @@
-"""Threads and turns that stay consistent wherever a KeyboardInterrupt is raised.
+"""The standard library's threads, futures and locks, used so that Ctrl-C cannot break them.
 
-An interrupt inside `Thread.start`, `Future.result` or `Condition.__enter__` can leave a lock held,
-or a thread running that nobody knows of. Nothing here keeps such state in the calling thread.
+An exception from a signal handler inside `Thread.start` or a `Future` can leave a lock held, or a
+thread running that nobody knows of. So the handlers are put off for the length of those calls.
 """
 
-import _thread
+import signal
 import threading
-import time
-from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar, cast
+from types import FrameType
+from typing import Any, TypeVar
 
 from stepwell.errors import CheckpointError
 
 T = TypeVar("T")
 U = TypeVar("U")
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2"
+_SIGNALS = [each for each in signal.Signals if each.name in _NAMES]
+_POLL = 0.05
 
-_POLL = 0.02
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Python's signal handlers run only after the block, which must be short."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {n: h for n in _SIGNALS if is_main and callable(h := signal.getsignal(n))}
+    received: list[tuple[int, FrameType | None]] = []
+    is_over = False
+
+    def put_off(number: int, frame: FrameType | None) -> None:
+        if is_over:  # another signal may cut the clean-up short
+            handlers[signal.Signals(number)](number, frame)
+        else:
+            received.append((number, frame))
+
+    try:
+        for number in handlers:
+            signal.signal(number, put_off)
+        yield
+    finally:
+        is_over = True
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for arguments in received:
+            put_off(*arguments)
 
 
-class Job(Generic[T]):
-    """Work for a thread of its own. Keep a reference to the job before you start it."""
+def start(work: Callable[[], T], *, daemon: bool = False) -> Future[T]:
+    """Do `work` in a new thread. Keep the result within `uninterrupted`, if it must not be lost.
 
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._work: Callable[[], T] | None = work
-        self._fate: dict[str, bool] = {}
-        self._result: T | None = None
-        self._running = threading.Lock()
-        self.error: BaseException | None = None
-        self.done = False
+    A `ThreadPoolExecutor` would take no work once the main thread has ended, while a background
+    save goes on after that.
+    """
+    future: Future[T] = Future()
 
-    def start(self, *, outlive_main: bool = False) -> "Job[T]":
-        """With `outlive_main`, the interpreter waits for the job before it exits."""
-        self._running.acquire()
-        _thread.start_new_thread(self._launch if outlive_main else self._run, ())
-        self._fate.setdefault("runs", True)
-        while outlive_main and "began" not in self._fate:
-            time.sleep(0.0001)
-        return self
-
-    def wait(self) -> None:
-        """A job whose start was interrupted has either run to its end, or never will run."""
-        if not self._fate.setdefault("runs", False):
-            self.done = True
-        while not self.done:
-            self._running.acquire(timeout=_POLL)
-
-    def result(self) -> T:
-        self.wait()
-        if self.error is not None:
-            raise self.error
-        return cast(T, self._result)
-
-    def _launch(self) -> None:
+    def run() -> None:
         try:
-            threading.Thread(target=self._run, name="stepwell-save", daemon=False).start()
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 (the future raises it)
+            future.set_exception(error)
+
+    with uninterrupted():
+        try:
+            threading.Thread(target=run, name="stepwell", daemon=daemon).start()
         except RuntimeError:  # the interpreter is ending, and starts no more threads
-            self._run()
+            run()
+    return future
 
-    def _run(self) -> None:
-        self._fate["began"] = True
-        try:
-            if self._fate.setdefault("runs", True) and self._work is not None:
-                self._result = self._work()
-        except BaseException as error:  # noqa: BLE001 (`result` raises it)
-            self.error = error
-        self._work, self.done = None, True
-        self._running.release()
+
+def is_done(future: Future[Any], timeout: float = 0) -> bool:
+    with uninterrupted():
+        return bool(futures.wait([future], timeout).done)
+
+
+def finished(future: Future[T]) -> Future[T]:
+    """`future`, once it has its result or its error."""
+    while not is_done(future, _POLL):
+        pass
+    return future
 
 
 def in_parallel(function: Callable[[T], U], items: Iterable[T], width: int = 8) -> list[U]:
     """`map` with `width` calls under way at once. None is still running when this returns."""
     if len(everything := list(items)) < 2:
         return [function(item) for item in everything]
-    jobs = [Job(partial(function, item)) for item in everything]
+    calls: list[Future[U]] = []
     try:
-        for index, job in enumerate(jobs):
-            if index >= width:
-                jobs[index - width].result()
-            job.start()
-        return [job.result() for job in jobs]
+        for item in everything:
+            if len(calls) >= width:
+                finished(calls[-width]).result()
+            with uninterrupted():
+                calls.append(start(partial(function, item)))
     finally:
-        for job in jobs:
-            job.wait()
+        for call in calls:
+            finished(call)
+    return [call.result() for call in calls]
 
 
-class Turns:
-    """A mutex that cannot be left locked.
-
-    Each turn runs inside a generator, and lasts exactly while the interpreter says that the
-    generator is running.
-    """
-
-    def __init__(self) -> None:
-        self._queue: list[tuple[Any, int]] = []
-
-    def run(self, work: Callable[[], T]) -> T:
-        def take() -> Generator[T, None, None]:
-            self._queue.append(ticket)
-            while (earlier := self._first_running()) is not ticket:
-                if earlier[1] == ticket[1]:
-                    raise CheckpointError(
-                        "a save or a resume is under way in this thread, as when a signal handler "
-                        "interrupts one; use on_signal=True, which saves between two steps"
-                    )
-                time.sleep(0.002)
-            yield work()
-
-        ticket = take(), threading.get_ident()
-        try:
-            return next(ticket[0])
-        finally:
-            with suppress(ValueError):
-                self._queue.remove(ticket)
-
-    def _first_running(self) -> tuple[Any, int]:
-        return next(ticket for ticket in list(self._queue) if ticket[0].gi_running)
+def alone(lock: "threading.RLock") -> "threading.RLock":
+    """`lock`, for a `with` block that must not begin inside another one of this thread."""
+    if lock._is_owned():  # type: ignore[attr-defined]
+        raise CheckpointError(
+            "a save or a resume is under way in this thread, as when a signal handler interrupts "
+            "one; use on_signal=True, which saves between two steps"
+        )
+    return lock

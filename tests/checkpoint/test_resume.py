@@ -183,7 +183,7 @@ def test_a_users_values_keep_their_types(tmp_path):
             np.bool_(1),
         ],
         "views": [shared, shared.t(), shared[1], shared[:1, 2], shared[:0], shared[0, 0]],
-        "dtypes": [(torch.ones(3).to(dtype), dtype) for dtype in DTYPE_CODES],
+        "dtypes": [(torch.ones(24, dtype=torch.uint8).view(dtype), dtype) for dtype in DTYPE_CODES],
         "a/b": torch.ones(1),
         "a": {"b": torch.zeros(1)},
     }
@@ -217,7 +217,7 @@ def test_any_plain_value_survives_strict_json(value):
     [
         ({"a": [0, print]}, r"box\['a'\]\[1\]: it is a builtin_function"),
         (np.array([None]), "it is a ndarray"),
-        ({"t": torch.eye(2).to_sparse()}, "t of 'box': it is sparse"),
+        ({"t": torch.ones(1, dtype=torch.complex128)}, "t of 'box': safetensors has no"),
         ({"t": torch.ones(1, device="meta")}, "meta device"),
     ],
 )

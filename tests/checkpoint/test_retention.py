@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwell import Best, CheckpointError, StepwellWarning
-from stepwell.checkpoint.retention import Retention
+from stepwell.checkpoint.policy import Retention
 
 
 def test_save_if_due_obeys_every_and_keep(new_run, on_disk):

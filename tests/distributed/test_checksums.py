@@ -32,7 +32,7 @@ def test_flat_runs_tile_the_tensor_and_their_sums_add_up_to_its_own(dtype):
             for block in blocks_of(
                 FlatShard(whole.view(-1)[start:stop], start, whole.shape, whole)
             ):
-                sides = zip(block.offset, block.values.shape, strict=True)
+                sides = zip(block.corner, block.values.shape, strict=True)
                 place = tuple(slice(at, at + size) for at, size in sides)
                 rebuilt[place] = block.values
                 covered[place] += 1

@@ -10,7 +10,7 @@ from ranks import launch
 from support import assert_same_bits, run, snapshot
 
 import stepwell
-from stepwell.checkpoint.entries.generators import following
+from stepwell.checkpoint.entries.object import following
 
 
 def test_a_background_save_resumes_exactly_with_the_state_on_either_side(device, tmp_path):

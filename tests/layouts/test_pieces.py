@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepwell.checkpoint.format.lazy import InMemory
+from stepwell.checkpoint.format import lazy as lazy_tensors
 from stepwell.checkpoint.layouts import pieces
 from stepwell.checkpoint.layouts.tracing import Computed, compute, trace
 
@@ -31,12 +31,12 @@ def _alike(tensors):
 
 
 def lazy(tensors):
-    return {name: InMemory(t.shape, t.dtype, t.contiguous()) for name, t in tensors.items()}
+    return {name: lazy_tensors.Computed.of(t.contiguous()) for name, t in tensors.items()}
 
 
 def streamed(source, tensors):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "_BLOCK", 5)
+        patch.setattr(lazy_tensors, "_BLOCK", 5)
         return torch.cat(list(pieces.arranged_lazily(source, lazy(tensors)).blocks()))
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from stepwell.checkpoint.hub import Hub, Strategy
-from stepwell.checkpoint.retention import Best
+from stepwell.checkpoint.policy import Best
 from stepwell.errors import CheckpointError, RecipeError
 from stepwell.recipe.fields import AnyCase, Integer, Positive
 from stepwell.recipe.files import read_file

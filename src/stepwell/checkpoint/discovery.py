@@ -2,58 +2,62 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
-from typing import TypeVar
+from types import TracebackType
+from typing import Literal, Self, TypeVar
 
 from stepwell.checkpoint.foreign.deepspeed import DeepSpeed
 from stepwell.checkpoint.foreign.distributed import Distributed
 from stepwell.checkpoint.foreign.huggingface import HuggingFace
 from stepwell.checkpoint.foreign.lightning import Lightning
-from stepwell.checkpoint.foreign.trainer import Progress, TrainerFolder
-from stepwell.checkpoint.native import NativeReader, is_native
-from stepwell.checkpoint.saved import Reader, read_on_each
+from stepwell.checkpoint.foreign.states import Progress
+from stepwell.checkpoint.foreign.trainer import TrainerFolder
+from stepwell.checkpoint.native import NativeRun, is_native
+from stepwell.checkpoint.saved import SavedRun, read_on_each
 from stepwell.checkpoint.stores.base import COMMITTED
-from stepwell.checkpoint.stores.manifest import DamagedError
 from stepwell.checkpoint.stores.paths import (
     ChangedError,
+    DamagedError,
     Location,
     file_system_errors,
     matching,
     name_within,
 )
-from stepwell.checkpoint.stores.snapshot import stamp, unchanged
-from stepwell.checkpoint.stores.urls import run_store
+from stepwell.checkpoint.stores.reading import untrusted
+from stepwell.checkpoint.stores.urls import check_exists, store_at
 from stepwell.distributed.ranks import ALONE, Ranks
 from stepwell.errors import CheckpointError, listing, warn
 
 T = TypeVar("T")
-Load = Callable[[Reader], object]
-"""Reads from a checkpoint. It may be called again with another, if that one fails it."""
+Use = Literal["weights", "resume", "copy"]
+"""What a checkpoint is wanted for, and so which of its files are checked, and when.
 
+For "weights", only the files that are read. To "resume" it must be whole, and a bucket's large
+files are checked as they are loaded. For a "copy", every byte is checked first.
+"""
 _NUMBERED = re.compile(r"(?:checkpoint|step|global_step)[-_](\d+)")
 _ATTEMPTS = 8
 
 
-def opened(path: Location) -> Reader | None:
+def reader_of(path: Location) -> SavedRun | None:
     """The checkpoint at `path`, if it is one. Nothing is verified but stepwell's manifest."""
     if path.is_file():
         return Lightning.at(path) or HuggingFace(path)
     if is_native(path):
-        return NativeReader.at(path)
+        return NativeRun.at(path)
     source = DeepSpeed.found_in(path) or HuggingFace.found_in(path) or Distributed.found_in(path)
     return source and (TrainerFolder.around(path, source) or source)
 
 
-def expected(path: Location) -> Reader:
-    if (saved := opened(path)) is None:
+def open_checkpoint(path: Location) -> SavedRun:
+    if (saved := reader_of(path)) is None:
         raise DamagedError(f"{path} holds no checkpoint: it has no manifest.json, and no weights")
     return saved
 
 
 @file_system_errors()
-def listed(root: Location) -> list[Location]:
+def checkpoints_in(root: Location) -> list[Location]:
     """A run's checkpoints, oldest first: ours and Trainer's, or else Accelerate's and the like."""
     return [root / name for name in _survey(root, archives=True)[0]]
 
@@ -62,11 +66,11 @@ def best_of(root: Location) -> Location | None:
     """The run's best checkpoint, as the newest readable one records it. None if that is gone."""
 
     def find() -> Location | None:
-        paths = listed(root)
+        paths = checkpoints_in(root)
         for path in reversed(paths):
             try:
-                with unchanged(path):
-                    if isinstance(saved := expected(path), Lightning):
+                with store_at(path).unchanged(), untrusted(path):
+                    if isinstance(saved := open_checkpoint(path), Lightning):
                         return saved.best if saved.best in paths else None
                     step = Progress.read(saved.folder).best_step
             except DamagedError:
@@ -74,11 +78,11 @@ def best_of(root: Location) -> Location | None:
             return next((each for each in paths if each.name == f"checkpoint-{step}"), None)
         return None
 
-    return steadily(find)
+    return retry_read(find)
 
 
 @file_system_errors()
-def steadily(read: Callable[[], T]) -> T:
+def retry_read(read: Callable[[], T]) -> T:
     """Start `read` again whenever a live writer replaces or prunes what it was reading."""
     for attempt in range(_ATTEMPTS - 1):
         try:
@@ -88,34 +92,99 @@ def steadily(read: Callable[[], T]) -> T:
     return read()
 
 
-def newest_whole(
-    root: Location, ranks: Ranks = ALONE, *, weights_only: bool, load: Load | None = None
-) -> Reader | None:
-    """The newest checkpoint that verifies, with a warning for each that does not.
+class _WeightsOnlyError(CheckpointError):
+    """A checkpoint that is whole, but that a run cannot go on from."""
 
-    None means that there are no checkpoints. If there are, but none is whole, it raises. Give
-    `load` rather than read from the result: a bucket's files are then fetched only once.
+
+class Candidate:
+    """A checkpoint to try, in a `with` block. If that finds it unfit, the search goes on."""
+
+    def __init__(self, path: Location, ranks: Ranks, use: Use, notes: list[str]) -> None:
+        self._path, self._ranks, self._use, self._notes = path, ranks, use, notes
+        self._stamp: object = None
+        self.problem: CheckpointError | None = None
+
+    def open(self) -> SavedRun:
+        """Verify it. All ranks get the same checkpoint, or the same kind of error."""
+        ranks = self._ranks
+        if (stamp := ranks.first(store_at(self._path).stamp)) is None:
+            raise ChangedError.at(self._path)
+        self._stamp = stamp
+        saved = read_on_each(ranks, partial(open_checkpoint, self._path))
+        if self._has_changed():
+            raise ChangedError.at(self._path)
+        if reason := read_on_each(ranks, partial(self._verify, saved)):
+            raise _WeightsOnlyError(reason)
+        while self._notes:
+            warn(self._notes.pop(0))
+        return saved
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if isinstance(error, OSError):
+            with file_system_errors():
+                raise error
+        if isinstance(error, DamagedError | _WeightsOnlyError) and self._has_changed():
+            error = ChangedError.at(self._path)
+        if isinstance(error, DamagedError | _WeightsOnlyError | ChangedError):
+            self.problem = error
+        return self.problem is not None
+
+    def _has_changed(self) -> bool:
+        return self._ranks.first(store_at(self._path).stamp) != self._stamp
+
+    def _verify(self, saved: SavedRun) -> str | None:
+        rank, size = self._ranks.rank, self._ranks.size
+        with untrusted(self._path):
+            if self._use == "resume":
+                checks = saved.checks_before_loading(rank, size)
+            else:
+                every = saved.checks_of_weights() if self._use == "weights" else saved.checks()
+                checks = every[rank::size]
+            for check in checks:
+                check()
+            return None if self._use == "weights" else saved.why_weights_only()
+
+
+def candidates(
+    path: Location, use: Use, ranks: Ranks = ALONE, *, is_root: bool = False
+) -> Iterator[Candidate]:
+    """The checkpoint at `path`, or if that is a run's folder, its checkpoints, newest first.
+
+    Leave the loop once one has served. If none does, this raises. With `is_root`, `path` is the
+    run's own folder, which may also be new or empty.
     """
-    return steadily(lambda: _newest_whole(root, ranks, weights_only, load))
+    for attempt in range(_ATTEMPTS):
+        try:
+            with file_system_errors():
+                yield from _newest_first(path, use, ranks) if is_root else _named(path, use, ranks)
+            return
+        except ChangedError:
+            if attempt == _ATTEMPTS - 1:
+                raise
+            time.sleep(0.002 * attempt)
 
 
-def named(
-    path: Location, ranks: Ranks = ALONE, *, weights_only: bool, load: Load | None = None
-) -> Reader:
-    """The checkpoint at `path`, or the newest whole one if that is a run's folder."""
-    return steadily(lambda: _named(path, ranks, weights_only, load))
-
-
-def check_exists(path: Location) -> None:
-    if not path.exists():
-        if isinstance(path, Path) and (path.parent / f".{path.name}.replaced").exists():
-            raise ChangedError.at(path)
-        raise CheckpointError(f"{path} is not a folder; name a checkpoint or a run's folder")
+def find_checkpoint(
+    path: Location, use: Use, ranks: Ranks = ALONE, *, is_root: bool = False
+) -> SavedRun | None:
+    """The first of the `candidates` that opens. Only with `is_root` can there be none."""
+    for candidate in candidates(path, use, ranks, is_root=is_root):
+        with candidate:
+            return candidate.open()
+    return None
 
 
 def _survey(root: Location, *, archives: bool) -> tuple[list[str], list[str]]:
     """With `archives`, Lightning's files count where there are no folders."""
-    committed, unfinished = run_store(root).survey()
+    committed, unfinished = store_at(root).survey()
     if committed:
         return list(committed.values()), unfinished
     names = {}
@@ -129,29 +198,22 @@ def _survey(root: Location, *, archives: bool) -> tuple[list[str], list[str]]:
     return [names[number] for number in sorted(names)], unfinished
 
 
-def _newest_whole(
-    root: Location, ranks: Ranks, weights_only: bool, load: Load | None, *, archives: bool = False
-) -> Reader | None:
-    candidates, unfinished = ranks.first(lambda: _survey(root, archives=archives))
+def _newest_first(
+    root: Location, use: Use, ranks: Ranks, *, archives: bool = False
+) -> Iterator[Candidate]:
+    names, unfinished = ranks.first(partial(_survey, root, archives=archives))
     problems: list[str] = []
     notes = [
         f"passing over {root / name}, a save that was never committed, or is under way"
         for name in unfinished
     ]
-
-    def announce_and_load(saved: Reader, name: str) -> None:
-        for note in [*notes, *(f"{each}; resuming from {name} instead" for each in problems)]:
-            warn(note)
-        notes.clear()
-        if load is not None:
-            load(saved)
-
-    for name in reversed(candidates):
-        try:
-            use = partial(announce_and_load, name=name)
-            return _read(root / name, ranks, weights_only, use, loads=load is not None)
-        except (DamagedError, _WeightsOnlyError) as problem:
-            problems.append(str(problem))
+    for name in reversed(names):
+        told = [*notes, *(f"{each}; resuming from {name} instead" for each in problems)]
+        yield (candidate := Candidate(root / name, ranks, use, told))
+        if isinstance(candidate.problem, ChangedError):
+            raise candidate.problem
+        problems.append(str(candidate.problem))
+        notes = notes if told else []
     for note in notes:
         warn(note)
     if problems:
@@ -159,61 +221,32 @@ def _newest_whole(
             f"no checkpoint in {root} is whole: {'; '.join(problems[:8])}. Restore one from a "
             "copy, or start afresh in another folder"
         )
-    return None
 
 
-def _named(path: Location, ranks: Ranks, weights_only: bool, load: Load | None) -> Reader:
+def _named(path: Location, use: Use, ranks: Ranks) -> Iterator[Candidate]:
     def may_be_a_run() -> bool:
         check_exists(path)
         if path.is_file() or is_native(path):
             return False
-        here = opened(path)  # Trainer leaves its last weights in the run's folder too
-        return here is None or (not weights_only and here.why_weights_only() is not None)
+        with untrusted(path):
+            here = reader_of(path)  # Trainer leaves its last weights in the run's folder too
+            return here is None or (use != "weights" and here.why_weights_only() is not None)
 
-    is_run = any(read_on_each(ranks, may_be_a_run))
-    if is_run and (found := _newest_whole(path, ranks, weights_only, load, archives=True)):
-        return found
-    try:
-        if is_run:  # a run's folder without a checkpoint, perhaps
-            read_on_each(ranks, lambda: expected(path).kind)
-        return _read(path, ranks, weights_only, load, loads=load is not None)
-    except DamagedError as damage:
-        others = [other.name for other in reversed(listed(path.parent)) if other != path]
+    problem: CheckpointError | None = None
+    if ranks.decide(partial(bool, read_on_each(ranks, may_be_a_run)), any):
+        yield from _newest_first(path, use, ranks, archives=True)
+        try:  # a run's folder without a checkpoint, perhaps
+            read_on_each(ranks, partial(open_checkpoint, path))
+        except DamagedError as damage:
+            problem = damage
+    if problem is None:
+        yield (candidate := Candidate(path, ranks, use, []))
+        problem = candidate.problem
+    if isinstance(problem, DamagedError):
+        others = [other.name for other in reversed(checkpoints_in(path.parent)) if other != path]
         way_out = f"try {listing(others)}" if others else "name a whole checkpoint"
-        raise CheckpointError(f"{damage}; {way_out}") from damage
-    except _WeightsOnlyError as reason:
-        raise CheckpointError(
-            f"{reason}; start a new run from them with weights_only=True"
-        ) from None
-
-
-class _WeightsOnlyError(CheckpointError):
-    """A checkpoint that is whole, but that a run cannot go on from."""
-
-
-def _read(
-    path: Location, ranks: Ranks, weights_only: bool, use: Load | None, *, loads: bool
-) -> Reader:
-    """All ranks get the same checkpoint, or the same kind of error."""
-    readers: list[Reader] = []
-    if (before := ranks.first(lambda: stamp(path))) is None:
-        raise ChangedError.at(path)
-
-    def require_same() -> None:
-        if ranks.first(lambda: stamp(path)) != before:
-            raise ChangedError.at(path)
-
-    try:
-        read_on_each(ranks, lambda: readers.append(expected(path)))
-        require_same()
-        (saved,) = readers
-        if problems := saved.damage(ranks, to_load=loads):
-            raise DamagedError(problems[0])
-        if not weights_only and (reason := saved.why_weights_only()):
-            raise _WeightsOnlyError(reason)
-        if use is not None:
-            use(saved)
-    except (DamagedError, _WeightsOnlyError):
-        require_same()
-        raise
-    return saved
+        raise CheckpointError(f"{problem}; {way_out}") from problem
+    if isinstance(problem, _WeightsOnlyError):
+        raise CheckpointError(f"{problem}; start a new run from them with weights_only=True")
+    assert problem is not None
+    raise problem

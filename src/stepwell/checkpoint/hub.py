@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal, get_args
 
 from stepwell.checkpoint.layouts.base import is_model_file
-from stepwell.checkpoint.native import NativeReader
+from stepwell.checkpoint.native import NativeRun
 from stepwell.checkpoint.stores.paths import Location, name_within
-from stepwell.checkpoint.stores.snapshot import Snapshot
+from stepwell.checkpoint.stores.urls import store_at
 from stepwell.errors import CheckpointError, suggestion, warn
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Uploads:
                 )
 
     def _upload(self, folder: Location) -> None:
-        saved = NativeReader.at(folder)
+        saved = NativeRun.at(folder)
         if "model" in saved.manifest.entries:
             saved.check_placeholders()
         for attempt in range(self.hub.attempts - 1):
@@ -105,7 +105,7 @@ class Uploads:
                 time.sleep(self.hub.backoff * 2**attempt)
         return self._commit(saved)
 
-    def _commit(self, saved: NativeReader) -> None:
+    def _commit(self, saved: NativeRun) -> None:
         """One commit, so that the repository never holds a mix of two checkpoints."""
         from huggingface_hub import CommitOperationAdd, HfApi
 
@@ -137,9 +137,9 @@ def check_private(api: "HfApi", repo: str, way_out: str) -> None:
         )
 
 
-def _content(saved: NativeReader, name: str) -> Path | BinaryIO:
+def _content(saved: NativeRun, name: str) -> Path | BinaryIO:
     """The Hub's client uploads a local file fastest by its name."""
-    if isinstance(saved.path, Path):
-        return saved.path / name
+    if not (store := store_at(saved.path)).is_remote:
+        return Path(str(saved.path), name)
     # It reads several files at once, and a reader serves one thread.
-    return (NativeReader(Snapshot(saved.path, saved.manifest)).folder / name).open("rb", 2**20)
+    return (NativeRun(store.snapshot(saved.manifest, lambda: True)).folder / name).open("rb", 2**20)

@@ -1,6 +1,7 @@
 """`Checkpoints`: saving a run so that it survives a kill, and resuming it."""
 
 import signal
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,33 +11,34 @@ from typing import Any, Self, cast
 
 from stepwell.checkpoint.arguments import SaveArguments
 from stepwell.checkpoint.background import Background
-from stepwell.checkpoint.discovery import named, newest_whole
-from stepwell.checkpoint.draft import Draft, Drafter
-from stepwell.checkpoint.entries import half_loaded
-from stepwell.checkpoint.entries.base import Stateful
-from stepwell.checkpoint.entries.state import ENGINE, entries_of, restore, watch_frozen
+from stepwell.checkpoint.entries.base import Entry, Stateful
+from stepwell.checkpoint.entries.deepspeed import ZeroEntry
+from stepwell.checkpoint.entries.object import GENERATORS
+from stepwell.checkpoint.entries.optimizer import OptimizerEntry
+from stepwell.checkpoint.entries.state import ENGINE, entries_of, half_loaded, topology_of, watch
+from stepwell.checkpoint.format.text import STATE_BYTES
 from stepwell.checkpoint.hub import Hub, Uploads
 from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
-from stepwell.checkpoint.policy import Cadence
-from stepwell.checkpoint.retention import Best, Retention
+from stepwell.checkpoint.plan import SavePlan
+from stepwell.checkpoint.policy import Best, BestSoFar, Retention, SavePolicy
+from stepwell.checkpoint.resume import resume
 from stepwell.checkpoint.roll_back import RollBack, Trouble, Watch
-from stepwell.checkpoint.save import commit
-from stepwell.checkpoint.saved import Reader, read_on_each
+from stepwell.checkpoint.save import Draft, checked_step, collect, commit, divide
 from stepwell.checkpoint.signals import Signals
 from stepwell.checkpoint.stores import lease
+from stepwell.checkpoint.stores.manifest import Manifest
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.urls import (
     Address,
     StorageOptions,
     check_folder,
-    is_in_run,
     is_within,
     locate,
-    run_store,
     scheme_of,
+    store_at,
 )
 from stepwell.checkpoint.writer import Writer
-from stepwell.distributed.ranks import Ranks, topology_of
+from stepwell.distributed.ranks import Ranks
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, StepwellError, TrainingError, suggestion, warn
 from stepwell.logs import history
@@ -44,7 +46,7 @@ from stepwell.logs.journal import Journal, Metrics
 from stepwell.logs.protocol import LogEvent, Logger
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.stepper import Stepper
-from stepwell.threads import Turns
+from stepwell.threads import alone
 
 
 class Checkpoints:
@@ -113,10 +115,10 @@ class Checkpoints:
         self.root = locate(root, storage_options)
         self._storage_options = storage_options
         check_folder(self.root)
-        self._cadence = Cadence(every, every_epochs, every_seconds, at_end, _stepper_in(state))
-        self._history = history.History(keep_best)
+        self._policy = SavePolicy(every, every_epochs, every_seconds, at_end, _stepper_in(state))
+        self._history, self._best_so_far = history.History(), BestSoFar(keep_best)
         retention = Retention(keep, keep_best, keep_every)
-        self._writer = Writer(run_store(self.root, lease_seconds), retention)
+        self._writer = Writer(store_at(self.root, lease_seconds), retention)
         self._overwrite = overwrite
         topology = topology_of(state, topology)
         self._ranks = Ranks(topology, alone=self._ALONE, shared=True)
@@ -124,15 +126,14 @@ class Checkpoints:
         self._journal = Journal(
             self._history, loggers, str(self.root), self._claim_alone, rank=self._ranks.rank
         )
-        watch_frozen(state, trainable_only, self._ranks)
-        beside = {} if tokenizer is None else tokenizer_files(tokenizer)
-        consolidate = consolidate or hub is not None
-        self._drafter = Drafter(state, self._ranks, trainable_only, consolidate, beside)
+        watch(self._entries(state))
+        self._beside = {} if tokenizer is None else tokenizer_files(tokenizer)
+        self._consolidate, self._plan = consolidate or hub is not None, SavePlan()
         self._background = Background() if background else None
         self._writing_ranks = Ranks(topology, alone=self._ALONE) if background else self._ranks
         self._uploads = Uploads(hub) if hub is not None and not self._ranks.rank else None
         self._signals = Signals() if on_signal else None
-        self._calls = Turns()
+        self._calls = threading.RLock()
         self._step: int | None = None
         """The step that this run last saved, or resumed from its own folder."""
         self._boundary: tuple[int, int] | None = None
@@ -181,7 +182,41 @@ class Checkpoints:
 
         `files` are further contents by name, and take the place of any of ours that has it.
         """
-        return self._calls.run(lambda: self._save(step, metrics or {}, files or {}))
+        ranks, metrics, extra = self._ranks, metrics or {}, files or {}
+        with alone(self._calls):
+            self._finish_write()
+            numbers, entries = self._checked_metrics(metrics), self._entries(self._state)
+            step, (shared, own) = ranks.each(
+                lambda: (checked_step(step, self._step or 0), collect(entries, self._beside, extra))
+            )
+            self._plan, divergence = divide(step, shared, self._plan, entries, ranks)
+            self._journal.add(step, metrics, in_history=False)
+            self._clear_once()
+            self._uploading = ranks.first(partial(self._make_room, step))
+            log = self._log_file(step, numbers)
+            draft = Draft(
+                Manifest(step, numbers, _kinds_of(entries), {}, ranks.size),
+                self._plan.files(shared) | own | ({} if ranks.rank else dict(extra)),
+                () if history.NAME in extra else log,
+                next((each for each in entries.values() if isinstance(each, ZeroEntry)), None),
+                self._consolidate,
+            )
+            self._policy.restart(step)
+            if self._background is None:
+                self._commit_and_prune(draft)
+                self._writer.report()
+            else:
+                self._writing_ranks.connect()
+                trained = [e.optimizer for e in entries.values() if isinstance(e, OptimizerEntry)]
+                copies, copied = ranks.each(partial(self._background.copy, draft.files, trained))
+                draft = replace(draft, files=copies, copied=copied)
+                self._background.write(partial(self._commit_and_prune, draft))
+            if divergence is not None:
+                self._finish_write()
+                raise TrainingError(
+                    f"{divergence}. Each rank's values are saved in {self._path(step)}"
+                )
+        return self._path(step)
 
     def save_if_due(self, step: int, metrics: Metrics | None = None) -> Location | None:
         """Call this after every step. It saves a step once, for whichever reason.
@@ -196,17 +231,17 @@ class Checkpoints:
         if self._uploads is not None:
             self._uploads.report(wait=False)
         if self._watch is not None and (trouble := self._watch.trouble(step)):
-            self._calls.run(partial(self._roll_back, self._watch, trouble))
+            with alone(self._calls):
+                self._roll_back(self._watch, trouble)
             return None
-        cadence, signals = self._cadence, self._signals
-        self._boundary = None if cadence.stepper is None else (step, cadence.stepper.step_count)
+        policy, signals = self._policy, self._signals
+        self._boundary = None if policy.stepper is None else (step, policy.stepper.step_count)
         late, received = False, set[int]()
-        if signals or cadence.seconds or cadence.epochs:
-            votes = self._ranks.each(
-                lambda: (cadence.by_clocks(), signals.take() if signals else ())
+        if signals or policy.seconds or policy.epochs:
+            late, received = self._ranks.decide(
+                lambda: (policy.by_clocks(), signals.take() if signals else set()), _tally
             )
-            late, received = any(v for v, _ in votes), {n for _, numbers in votes for n in numbers}
-        if not (cadence.by_progress(step) or late or received):
+        if not (policy.by_progress(step) or late or received):
             return None
         self._finish_write()
         path = None if step == self._step else self.save(step, metrics)
@@ -242,7 +277,7 @@ class Checkpoints:
         if self._uploads is not None:
             self._uploads.report(wait=True)
             if self._saved:
-                self._writer.changing(lambda: self._writer.prune(busy=()))
+                self._writer.prune_again()
                 self._writer.report()
 
     def resume(self, path: Address | None = None, *, weights_only: bool = False) -> int:
@@ -253,18 +288,15 @@ class Checkpoints:
                 newest checkpoint in `root` that verifies.
             weights_only: Restore only the modules, to start a new run from them.
         """
-
-        def resume() -> int:
-            self._finish_write()
-            self._journal.settle()
-            if path is None and (given := self._arguments) is not None:
-                return self._resume_as_told(given, weights_only=weights_only)
-            return self._resume(path, weights_only=weights_only) or 0
-
         try:
-            return self._calls.run(resume)
+            with alone(self._calls):
+                self._finish_write()
+                self._journal.settle()
+                if path is None and (given := self._arguments) is not None:
+                    return self._resume_as_told(given, weights_only=weights_only)
+                return self._resume(path, weights_only=weights_only) or 0
         except CheckpointError as error:
-            if half_loaded.among(self._state):
+            if half_loaded(self._entries(self._state)):
                 error.args = (f"{error}. The state is now half loaded, and cannot be saved",)
             raise
 
@@ -295,7 +327,7 @@ class Checkpoints:
             self._journal.mark(LogEvent("resume", step))
         return step
 
-    def _roll_back(self, watch: Watch, trouble: Trouble) -> None:
+    def _roll_back(self, watcher: Watch, trouble: Trouble) -> None:
         self._finish_write()
         self._journal.settle()
         saved = self._ranks.first(lambda: self._writer.store.survey().committed)
@@ -303,41 +335,32 @@ class Checkpoints:
         def load(step: int, state: Mapping[str, Stateful]) -> None:
             self._restore(self._path(step), state, weights_only=False)
 
-        watch.roll_back(trouble, saved, load, self._journal)
+        watcher.roll_back(trouble, saved, load, self._journal)
         self._ranks.first(self._journal.flush)
 
     def _restore(
         self, source: Location | None, state: Mapping[str, Stateful], *, weights_only: bool
     ) -> int | None:
-        ranks, present, progress = self._ranks, set[int](), dict[str, Any]()
-
-        def load(saved: Reader) -> None:
-            def read_progress() -> None:
-                progress.clear()
-                progress.update(history.read_json(saved.folder / history.NAME))
-
-            if not weights_only:
-                read_on_each(ranks, read_progress)
-                if is_in_run(saved.path, self.root):
-                    present.update(ranks.first(lambda: self._writer.store.survey().committed))
-            watch_frozen(self._state, self._trainable_only, ranks)
-            restore(saved, state, ranks, weights_only=weights_only)
-
-        if source is not None:
-            saved = named(source, ranks, weights_only=weights_only, load=load)
-        elif found := newest_whole(self.root, ranks, weights_only=weights_only, load=load):
-            saved = found
-        else:
+        watch(self._entries(self._state))
+        entries, store = self._entries(state), self._writer.store
+        if (
+            found := resume(source, store, entries, self._ranks, weights_only=weights_only)
+        ) is None:
             return None
+        step, progress, present = found
         if not weights_only:
-            self._history.restore(progress, same_run=(same_run := is_in_run(saved.path, self.root)))
-            self._cadence.restart(saved.step or 0)
+            self._history.restore(progress.get("log_history"))
+            self._best_so_far.restore({} if present is None else progress)
+            self._policy.restart(step)
             self._boundary = None
-            self._journal.go_on_from((saved.step or 0) if same_run else 0)
-            if same_run:
+            self._journal.go_on_from(0 if present is None else step)
+            if present is not None:
                 self._writer.adopt(present)
-                self._step, self._overwrite = saved.step, False
-        return saved.step or 0
+                self._step, self._overwrite = step, False
+        return step
+
+    def _entries(self, state: Mapping[str, Stateful]) -> dict[str, Entry]:
+        return entries_of(state, self._trainable_only, self._ranks)
 
     def _go_on_from(self, step: int) -> None:
         """Take the folder's checkpoints as this run's, for a host that loads the state itself."""
@@ -352,7 +375,7 @@ class Checkpoints:
 
     def _agree_on_root(self) -> None:
         if not self._agreed:
-            self._ranks.require_one_root(str(self.root))
+            self._ranks.decide(lambda: str(self.root), _require_one_root)
             self._agreed = True
 
     def _claim(self) -> None:
@@ -360,9 +383,9 @@ class Checkpoints:
         self._ranks.first(self._writer.claim)
 
     def _claim_alone(self) -> None:
-        """Rank 0's part of that. What an overwrite will delete is no other run's."""
+        """Lock the folder from rank 0. With `overwrite`, existing checkpoints are allowed."""
         if self._overwrite:
-            self._writer.exclusively(lambda: None)
+            self._writer.take_hold()
         else:
             self._writer.claim()
 
@@ -372,61 +395,42 @@ class Checkpoints:
             self._ranks.first(self._writer.clear)
             self._overwrite = False
 
-    def _save(self, step: int, metrics: Metrics, extra: Mapping[str, bytes]) -> Location:
-        self._finish_write()
-        draft = self._draft(step, metrics, extra)
-        self._cadence.restart(draft.manifest.step)
-        if self._background is None:
-            self._commit(draft)
-            self._writer.report()
-        else:
-            self._writing_ranks.connect()
-            self._background.start(partial(self._commit, draft))
-        path = self._path(draft.manifest.step)
-        if draft.divergence is not None:
-            self._finish_write()
-            raise TrainingError(f"{draft.divergence}. Each rank's values are saved in {path}")
-        return path
-
-    def _draft(self, step: int, metrics: Metrics, extra: Mapping[str, bytes]) -> Draft:
-        """What a save does before training may go on."""
-        ranks, numbers = self._ranks, history.as_numbers(metrics)
+    def _checked_metrics(self, metrics: Metrics) -> history.Numbers:
+        numbers = history.as_numbers(metrics)
         if numbers and (best := self._best) and best.metric not in numbers:
             warn(
                 f"keep_best's metric {best.metric!r} is absent; {suggestion(best.metric, numbers)}"
             )
-        draft = self._drafter.draft(step, self._step or 0, numbers, extra)
-        step = draft.manifest.step
-        self._journal.add(step, metrics, in_history=False)
+        return numbers
 
-        def make_room() -> bool:
-            if self._uploads is not None:
-                self._uploads.report(wait=step in self._uploads.busy)
-            self._writer.make_room(step, went_on_from=self._step or 0)
-            self._journal.flush()
-            return self._uploads is not None
+    def _make_room(self, step: int) -> bool:
+        """On rank 0. Gives whether there are uploads, for which the other ranks must then wait."""
+        if self._uploads is not None:
+            self._uploads.report(wait=step in self._uploads.busy)
+        self._writer.make_room(step, went_on_from=self._step or 0)
+        self._journal.flush()
+        return self._uploads is not None
 
-        self._clear_once()
-        self._uploading = ranks.first(make_room)
-        log = self._history.blocks(step, numbers, self._cadence.stepper)
-        files = [draft.files]
-        if (background := self._background) is not None:
-            ranks.each(lambda: files.append(background.copy(draft.files)))
-        log = [] if ranks.rank or history.NAME in extra else log
-        return replace(draft, files=files[-1], history=log)
+    def _log_file(self, step: int, numbers: history.Numbers) -> list[bytes]:
+        """The blocks of `trainer_state.json`, on rank 0."""
+        self._history.add(step, numbers)
+        progress: dict[str, object] = {"global_step": step}
+        if (stepper := self._policy.stepper) is not None:
+            progress |= {"epoch": stepper.epoch or 0, "num_input_tokens_seen": stepper.tokens_seen}
+            progress["max_steps"] = stepper.recipe.schedule.total_steps or 0
+        progress |= self._best_so_far.after(step, numbers)
+        return [] if self._ranks.rank else self._history.blocks(progress, STATE_BYTES)
 
-    def _commit(self, draft: Draft) -> None:
-        step, uploads = draft.manifest.step, self._uploads
-
-        def committed() -> None:
+    def _commit_and_prune(self, draft: Draft) -> None:
+        """The part of a save during which training may go on."""
+        step, uploads, ranks = draft.manifest.step, self._uploads, self._writing_ranks
+        with alone(self._writer.lock):
+            commit(draft, self._writer, ranks)
             self._step, self._saved = step, True
             self._journal.mark(LogEvent("save", step))
             if uploads is not None and uploads.hub.strategy != "end":
                 uploads.add(step, self._path(step))
-            if not self._ranks.rank:
-                self._writer.prune(uploads.busy if uploads else ())
-
-        commit(draft, self._writer, self._writing_ranks, committed)
+            ranks.first(lambda: self._writer.prune(uploads.busy if uploads else ()))
 
     def _path(self, step: int) -> Location:
         return self.root / f"checkpoint-{step}"
@@ -438,7 +442,7 @@ class Checkpoints:
 
     def _save_what_is_left(self, error: Exception, signals: Signals) -> None:
         """SIGTERM came, and the loop failed before its next `save_if_due`."""
-        stepper, cause = self._cadence.stepper, f"after SIGTERM, the run failed with {error!r}"
+        stepper, cause = self._policy.stepper, f"after SIGTERM, the run failed with {error!r}"
         try:
             self._finish_write()
             if self._ranks.size > 1:
@@ -481,6 +485,24 @@ class Checkpoints:
                 self._signals.close()
         if ended and self._signals is not None:  # one that came after the last step
             self._signals.pass_on(self._signals.take())
+
+
+def _kinds_of(entries: Mapping[str, Entry]) -> dict[str, str]:
+    return {name: entry.kind for name, entry in entries.items() if name != GENERATORS}
+
+
+def _tally(votes: list[tuple[bool, set[int]]]) -> tuple[bool, set[int]]:
+    """Whether a save is due by any rank's clock, and the signals that any rank has had."""
+    return any(late for late, _ in votes), {number for _, numbers in votes for number in numbers}
+
+
+def _require_one_root(roots: list[str]) -> None:
+    if (other := next((r for r, each in enumerate(roots) if each != roots[0]), None)) is not None:
+        raise CheckpointError(
+            f"rank 0 saves to {roots[0]} and rank {other} to {roots[other]}, but they are one run; "
+            "give all the same folder, or state separate runs with "
+            "topology=stepwell.Topology(group)"
+        )
 
 
 def _stepper_in(state: Mapping[str, object]) -> Stepper | None:

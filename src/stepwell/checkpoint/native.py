@@ -1,26 +1,39 @@
 """Reading a checkpoint that stepwell wrote."""
 
-import copy
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
+from stepwell import migrations
+from stepwell.checkpoint.entries.base import Entry, resuming
+from stepwell.checkpoint.entries.deepspeed import EngineFiles, ZeroEntry
+from stepwell.checkpoint.entries.loader import LoaderEntry
+from stepwell.checkpoint.entries.module import ModuleEntry
+from stepwell.checkpoint.entries.object import GENERATORS, ObjectEntry
+from stepwell.checkpoint.entries.optimizer import StepperEntry
+from stepwell.checkpoint.entries.state import ENGINE
+from stepwell.checkpoint.foreign import lightning
 from stepwell.checkpoint.foreign.deepspeed import DeepSpeed
-from stepwell.checkpoint.format import limits
+from stepwell.checkpoint.format import shards
 from stepwell.checkpoint.format.lazy import LazyTensor
-from stepwell.checkpoint.format.shards import read_shared
+from stepwell.checkpoint.format.tensors import read_tensors
+from stepwell.checkpoint.format.text import load_json
 from stepwell.checkpoint.format.values import decode
-from stepwell.checkpoint.own_view import Differences, OwnView
-from stepwell.checkpoint.retention import IS_BEST
-from stepwell.checkpoint.saved import Check, Reader, Weights
+from stepwell.checkpoint.layouts.base import Weights
+from stepwell.checkpoint.policy import IS_BEST
+from stepwell.checkpoint.saved import SavedRun, State, Trained
 from stepwell.checkpoint.stored import StoredModule
-from stepwell.checkpoint.stores.bucket import SAVE
-from stepwell.checkpoint.stores.manifest import NAME, Manifest, load_json
-from stepwell.checkpoint.stores.paths import Location, StorePath, matching
-from stepwell.checkpoint.stores.snapshot import Snapshot, unchanged
-from stepwell.errors import CheckpointError
+from stepwell.checkpoint.stores.base import SAVE
+from stepwell.checkpoint.stores.manifest import NAME, Manifest
+from stepwell.checkpoint.stores.paths import DamagedError, Location, StorePath, matching
+from stepwell.checkpoint.stores.snapshot import Check, Snapshot
+from stepwell.checkpoint.stores.urls import store_at
+from stepwell.distributed.ranks import Ranks
+from stepwell.errors import CheckpointError, listing, warn
+
+_WRITER = re.compile(r"(?:^ranks/|\.rank|pp_rank_)([0-9]{1,9})[/._]")
 
 
 def is_native(folder: Location) -> bool:
@@ -33,38 +46,26 @@ def is_native(folder: Location) -> bool:
     )
 
 
-class NativeReader(Reader):
-    kind = "stepwell"
-    _view: OwnView | None = None
+class NativeRun(SavedRun):
+    """It gives the common version of each file, or with `own` one rank's.
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    Args:
+        own: By file, how the rank differs: None if it lacks the file, the rank that wrote its
+            version, or an index of the tensors that differ, with None for those that it lacks.
+    """
+
+    kind = "stepwell"
+
+    def __init__(self, snapshot: Snapshot, own: Mapping[str, Any] | None = None) -> None:
         super().__init__(StorePath(snapshot))
         self.path, self.manifest, self._snapshot = snapshot.top, snapshot.manifest, snapshot
+        self._own, self._modules = own or {}, dict[str, StoredModule]()
+        self.modules = [name for name, kind in self.entries.items() if kind == "module"]
+        self.has_model = self.main_module is not None
 
     @classmethod
     def at(cls, path: Location) -> Self:
-        return cls(Snapshot.of(path))
-
-    def as_seen_by(self, rank: int, size: int, *, weights_only: bool) -> Self:
-        """A reader for rank `rank` of `size`.
-
-        If as many ranks saved the checkpoint, it gives that rank's own values. Otherwise it gives
-        the common ones, and this raises if the ranks had different models.
-        """
-        differences = Differences.read(self.folder, self.manifest)
-        if size != self.manifest.ranks:
-            differences.check_common_version(
-                self.path, self.manifest.ranks, weights_only=weights_only
-            )
-        if size != self.manifest.ranks or not differences.files:
-            return self
-        own, view = copy.copy(self), OwnView(self._snapshot, differences, rank)
-        files = {
-            name: each for name, each in self.manifest.files.items() if name not in view.absent
-        }
-        own.folder, own.manifest = StorePath(view), replace(self.manifest, files=files)
-        own._view = view
-        return own
+        return cls(store_at(path).open())
 
     @property
     def step(self) -> int:
@@ -74,66 +75,208 @@ class NativeReader(Reader):
     def metrics(self) -> Mapping[str, float | None]:
         return {name: value for name, value in self.manifest.metrics.items() if name != IS_BEST}
 
-    def checks(self) -> Sequence[Check]:
-        return [partial(self._snapshot.check, name) for name in self.manifest.files]
+    @property
+    def entries(self) -> Mapping[str, str]:
+        return self.manifest.entries
 
-    def checks_before_loading(self, *, alone: bool) -> Sequence[Check]:
-        return self._snapshot.checks_before_loading(alone=alone)
-
-    def deferring_errors(self) -> AbstractContextManager[None]:
-        return self._snapshot.deferring_errors()
-
-    def unchanged(self) -> AbstractContextManager[None]:
-        """For a block in which another library reads the files by their real paths."""
-        return unchanged(self.path, since=self._snapshot.pinned)
-
-    def files(self) -> list[Location]:
-        return [self.folder / name for name in (*self.manifest.files, NAME)]
+    @property
+    def main_module(self) -> str | None:
+        """The entry called "model", or else the only module."""
+        modules = self.modules
+        return "model" if "model" in modules else modules[0] if len(modules) == 1 else None
 
     def holds(self) -> list[str]:
-        return [*self.manifest.entries, "generators"]
+        return [*self.entries, "generators"]
 
     def why_weights_only(self) -> None:
         return None
 
-    def tensors(self, name: str) -> dict[str, LazyTensor]:
-        common = read_shared(self.folder, name, self.manifest.files)
-        return common if self._view is None else self._view.tensors(self.folder, name, common)
+    def files(self) -> list[Location]:
+        return [self.folder / name for name in (*self.manifest.files, NAME)]
 
-    def state(self, stem: str, *, lazily: bool = False) -> Any:
-        """An entry's state dict. If `lazily`, its plain tensors are `LazyTensor`."""
-        tensors = self.tensors(f"{stem}.safetensors")
-        path = self.folder / f"{stem}.json"
-        data = load_json(path, limits.STATE_BYTES, any_depth=True)
+    def has(self, name: str) -> bool:
+        return name in self.manifest.files and self._own.get(name, ...) is not None
+
+    def file(self, name: str) -> Location:
+        if not self.has(name):
+            raise DamagedError(f"{self.path / NAME} does not list {name:.200}")
+        writer = self._own.get(name)
+        return self.folder / (f"ranks/{writer}/{name}" if isinstance(writer, int) else name)
+
+    def tensors(self, name: str) -> dict[str, LazyTensor]:
+        """Those of the file `name`, however it was written. Empty if there is none."""
+        if (own := self._own.get(name, {})) is None:
+            return {}
+
+        @cache
+        def open_shard(rank: int) -> Mapping[str, LazyTensor]:
+            with self._snapshot.deferrable():
+                return read_tensors(self.file(shards.shard_file(name, rank)))
+            return {}
+
+        index, whole = {}, dict[str, LazyTensor]()
+        if self.has(shards.index_file(name)):
+            index = load_json(self.file(shards.index_file(name)))
+        elif self.has(name):
+            whole = {key: t for key, t in read_tensors(self.file(name)).items() if key not in own}
+        index = {key: entry for key, entry in (index | own).items() if entry}
+        index = migrations.shard_index(index, lambda rank, key: open_shard(rank)[key].shape)
+        return whole | shards.read_index(index, open_shard)
+
+    def state(self, stem: str, *, lazily: bool = False, tensors: bool = True) -> Any:
+        """A state dict. If `lazily`, its plain tensors are `LazyTensor`."""
+        data = load_json(path := self.file(f"{stem}.json"), is_state=True)
+        found = self.tensors(f"{stem}.safetensors") if tensors else {}
         try:
-            return decode(data, tensors.__getitem__, lazily=lazily)
+            data = migrations.state_json(data, self.manifest.version)
+            return decode(data, found.__getitem__ if tensors else found.get, lazily=lazily)
         except RecursionError:
             raise CheckpointError(f"{path} is nested too deeply to be read") from None
 
-    def weights(self, entry: str | None = None) -> Weights:
-        return self._module(entry).weights()
-
-    def masters(self, entry: str | None = None) -> Mapping[str, LazyTensor]:
-        return self._module(entry).masters()
+    def module(self, entry: str | None = None) -> StoredModule:
+        if (entry := entry or self.main_module) is None:
+            raise CheckpointError(f"{self.folder} has no entry 'model'; save one under that name")
+        return self._modules.setdefault(entry, StoredModule(self, entry))
 
     @cached_property
     def engine(self) -> DeepSpeed:
         return DeepSpeed(self.folder / f"global_step{self.step}")
 
-    def optimizer_states(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
-        for entry, kind in self.manifest.entries.items():
+    def weights(self, entry: str | None = None) -> Weights:
+        return self.module(entry).weights()
+
+    def engine_masters(self, entry: str | None = None) -> Mapping[str, LazyTensor]:
+        notes = self.module(entry).notes
+        theirs = self.engine.engine_masters() if notes["is_engines"] else {}
+        return {notes["aliases"].get(name, name): each for name, each in theirs.items()}
+
+    def optimizer_states(self) -> Iterator[tuple[str, State]]:
+        states = [optimizer for _, _, optimizer in self.every_optimizer()]
+        for optimizer in (*states, *self._lightning(tensors=True).get("optimizer_states", ())):
+            yield from ((str(k), v) for k, v in optimizer["state"].items() if isinstance(v, dict))
+
+    def every_optimizer(self, *, tensors: bool = True) -> Iterator[tuple[str, Any, State]]:
+        """Each one's entry, its Stepper's state if it has one, and its own."""
+        for name, kind in self.entries.items():
             if kind in ("stepper", "optimizer"):
-                state = self.state(f"state/{entry}", lazily=True)
-                state = (state["optimizer"] or {"state": {}}) if kind == "stepper" else state
-                yield from ((str(k), v) for k, v in state["state"].items() if isinstance(v, dict))
+                state = self.state(f"state/{name}", lazily=True, tensors=tensors)
+                if kind == "optimizer":
+                    yield name, None, state
+                elif state["optimizer"]:
+                    yield name, state, state["optimizer"]
 
-    @property
-    def main_module(self) -> str | None:
-        """The entry called "model", or else the only module."""
-        modules = [name for name, kind in self.manifest.entries.items() if kind == "module"]
-        return "model" if "model" in modules else modules[0] if len(modules) == 1 else None
+    def optimizers(self, entry: str | None = None, *, tensors: bool = True) -> Iterator[Trained]:
+        yield from self.module(entry).optimizers(tensors=tensors)
+        content = self._lightning(tensors=tensors)
+        yield from lightning.optimizers_in(content, self.weights(entry), self.path, named=tensors)
 
-    def _module(self, entry: str | None) -> StoredModule:
-        if (entry := entry or self.main_module) is None:
-            raise CheckpointError(f"{self.folder} has no entry 'model'; save one under that name")
-        return StoredModule(self, entry)
+    def checks(self) -> Sequence[Check]:
+        return [partial(self._snapshot.check, name) for name in self.manifest.files]
+
+    def checks_before_loading(self, rank: int, size: int) -> Sequence[Check]:
+        """A rank checks the files of the writers whose place it takes, as it will read those."""
+        own, saved_by = [], self.manifest.ranks
+        for number, name in enumerate(self.manifest.files):
+            writer = _WRITER.search(name)
+            if (int(writer[1]) * size // saved_by if writer else number) % size == rank:
+                own.append(name)
+        return self._snapshot.checks_before_loading(own, rank, size)
+
+    def checks_of_weights(self) -> Sequence[Check]:
+        self._snapshot.check_as_read()
+        return []
+
+    def deferring_errors(self) -> AbstractContextManager[None]:
+        return self._snapshot.deferring_errors()
+
+    def as_seen_by(self, rank: int, size: int, *, weights_only: bool) -> "NativeRun":
+        """If as many ranks saved the checkpoint, a reader of that rank's own values.
+
+        Otherwise this reader, of the common ones, unless the ranks had different models.
+        """
+        if not self.has(shards.DIFFERENCES):
+            return self
+        record, saved_by = load_json(self.file(shards.DIFFERENCES)), self.manifest.ranks
+        if size == saved_by:
+            name = shards.differences_file(rank)
+            own = load_json(self.file(name)) if self.has(name) else {}
+            return NativeRun(self._snapshot, own | migrations.own_differences(record, rank))
+        if record["own"]:
+            raise CheckpointError(
+                f"each of the {saved_by} ranks that saved {self.path} had its own "
+                f"{listing(record['own'])}, so it holds no single model; resume it on as many ranks"
+            )
+        if record["stages"] > 1 and not weights_only:
+            raise CheckpointError(
+                f"{self.path} holds the states of {record['stages']} pipeline stages; resume it on "
+                f"{saved_by} ranks, or start a new run from its weights with weights_only=True"
+            )
+        if record["diverged"]:
+            warn(
+                f"the ranks that saved {self.path} differed in {listing(record['diverged'])}, and "
+                f"only the lowest rank's values are used; to get each rank's, resume on {saved_by} "
+                "ranks"
+            )
+        return self
+
+    def states_for(
+        self, entries: Mapping[str, Entry], ranks: Ranks, *, weights_only: bool
+    ) -> dict[str, Any]:
+        view = self.as_seen_by(ranks.rank, ranks.size, weights_only=weights_only)
+        kinds = {**self.entries, GENERATORS: ObjectEntry.kind}
+        if not weights_only and (unused := sorted(kinds.keys() - {*entries, ENGINE})):
+            warn(f"{self.folder} also holds {listing(map(repr, unused))}, which is not restored")
+        if missing := [name for name in entries if name not in kinds]:
+            way_out = "use the same names" + ("" if weights_only else ", or weights_only=True")
+            raise CheckpointError(
+                f"{self.folder} has no state for {listing(map(repr, missing))}, only for "
+                f"{listing(map(repr, self.entries), most=16)}; {way_out}"
+            )
+        states = {}
+        for name, entry in entries.items():
+            with resuming(self.folder, entry):
+                if entry.kind != kinds[name]:
+                    raise CheckpointError(f"its kind was {kinds[name]}, and is now {entry.kind}")
+                # Ranks that are new keep their generators, rather than repeat another's dropout.
+                if name != GENERATORS or ranks.rank < self.manifest.ranks:
+                    states[name] = view._state_for(entry, ranks.rank, resumes=not weights_only)
+        if not weights_only:
+            self._warn_if_inexact(entries, ranks.size)
+        return states
+
+    def _state_for(self, entry: Entry, rank: int, *, resumes: bool) -> Any:
+        """If a 2-rank run is resumed on 3 ranks, the third gets rank 0's objects."""
+        stem = entry.stem(rank % self.manifest.ranks)
+        match entry:
+            case ModuleEntry():
+                return self.module(entry.name).weights(resumes=resumes)
+            case ZeroEntry():
+                return EngineFiles(self._snapshot, f"global_step{self.step}")
+            case LoaderEntry():
+                order = self.state(f"{stem}/order") if self.has(f"{stem}/order.json") else {}
+                return self.state(stem), order
+            case _:
+                return self.state(stem, lazily=not entry.per_rank)
+
+    def _warn_if_inexact(self, entries: Mapping[str, Entry], size: int) -> None:
+        steppers = (each for each in entries.values() if isinstance(each, StepperEntry))
+        if self.manifest.ranks != size:
+            own = [repr(n) for n, each in entries.items() if each.per_rank and n != GENERATORS]
+            warn(
+                f"{self.folder} was saved by {self.manifest.ranks} ranks, and this run has {size}. "
+                "Weights and moments are re-split, but each rank had its own state of "
+                f"{listing([*own, 'the generators'], 9)}, so the data's order and dropout are no "
+                "longer exact"
+            )
+        elif size > 2 and any(each.regroups_buckets for each in steppers):
+            warn(
+                "DDP regroups its buckets after each start, so the next update differs from the "
+                "unbroken run's by rounding; to prevent that, give it find_unused_parameters=True"
+            )
+
+    def _lightning(self, *, tensors: bool) -> State:
+        """Lightning's own dict, if its plugin saved this checkpoint."""
+        if self.entries.get(lightning.ENTRY) != ObjectEntry.kind:
+            return {}
+        state = self.state(f"state/{lightning.ENTRY}", lazily=True, tensors=tensors)
+        return state if isinstance(state, dict) else {}

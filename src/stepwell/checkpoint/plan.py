@@ -1,117 +1,184 @@
 """Dividing the files that the ranks share among them, by what each really holds.
 
-Every rank describes its files with checksums, and works out the same division from all the
-descriptions. Equal blocks are written once. Where a rank holds something else than the checkpoint's
-common version, that is written too, and `ranks/differences.json` says so.
+Equal blocks are written once. Where a rank holds something else than the checkpoint's common
+version, that is written too, and `ranks/<r>/differences.json` says so.
+
+Rank 0 works the plan out from every rank's description, and sends each rank its own part. At later
+saves a rank sends only a digest for each set of ranks with which it shares blocks. The plan holds
+for as long as those agree, and no rank's list of tensors changes.
 """
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
 import xxhash
 from torch import Tensor
 
-from stepwell.checkpoint.format.shards import index_file, shard_file
+from stepwell.checkpoint.format.shards import (
+    Stack,
+    differences_file,
+    index_file,
+    shard_file,
+    stacked,
+)
 from stepwell.checkpoint.format.tensors import DTYPE_CODES, DTYPES, Files
+from stepwell.checkpoint.format.text import dump_json
 from stepwell.distributed.checksums import checksums
-from stepwell.distributed.regions import blocks_of, is_sharded
+from stepwell.distributed.regions import Corner, blocks_of, is_sharded
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError
 
-Offset = tuple[int, ...]
+Shape = tuple[int, ...]
+Place = tuple[str, str, Corner]
+"""A file, a key in it, and a block of that tensor. A file of bytes has no key and no corner."""
+Digests = dict[int, int] | None
+"""By set of ranks. None from a rank whose list of tensors has changed."""
 
 
-class Held(NamedTuple):
+class Form(NamedTuple):
     """What one rank has of a tensor."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
     cohort: int | None
-    """The lowest of the ranks that share the tensor. None unless it is sharded."""
-    blocks: dict[Offset, tuple[int, int]]
-    """Each block's checksum and number of elements."""
+    """The first of the ranks that share the tensor. None unless it is sharded."""
+    blocks: dict[Corner, Shape]
 
 
-Description = dict[str, int | dict[str, Held]]
-"""For each file, the checksum of its bytes, or its tensors."""
+class Description(NamedTuple):
+    contents: dict[str, dict[str, Form] | None]
+    """By file. None for one that can only be written whole."""
+    checksums: dict[Place, int]
+    """Of the blocks that other ranks may have too."""
 
 
 def describe(files: Files, topology: Topology, *, alone: bool) -> Description:
     """A rank that is `alone` has nothing to compare, and so takes no checksums."""
-    description: Description = {}
-    pending: list[tuple[Held, Offset, Tensor]] = []
+    description, replicas = Description({}, {}), dict[Place, Tensor]()
     for name, content in files.items():
+        description.contents[name] = None
         if isinstance(content, bytes):
-            description[name] = 0 if alone else xxhash.xxh3_64_intdigest(content)
+            description.checksums[name, "", ()] = 0 if alone else xxhash.xxh3_64_intdigest(content)
         elif not alone or any(map(is_sharded, content.values())):
-            tensors = description[name] = {}
+            forms = description.contents[name] = {}
             for key, tensor in content.items():
-                cohort = min(topology.holders(tensor) or [0]) if is_sharded(tensor) else None
-                held = tensors[key] = Held(
-                    tuple(tensor.shape), DTYPE_CODES[tensor.dtype], cohort, {}
-                )
-                is_unique = alone or (cohort is not None and topology.replicas(tensor) == 1)
-                for offset, values in blocks_of(tensor):
-                    held.blocks[offset] = -1 - topology.rank, values.numel()
-                    if not is_unique:
-                        pending.append((held, offset, values))
-    sums = checksums(values for _, _, values in pending)
-    for (held, offset, values), checksum in zip(pending, sums, strict=True):
-        held.blocks[offset] = checksum, values.numel()
+                cohort = (topology.holders(tensor) or [0])[0] if is_sharded(tensor) else None
+                blocks = blocks_of(tensor)
+                shapes = {corner: tuple(values.shape) for corner, values in blocks}
+                forms[key] = Form(tuple(tensor.shape), DTYPE_CODES[tensor.dtype], cohort, shapes)
+                if not alone and (cohort is None or topology.replicas(tensor) != 1):
+                    replicas.update(((name, key, corner), values) for corner, values in blocks)
+    description.checksums.update(zip(replicas, checksums(replicas.values()), strict=True))
     return description
+
+
+@dataclass
+class SavePlan:
+    """One rank's part."""
+
+    whole: dict[str, str] = field(default_factory=dict)
+    """By path, the files that it writes as they are."""
+    blocks: dict[str, dict[str, Place]] = field(default_factory=dict)
+    """By path and key, the blocks that it writes."""
+    indices: dict[str, bytes] = field(default_factory=dict)
+    shared: dict[int, list[Place]] = field(default_factory=dict)
+    """For each set of ranks that it is in, the blocks that are equal on all of them."""
+    has_differences: bool = False
+    """Whether any rank differs from the common version."""
+    contents: object = None
+    """What the rank had when the plan was made."""
+
+    def digests(self, now: Description) -> Digests:
+        if now.contents != self.contents:
+            return None
+        return {n: hash(tuple(now.checksums[p] for p in ps)) for n, ps in self.shared.items()}
+
+    def files(self, shared: Files) -> Files:
+        def block(name: str, key: str, corner: Corner) -> Tensor:
+            tensors = shared[name]
+            assert not isinstance(tensors, bytes)
+            return dict(blocks_of(tensors[key]))[corner]
+
+        files: Files = {path: shared[name] for path, name in self.whole.items()}
+        for path, places in self.blocks.items():
+            files[path] = {key: block(*place) for key, place in places.items()}
+        return files | self.indices
+
+
+def still_holds(reports: Sequence[Digests]) -> bool:
+    agreed: dict[int, int] = {}
+    return all(
+        digests is not None and all(agreed.setdefault(n, d) == d for n, d in digests.items())
+        for digests in reports
+    )
 
 
 class _Block(NamedTuple):
     key: str
-    shape: tuple[int, ...]
+    whole: Shape
     dtype: str
-    offset: Offset
+    corner: Corner
+    shape: Shape
     checksum: int
-    elements: int
 
 
-class _Version(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Version:
     """A whole tensor, as some ranks have it."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
-    blocks: dict[Offset, _Block]
+    blocks: dict[Corner, _Block]
 
 
-class Division:
-    """`part` is what this rank writes of `files`, and `differences` what all know to differ."""
+def plans_for(descriptions: Sequence[Description]) -> list[SavePlan]:
+    return _Planner(descriptions).plans
 
-    def __init__(self, files: Files, descriptions: Sequence[Description], rank: int) -> None:
-        self._files, self._rank = files, rank
-        self._load = [0] * len(descriptions)
-        self.differences: dict[str, dict[int, Any]] = {}
-        """By file and rank. None if the rank lacks the file. For bytes, the rank that wrote this
-        rank's version. For tensors, an index of those that differ, with None for absent ones."""
-        names = dict.fromkeys(name for each in descriptions for name in each)
-        self.part: Files = {} if rank else {n: each for n, each in files.items() if n not in names}
-        for name in names:
-            held = {r: each[name] for r, each in enumerate(descriptions) if name in each}
-            tensors = {r: each for r, each in held.items() if isinstance(each, dict)}
-            others = (
-                self._divide_tensors(name, tensors) if tensors else self._divide_bytes(name, held)
-            )
-            others |= {r: None for r in range(len(descriptions)) if r not in held}
-            if others:
-                self.differences[name] = others
+
+class _Planner:
+    def __init__(self, descriptions: Sequence[Description]) -> None:
+        self._descriptions, self._load = descriptions, [0] * len(descriptions)
+        self._shared: dict[tuple[int, ...], list[Place]] = defaultdict(list)
+        self.plans = plans = [SavePlan() for _ in descriptions]
+        differences: dict[int, dict[str, Any]] = defaultdict(dict)
+        for name in dict.fromkeys(name for each in descriptions for name in each.contents):
+            held = {r: d.contents[name] for r, d in enumerate(descriptions) if name in d.contents}
+            forms = {rank: each for rank, each in held.items() if each is not None}
+            others = self._divide_tensors(name, forms) if forms else self._divide_bytes(name, held)
+            others |= {rank: None for rank in range(len(plans)) if rank not in held}
+            for rank, other in others.items():
+                differences[rank][name] = other
+        for number, (ranks, places) in enumerate(self._shared.items()):
+            for rank in ranks if len(ranks) > 1 else ():
+                plans[rank].shared[number] = places
+        for rank, plan in enumerate(plans):
+            plan.has_differences = bool(differences)
+            if rank in differences:
+                path = differences_file(rank)
+                plan.indices[path] = dump_json(differences[rank], path)
+
+    def _checksum(self, rank: int, place: Place) -> int:
+        return self._descriptions[rank].checksums.get(place, -1 - rank)
 
     def _divide_bytes(self, name: str, held: Mapping[int, object]) -> dict[int, Any]:
-        writers = {checksum: rank for rank, checksum in reversed(list(held.items()))}
-        first = min(held)
-        if self._rank in writers.values():
-            path = name if self._rank == first else f"ranks/{self._rank}/{name}"
-            self.part[path] = self._files[name]
-        return {rank: writers[each] for rank, each in held.items() if writers[each] != first}
+        """Gives, for each rank that differs, the rank that writes its version."""
+        sides: dict[int, list[int]] = defaultdict(list)
+        for rank in held:
+            sides[self._checksum(rank, (name, "", ()))].append(rank)
+        for number, ranks in enumerate(sides.values()):
+            self.plans[ranks[0]].whole[f"ranks/{ranks[0]}/{name}" if number else name] = name
+            self._shared[tuple(ranks)].append((name, "", ()))
+        return {rank: ranks[0] for ranks in list(sides.values())[1:] for rank in ranks}
 
-    def _divide_tensors(self, name: str, held: Mapping[int, Mapping[str, Held]]) -> dict[int, Any]:
-        """The common version of a tensor is that of the lowest rank that has the tensor."""
+    def _divide_tensors(self, name: str, held: Mapping[int, Mapping[str, Form]]) -> dict[int, Any]:
+        """Gives, for each rank that differs, an index of those tensors, with None for absent ones.
+
+        The common version of a tensor is that of the lowest rank that has the tensor.
+        """
         first, keys = min(held), dict.fromkeys(key for each in held.values() for key in each)
         has_shards = any(t.cohort is not None for each in held.values() for t in each.values())
         is_whole = not has_shards and len(keys) == len(held[first])
@@ -120,88 +187,83 @@ class Division:
         holders: dict[_Block, list[int]] = defaultdict(list)
         for key in keys:
             owners = {rank: each[key] for rank, each in held.items() if key in each}
-            versions = _versions(key, owners, holders)
+            versions = self._versions(name, key, owners, holders)
             common[key] = versions[min(owners)]
             for rank in held:
                 if (version := versions.get(rank)) is not common[key]:
                     others[rank][key] = version
-
+        for block, ranks in holders.items():
+            if len(ranks) > 1:
+                self._shared[tuple(ranks)].append((name, block.key, block.corner))
         if is_whole:
             in_file = {block for version in common.values() for block in version.blocks.values()}
             holders = {block: ranks for block, ranks in holders.items() if block not in in_file}
-            if self._rank == first:
-                self.part[name] = self._files[name]
+            self.plans[first].whole[name] = name
         places = self._assign(name, holders)
 
+        @cache
         def entry(version: _Version) -> dict[str, Any]:
-            blocks = [places[block] for block in version.blocks.values()]
-            return {"shape": version.shape, "dtype": version.dtype, "blocks": blocks}
+            stacks = stacked(places[block] for block in version.blocks.values())
+            return {"shape": version.shape, "dtype": version.dtype, "stacks": stacks}
 
-        if not is_whole and not self._rank:
-            index = {key: entry(version) for key, version in common.items()}
-            self.part[index_file(name)] = json.dumps(index, sort_keys=True).encode()
-        return {
-            rank: {key: version and entry(version) for key, version in own.items()}
-            for rank, own in others.items()
-        }
+        if not is_whole:
+            index = {key: entry(common[key]) for key in sorted(common)}
+            self.plans[0].indices[index_file(name)] = dump_json(index, index_file(name))
+        return {r: {key: v and entry(v) for key, v in own.items()} for r, own in others.items()}
 
-    def _assign(self, name: str, holders: Mapping[_Block, list[int]]) -> dict[_Block, list[Any]]:
+    def _assign(self, name: str, holders: Mapping[_Block, list[int]]) -> dict[_Block, Stack]:
         """Each block goes to that one of its holders which has the least to write so far."""
-        places: dict[_Block, list[Any]] = {}
+        places: dict[_Block, Stack] = {}
         counts: Counter[tuple[int, str]] = Counter()
-        own: dict[str, Tensor] = {}
         for block, ranks in sorted(holders.items(), key=lambda item: len(item[1])):
             writer = min(ranks, key=self._load.__getitem__)
-            self._load[writer] += block.elements * DTYPES[block.dtype].itemsize
+            self._load[writer] += prod(block.shape) * DTYPES[block.dtype].itemsize
             count = counts[writer, block.key] = counts[writer, block.key] + 1
-            alias = [] if count == 1 else [f"{block.key}#{count}"]
-            places[block] = [writer, block.offset, *alias]
-            if writer == self._rank:
-                tensors = self._files[name]
-                assert not isinstance(tensors, bytes)
-                own[alias[0] if alias else block.key] = dict(blocks_of(tensors[block.key]))[
-                    block.offset
-                ]
-        if own:
-            self.part[shard_file(name, self._rank)] = own
+            alias = None if count == 1 else f"{block.key}#{count}"
+            places[block] = Stack(writer, block.corner, block.shape, alias)
+            own = self.plans[writer].blocks.setdefault(shard_file(name, writer), {})
+            own[alias or block.key] = name, block.key, block.corner
         return places
 
+    def _versions(
+        self, name: str, key: str, owners: Mapping[int, Form], holders: dict[_Block, list[int]]
+    ) -> dict[int, _Version]:
+        """Each rank's version of one tensor: its own blocks, and its cohort's for the rest.
 
-def _versions(
-    key: str, owners: Mapping[int, Held], holders: dict[_Block, list[int]]
-) -> dict[int, _Version]:
-    """Each rank's version of one tensor: its own blocks, and its cohort's for the rest.
+        Equal versions are one object. `holders` gains the ranks that have each block.
+        """
+        own: dict[int, dict[Corner, _Block]] = {}
+        cohorts: dict[int, dict[Corner, _Block]] = defaultdict(dict)
+        for rank, form in owners.items():
+            own[rank] = {
+                at: _Block(key, *form[:2], at, shape, self._checksum(rank, (name, key, at)))
+                for at, shape in form.blocks.items()
+            }
+            for corner, block in own[rank].items():
+                holders[block].append(rank)
+                if form.cohort is not None:
+                    cohorts[form.cohort].setdefault(corner, block)
 
-    Ranks with equal versions get the same object. `holders` gains the ranks that have each block.
-    """
-    own: dict[int, dict[Offset, _Block]] = {}
-    cohorts: dict[object, _Version] = {}
-    for rank, held in owners.items():
-        own[rank] = {at: _Block(key, *held[:2], at, *rest) for at, rest in held.blocks.items()}
-        cohort = cohorts.setdefault(_cohort(rank, held), _Version(*held[:2], {}))
-        for offset, block in own[rank].items():
-            holders[block].append(rank)
-            cohort.blocks.setdefault(offset, block)
-    distinct: dict[object, _Version] = {}
+        distinct: dict[object, _Version] = {}
 
-    def interned(version: _Version) -> _Version:
-        return distinct.setdefault((*version[:2], frozenset(version.blocks.values())), version)
+        def version_of(form: Form, blocks: dict[Corner, _Block]) -> _Version:
+            if (mark := (*form[:2], frozenset(blocks.values()))) not in distinct:
+                if sum(prod(block.shape) for block in blocks.values()) != prod(form.shape):
+                    raise CheckpointError(
+                        f"the shards of {key} on this run's ranks do not make up the whole tensor; "
+                        "give all the ranks that share it the same state"
+                    )
+                distinct[mark] = _Version(form.shape, form.dtype, blocks)
+            return distinct[mark]
 
-    cohorts = {name: interned(version) for name, version in cohorts.items()}
-    versions = {}
-    for rank, held in owners.items():
-        version = cohorts[_cohort(rank, held)]
-        if any(version.blocks[offset] != block for offset, block in own[rank].items()):
-            version = interned(version._replace(blocks={**version.blocks, **own[rank]}))
-        versions[rank] = version
-    for version in distinct.values():
-        if sum(block.elements for block in version.blocks.values()) != prod(version.shape):
-            raise CheckpointError(
-                f"the shards of {key} on this run's ranks do not make up the whole tensor; give "
-                "all the ranks that share it the same state"
-            )
-    return versions
-
-
-def _cohort(rank: int, held: Held) -> object:
-    return ("alone", rank) if held.cohort is None else held.cohort
+        usual: dict[int, _Version] = {}
+        versions = {}
+        for rank, form in owners.items():
+            rest = {} if form.cohort is None else cohorts[form.cohort]
+            if form.cohort is None or not own[rank].items() <= rest.items():
+                versions[rank] = version_of(form, rest | own[rank])
+            else:
+                versions[rank] = usual[form.cohort] = usual.get(form.cohort) or version_of(
+                    form, rest
+                )
+        return versions

@@ -8,16 +8,14 @@ from typing import Any
 from torch import nn
 
 from stepwell.checkpoint.entries.base import Stateful
-from stepwell.checkpoint.entries.generators import Generators
-from stepwell.checkpoint.retention import check_count
+from stepwell.checkpoint.entries.object import Generators
+from stepwell.checkpoint.policy import check_count
 from stepwell.errors import CheckpointError, TrainingError, listing, suggestion, warn
+from stepwell.logs.history import ROLL_BACKS
 from stepwell.logs.journal import Journal
 from stepwell.logs.protocol import LogEvent
 from stepwell.runtime.guards import REMEMBERED
 from stepwell.stepper.stepper import Stepper
-
-COUNT = "roll_backs"
-"""The log history's key for how many there have been. So the count is saved, and resumed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +112,7 @@ class Watch:
         journal: Journal,
     ) -> None:
         """Restore one of the `saved` steps with `load`. All ranks call this."""
-        done = int(max((row.get(COUNT) or 0 for row in journal.history.log), default=0))
+        done = int(max((row.get(ROLL_BACKS) or 0 for row in journal.history.log), default=0))
         if done >= self._rule.limit:
             raise TrainingError(
                 f"{trouble}, and the run has rolled back {done} time(s) already; lower the rate, "
@@ -134,7 +132,7 @@ class Watch:
                     raise
                 warn(f"cannot roll back to checkpoint-{step}: {problem}")
         Generators().load_state_dict(generators)
-        journal.history.add(step, {COUNT: done + 1})
+        journal.history.add(step, {ROLL_BACKS: done + 1})
         journal.mark(LogEvent("roll_back", step, str(trouble)))
         warn(f"{trouble}; rolled back to checkpoint-{step}, and the data goes on past them")
 

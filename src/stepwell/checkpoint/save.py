@@ -1,108 +1,199 @@
-"""The commit, the same on every store. Each rank writes its part, and rank 0 publishes it."""
+"""The steps of a save, which `Checkpoints.save` takes in turn. All ranks take each of them."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import operator
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
-from stepwell.checkpoint.draft import Draft
+from torch import nn
+
+from stepwell.checkpoint.entries.base import Entry
+from stepwell.checkpoint.entries.deepspeed import ZeroEntry
+from stepwell.checkpoint.entries.optimizer import OptimizerEntry, StepperEntry
+from stepwell.checkpoint.entries.state import check_loaded, parameter_names
+from stepwell.checkpoint.format.shards import DIFFERENCES
 from stepwell.checkpoint.format.tensors import Files, serialised
-from stepwell.checkpoint.native import NativeReader
-from stepwell.checkpoint.stored import LazyFiles, StoredModule
-from stepwell.checkpoint.stores.base import Staging
-from stepwell.checkpoint.stores.manifest import FileRecord, Manifest
-from stepwell.checkpoint.stores.paths import StoreError
-from stepwell.checkpoint.stores.snapshot import Snapshot
+from stepwell.checkpoint.format.text import dump_json
+from stepwell.checkpoint.format.values import too_deep
+from stepwell.checkpoint.native import NativeRun
+from stepwell.checkpoint.plan import Digests, SavePlan, describe, plans_for, still_holds
+from stepwell.checkpoint.stored import LazyFiles
+from stepwell.checkpoint.stores.base import Store
+from stepwell.checkpoint.stores.manifest import NAME, Manifest, Records
+from stepwell.checkpoint.stores.paths import StoreError, check_new_name
+from stepwell.checkpoint.stores.urls import store_at
 from stepwell.checkpoint.writer import Writer
 from stepwell.distributed.ranks import Ranks
-from stepwell.errors import CheckpointError
+from stepwell.distributed.replicas import Sides, compare
+from stepwell.errors import CheckpointError, TrainingError
 from stepwell.logs import history
+from stepwell.runtime.state.placement import wait_for_kernels
 
-Records = dict[str, FileRecord]
+_RESERVED = "", ".", "..", NAME, "generators.json", "generators.safetensors"
 
 
-def commit(draft: Draft, writer: Writer, ranks: Ranks, then: Callable[[], None]) -> None:
-    """All ranks call this. They call `then` after the commit, while rank 0 is still the writer."""
-    step = draft.manifest.step
-    began = False
+@dataclass(frozen=True)
+class Draft:
+    """One rank's part of a checkpoint, not yet written."""
 
-    def write_and_publish() -> None:
-        nonlocal began
-        began = True
-        try:
-            name = ranks.first(lambda: writer.begin(step))
-            staging = writer.store.staging(name)
-            records = _from_all(ranks, name, lambda: _write(staging, draft))
-            if engine := draft.engine:
-                records |= _from_all(ranks, name, lambda: engine.write(staging, step))
-            ranks.first(lambda: writer.publish(name, _completed(draft, staging, records)))
-        except Exception:
-            if not ranks.rank:
-                writer.abandon()
-            raise
-        ranks.each(then)
+    manifest: Manifest
+    """Its list of files is still empty."""
+    files: Files
+    history: Sequence[bytes]
+    """The blocks of `trainer_state.json`, if this rank is to write it."""
+    engine: ZeroEntry | None
+    consolidate: bool
+    copied: Future[None] | None = None
+    """In a background save, the tensors of `files` have their values once this is done."""
 
-    def lead() -> None:
-        try:
-            writer.changing(write_and_publish)
-        except CheckpointError as refusal:
-            if not began:  # the other ranks are waiting for the staging folder's name
-                ranks.first(partial(_raise, refusal))
-            raise
 
+def checked_step(step: int, earliest: int) -> int:
     try:
-        write_and_publish() if ranks.rank else lead()
-    except (OSError, StoreError) as cause:
+        step = operator.index(step)
+    except TypeError:
+        raise CheckpointError(f"step={step!r} is not a whole number; give one") from None
+    if step < earliest:
+        raise CheckpointError(
+            f"cannot save step {step}, which is before step {earliest}; to go back, resume() an "
+            "earlier checkpoint"
+        )
+    return step
+
+
+def collect(
+    entries: Mapping[str, Entry], beside: Mapping[str, bytes], extra: Mapping[str, bytes]
+) -> tuple[Files, Files]:
+    """The files that the ranks share, and this rank's own. The tensors are the live ones.
+
+    `extra` are the user's files, which take the place of any that have their names.
+    """
+    check_loaded(entries)
+    shared, own = Files(beside), Files()
+    for entry in entries.values():
+        try:
+            (own if entry.per_rank else shared).update(entry.collect())
+        except RecursionError as cause:
+            raise too_deep(repr(entry.name)) from cause
+    for name in extra:
+        check_new_name(name)
+        if Path(name).name != name or name in _RESERVED:
+            raise CheckpointError(f"{name!r} cannot name a file here; give a plain name")
+        shared.pop(name, None)
+    return shared, own
+
+
+def divide(
+    step: int, shared: Files, earlier: SavePlan, entries: Mapping[str, Entry], ranks: Ranks
+) -> tuple[SavePlan, TrainingError | None]:
+    """This rank's plan, which is the `earlier` one while that holds.
+
+    Also the error that ends the run once it is saved, if trained parameters differ between ranks.
+    """
+    description = ranks.each(partial(describe, shared, ranks.topology, alone=ranks.size == 1))
+    if ranks.decide(lambda: (step, earlier.digests(description)), _agree):
+        return earlier, None
+    plan, error = ranks.exchange(lambda: description, plans_for), None
+    if plan.has_differences:
+        record, error = _differences(entries, ranks)
+        plan.indices |= {} if ranks.rank else {DIFFERENCES: dump_json(record, DIFFERENCES)}
+    plan.contents = None if error else description.contents
+    return plan, error
+
+
+def commit(draft: Draft, writer: Writer, ranks: Ranks) -> None:
+    """Each rank writes its files where no reader looks, and rank 0 publishes them."""
+    step, store, key = draft.manifest.step, writer.store, None
+    try:
+        key = ranks.first(partial(writer.begin, step))
+        records = ranks.each(partial(_write_draft, store, key, draft))
+        if draft.engine is not None:
+            records |= ranks.each(partial(draft.engine.write, store, key, step))
+        ranks.decide(lambda: (key, records), partial(_publish, draft, writer, key))
+    except Exception as cause:
+        if key is not None and not ranks.rank:
+            writer.abandon()
+        if not isinstance(cause, OSError | StoreError):
+            raise
         reason = (cause.strerror if isinstance(cause, OSError) else None) or cause
         raise CheckpointError(
-            f"cannot save {writer.store.root}/checkpoint-{step}: {reason}. Earlier checkpoints are "
+            f"cannot save {store.root}/checkpoint-{step}: {reason}. Earlier checkpoints are "
             "whole; make room or mend the folder, then save or resume again"
         ) from cause
 
 
-def _raise(error: Exception) -> None:
-    raise error
+def _agree(reports: list[tuple[int, Digests]]) -> bool:
+    if len(set(steps := [step for step, _ in reports])) > 1:
+        raise CheckpointError(f"the ranks are saving steps {steps}; give all the same one")
+    return still_holds([digests for _, digests in reports])
 
 
-def _from_all(ranks: Ranks, name: str, write: Callable[[], Records]) -> Records:
-    parts = ranks.each(lambda: (name, write()))
-    if not all(isinstance(part, tuple) and part[0] == name for part in parts):
+def _differences(
+    entries: Mapping[str, Entry], ranks: Ranks
+) -> tuple[dict[str, object], TrainingError | None]:
+    """Which parameters are meant to differ, and which are not. Buffers may differ freely."""
+    targets = {name: each.target for name, each in entries.items()}
+    modules = {name: each for name, each in targets.items() if isinstance(each, nn.Module)}
+    trained = {name: e.target.model for name, e in entries.items() if isinstance(e, StepperEntry)}
+    names = parameter_names(modules)
+    names |= {param: name for param, name in parameter_names(trained).items() if param not in names}
+    optimizers = [each.optimizer for each in entries.values() if isinstance(each, OptimizerEntry)]
+    topology = ranks.topology.including(names)
+
+    def compared() -> tuple[dict[str, Sides], TrainingError | None]:
+        with closing(topology.side_group()) as group:
+            wait_for_kernels(names)
+            return compare(names, optimizers, topology, group)
+
+    diverged, error = ranks.each(compared)
+    kinds = {name: topology.kind(param) for param, name in names.items()}
+    own = ranks.decide(lambda: (topology.stage, kinds), _meant_to_differ)
+    return {"stages": topology.stages, "own": own, "diverged": list(diverged)}, error
+
+
+def _meant_to_differ(reports: Sequence[tuple[int, Mapping[str, str]]]) -> list[str]:
+    stages, own = defaultdict[str, set[int]](set), set()
+    for stage, kinds in reports:
+        for name, kind in kinds.items():
+            stages[name].add(stage)
+            if kind == "per_rank" or len(stages[name]) > 1:
+                own.add(name)
+    return sorted(own)
+
+
+def _write_draft(store: Store, key: str, draft: Draft) -> Records:
+    if draft.copied is not None:
+        draft.copied.result()
+    records = _write(store, key, draft.files)
+    if draft.history:
+        records[history.NAME] = store.write(key, history.NAME, draft.history)
+    return records
+
+
+def _write(store: Store, key: str, files: Files | LazyFiles) -> Records:
+    records = {}
+    for name, content in files.items():
+        if isinstance(content, bytes):
+            records[name] = store.write(key, name, [content], len(content))
+        else:
+            size = sum(tensor.nbytes for tensor in content.values())
+            records[name] = store.write(key, name, serialised(content), size)
+    return records
+
+
+def _publish(draft: Draft, writer: Writer, key: str, parts: list[tuple[str, Records]]) -> None:
+    if not all(isinstance(part, tuple) and part[0] == key for part in parts):
         raise CheckpointError(
             "the ranks are not in the same save, as when some were interrupted. Committed "
             "checkpoints are whole; restart the run"
         )
-    return {file: record for _, records in parts for file, record in records.items()}
-
-
-def _write_files(staging: Staging, files: Files | LazyFiles) -> Records:
-    records = {}
-    for name, content in files.items():
-        if isinstance(content, bytes):
-            records[name] = staging.write(name, [content], len(content))
-        else:
-            size = sum(tensor.nbytes for tensor in content.values())
-            records[name] = staging.write(name, serialised(content), size)
-    return records
-
-
-def _write(staging: Staging, draft: Draft) -> Records:
-    records = _write_files(staging, draft.files)
-    if draft.history:
-        records[history.NAME] = staging.write(history.NAME, draft.history)
-    return records
-
-
-def _completed(draft: Draft, staging: Staging, records: Records) -> Manifest:
-    manifest = replace(draft.manifest, files=records)
-    if draft.consolidate:
-        saved = NativeReader(Snapshot(staging.folder, manifest))
-        return replace(manifest, files=records | _consolidated(saved, staging))
-    return manifest
-
-
-def _consolidated(saved: NativeReader, staging: Staging) -> Records:
-    """Whole weights, streamed from the shards in the store, so that no rank has to gather them."""
-    records: Records = {}
-    for entry, kind in saved.manifest.entries.items():
-        if kind == "module":
-            records |= _write_files(staging, StoredModule(saved, entry).consolidated())
-    return records
+    records = {name: record for _, theirs in parts for name, record in theirs.items()}
+    if draft.consolidate:  # streamed from the shards in the store, so no rank gathers the weights
+        staged = store_at(writer.store.root / key)
+        saved = NativeRun(staged.snapshot(replace(draft.manifest, files=records), lambda: True))
+        for name in saved.modules:
+            records = records | _write(writer.store, key, saved.module(name).consolidated())
+    writer.publish(key, replace(draft.manifest, files=records))

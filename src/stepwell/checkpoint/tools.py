@@ -10,29 +10,34 @@ from typing import TypeVar
 
 from stepwell.checkpoint.discovery import (
     best_of,
-    check_exists,
-    expected,
-    listed,
-    opened,
-    steadily,
+    checkpoints_in,
+    open_checkpoint,
+    reader_of,
+    retry_read,
 )
-from stepwell.checkpoint.foreign.trainer import Progress
-from stepwell.checkpoint.format.lazy import LazyTensor
-from stepwell.checkpoint.native import NativeReader, is_native
-from stepwell.checkpoint.retention import Retention, check_count
-from stepwell.checkpoint.saved import Reader
-from stepwell.checkpoint.stores.base import size_problems
+from stepwell.checkpoint.foreign.states import Progress
+from stepwell.checkpoint.format.lazy import LazyTensor, is_castable
+from stepwell.checkpoint.format.text import read_object
+from stepwell.checkpoint.native import NativeRun, is_native
+from stepwell.checkpoint.policy import Retention, check_count
+from stepwell.checkpoint.saved import HIDDEN, SavedRun
+from stepwell.checkpoint.stores.base import COMMITTED
 from stepwell.checkpoint.stores.paths import (
     ChangedError,
+    DamagedError,
     Location,
     StoreError,
     file_system_errors,
     name_within,
 )
-from stepwell.checkpoint.stores.snapshot import stamp, unchanged
-from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate, run_store
+from stepwell.checkpoint.stores.reading import untrusted
+from stepwell.checkpoint.stores.urls import Address, StorageOptions, check_exists, locate, store_at
 from stepwell.checkpoint.writer import Writer
 from stepwell.errors import CheckpointError, listing
+from stepwell.logs import history, json_lines
+from stepwell.logs.protocol import LogEvent
+from stepwell.logs.reading import RunLog, from_history, from_lines
+from stepwell.threads import alone
 
 T = TypeVar("T")
 
@@ -119,25 +124,61 @@ def prune_checkpoints(
     check_count("keep", keep)
     retention = Retention(keep, None, keep_every)
     check_exists(folder := locate(root, storage_options))
-    if not folder.is_dir() or not listed(folder):
+    if not folder.is_dir() or not checkpoints_in(folder):
         raise CheckpointError(f"{folder} has no checkpoints; name the folder that holds them")
     if dry_run:
-        return steadily(lambda: _verdicts(folder, retention, foreign=foreign))
-    store = run_store(folder)
-
-    def prune() -> dict[Location, str | None]:
-        verdicts = _verdicts(folder, retention, foreign=foreign)
-        for path in [path for path, reason in verdicts.items() if reason is None]:
-            for leftover, reason in store.remove(name_within(path, folder)).items():
-                raise CheckpointError(f"cannot delete {leftover}: {reason}")
-        store.sweep()
-        return verdicts
-
-    writer = Writer(store, retention, saves=False)
+        return retry_read(lambda: _verdicts(folder, retention, foreign=foreign))
+    writer = Writer(store := store_at(folder), retention, saves=False)
     try:
-        return writer.exclusively(prune)
+        with alone(writer.lock):
+            writer.take_hold()
+            verdicts = _verdicts(folder, retention, foreign=foreign)
+            for path in [path for path, reason in verdicts.items() if reason is None]:
+                for leftover, reason in store.delete(name_within(path, folder)).items():
+                    raise CheckpointError(f"cannot delete {leftover}: {reason}")
+            store.sweep()
+            return verdicts
     finally:
         writer.release()
+
+
+def read_log(path: Address, *, storage_options: StorageOptions | None = None) -> RunLog:
+    """What a run has logged so far.
+
+    Args:
+        path: A run's folder or URL, one checkpoint, a JSON Lines log, or a `trainer_state.json`.
+            In a folder, `metrics.jsonl` comes first, and then the newest `trainer_state.json`.
+        storage_options: obstore's options for a URL.
+    """
+    if not (location := locate(path, storage_options)).exists():
+        raise CheckpointError(f"{location} does not exist; name a run's folder, or its log")
+    if not (log := retry_read(partial(_log_at, location))).rows:
+        raise CheckpointError(
+            f"{location} has no logged steps yet; call checkpoints.log(step, report) in the loop, "
+            "or set the Trainer's logging_steps"
+        )
+    return log
+
+
+def _log_at(path: Location) -> RunLog:
+    checkpoints = [] if path.is_file() else checkpoints_in(path)
+    steps = (COMMITTED.fullmatch(each.name) for each in checkpoints)
+    saves = [LogEvent("save", int(match[1])) for match in steps if match]
+    lines = path if path.is_file() else path / json_lines.NAME
+    if not store_at(path).is_remote and lines.suffix != ".json" and lines.is_file():
+        return from_lines(Path(str(lines)), saves)
+    logs = [from_history(*_log_history(each), saves) for each in (path, *checkpoints[-1:])]
+    return max(logs, key=lambda log: len(log.rows))
+
+
+def _log_history(path: Location) -> tuple[object, Location]:
+    if path.is_file():
+        return (read_object(path, is_state=True) if path.suffix == ".json" else {}).get(
+            "log_history"
+        ), path
+    with store_at(path).unchanged():
+        file = (NativeRun.at(path).folder if is_native(path) else path) / history.NAME
+        return read_object(file, is_state=True).get("log_history"), file
 
 
 @file_system_errors()
@@ -146,8 +187,8 @@ def _verdicts(
 ) -> dict[Location, str | None]:
     verdicts: dict[Location, str | None] = {}
     whole, best, keep = 0, None, retention.keep or 1
-    for path in reversed(listed(folder)):
-        with unchanged(path):
+    for path in reversed(checkpoints_in(folder)):
+        with store_at(path).unchanged():
             if not (foreign or is_native(path)):
                 verdicts[path] = "not written by stepwell"
             elif path.is_file():
@@ -155,7 +196,7 @@ def _verdicts(
             elif problems := _problems(path, finite=False, by_sizes=whole >= keep):
                 verdicts[path] = f"damaged: {problems[0]}"
             else:
-                best = best if whole else Progress.read(expected(path).folder).best_step
+                best = best if whole else Progress.read(open_checkpoint(path).folder).best_step
                 whole, step = whole + 1, _info(path).step
                 reasons = {"newest": whole <= keep, "best": best is not None and step == best}
                 reasons["milestone"] = bool(step and retention.is_milestone(step))
@@ -173,7 +214,7 @@ def _of_each(given: Location, examine: Callable[[Location], T]) -> dict[Location
         for path in _checkpoints(given):
             try:
                 if path not in found:
-                    with unchanged(path):
+                    with store_at(path).unchanged():
                         result = examine(path)
                     found[path] = result
             except ChangedError as error:
@@ -182,7 +223,7 @@ def _of_each(given: Location, examine: Callable[[Location], T]) -> dict[Location
             raise changed
 
     try:
-        steadily(attempt)
+        retry_read(attempt)
     except ChangedError:
         if not found:
             raise
@@ -191,10 +232,10 @@ def _of_each(given: Location, examine: Callable[[Location], T]) -> dict[Location
 
 def _checkpoints(path: Location) -> list[Location]:
     check_exists(path)
-    found = [] if path.is_file() else listed(path)
-    if path.is_file() or is_native(path) or opened(path):
+    found = [] if path.is_file() else checkpoints_in(path)
+    if path.is_file() or is_native(path) or reader_of(path):
         found.append(path)
-    if not found or (found == [path] and stamp(path) is None):
+    if not found or (found == [path] and store_at(path).stamp() is None):
         raise CheckpointError(f"{path} holds no checkpoint; name one, or a run's folder")
     return found
 
@@ -202,31 +243,35 @@ def _checkpoints(path: Location) -> list[Location]:
 def _info(path: Location) -> CheckpointInfo:
     saved = None
     try:
-        saved = expected(path)
-        elements: Counter[str] = Counter()
-        for tensor in saved.weights().tensors.values() if _has_model(saved) else ():
-            elements[str(tensor.dtype).removeprefix("torch.")] += tensor.shape.numel()
-        size = sum(file.stat().st_size for file in ([path] if path.is_file() else saved.files()))
-        masters = _has_model(saved) and bool(saved.masters())
-        facts = saved.kind, saved.step, size, dict(elements), masters, saved.holds()
-        return CheckpointInfo(path, *facts, metrics=dict(saved.metrics))
+        with untrusted(path):
+            saved, elements = open_checkpoint(path), Counter[str]()
+            for tensor in saved.weights().tensors.values() if saved.has_model else ():
+                elements[str(tensor.dtype).removeprefix("torch.")] += tensor.shape.numel()
+            size = sum(
+                file.stat().st_size for file in ([path] if path.is_file() else saved.files())
+            )
+            hidden = [key in state for _, state in saved.optimizer_states() for key in HIDDEN]
+            masters = saved.has_model and (any(hidden) or bool(saved.engine_masters()))
+            facts = saved.kind, saved.step, size, dict(elements), masters, saved.holds()
+            return CheckpointInfo(path, *facts, metrics=dict(saved.metrics))
     except (StoreError, ChangedError):
         raise
     except (CheckpointError, OSError) as error:
-        kind = saved.kind if saved else NativeReader.kind if is_native(path) else "unknown"
+        kind = saved.kind if saved else NativeRun.kind if is_native(path) else "unknown"
         return CheckpointInfo(path, kind, problem=str(error))
 
 
 def _problems(path: Location, *, finite: bool, by_sizes: bool = False) -> list[str]:
     """`by_sizes` spares the download of a checkpoint that is about to be deleted from a bucket."""
     try:
-        saved = expected(path)
-        if by_sizes and isinstance(saved, NativeReader) and not isinstance(path, Path):
-            return size_problems(path / saved.manifest.folder, saved.manifest.files)
-        if (problems := saved.damage()) or not _has_model(saved):
-            return problems
-        saved.check_placeholders()
-        bad = list(_not_finite(saved)) if finite else []
+        with untrusted(path):
+            saved, store = open_checkpoint(path), store_at(path)
+            if by_sizes and isinstance(saved, NativeRun) and store.is_remote:
+                return store.size_problems(saved.manifest.folder, saved.manifest.files)
+            if (problems := list(dict.fromkeys(_damage(saved)))) or not saved.has_model:
+                return problems
+            saved.check_placeholders()
+            bad = list(_not_finite(saved)) if finite else []
     except (StoreError, ChangedError):
         raise
     except CheckpointError as error:
@@ -234,8 +279,16 @@ def _problems(path: Location, *, finite: bool, by_sizes: bool = False) -> list[s
     return [f"{path} has values that are not finite, in {listing(bad)}"] if bad else []
 
 
-def _not_finite(saved: Reader) -> Iterator[str]:
-    masters = ((f"the master of {name}", tensor) for name, tensor in saved.masters().items())
+def _damage(saved: SavedRun) -> Iterator[str]:
+    for check in saved.checks():
+        try:
+            check()
+        except DamagedError as damage:
+            yield str(damage)
+
+
+def _not_finite(saved: SavedRun) -> Iterator[str]:
+    masters = ((f"the master of {name}", tensor) for name, tensor in saved.engine_masters().items())
     moments = (
         (f"{key} of {name}", value)
         for name, state in saved.optimizer_states()
@@ -243,10 +296,6 @@ def _not_finite(saved: Reader) -> Iterator[str]:
         if isinstance(value, LazyTensor)
     )
     for name, tensor in (*saved.weights().tensors.items(), *masters, *moments):
-        blocks = tensor.blocks() if tensor.dtype.is_floating_point else ()
+        blocks = tensor.blocks() if is_castable(tensor.dtype) else ()
         if not all((b.float() if b.element_size() == 1 else b).isfinite().all() for b in blocks):
             yield name
-
-
-def _has_model(saved: Reader) -> bool:
-    return not isinstance(saved, NativeReader) or saved.main_module is not None

@@ -4,28 +4,26 @@ Only rank 0 has a use for it. It remembers what the folder holds, so a save cost
 many checkpoints are kept, and looks again whenever anything else may have changed the folder.
 """
 
+import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
-from stepwell.checkpoint.foreign.trainer import CONTROLLER
+from stepwell.checkpoint.foreign.states import CONTROLLER
 from stepwell.checkpoint.native import is_native
-from stepwell.checkpoint.retention import Metrics, Retention
-from stepwell.checkpoint.stores.base import RunStore, Undeleted, check_staged
+from stepwell.checkpoint.policy import Metrics, Retention
+from stepwell.checkpoint.stores.base import Store, Undeleted
 from stepwell.checkpoint.stores.manifest import Manifest
 from stepwell.checkpoint.stores.paths import StoreError
 from stepwell.errors import CheckpointError, listing, warn
-from stepwell.threads import Turns
-
-T = TypeVar("T")
+from stepwell.threads import alone
 
 
 class _Folder:
     """What the writers of one folder in this process share."""
 
     def __init__(self) -> None:
-        self.turns = Turns()
+        self.lock = threading.RLock()
         self.changes = 0
         self.last: object = None
         """The token of the writer that had the last turn."""
@@ -36,10 +34,12 @@ _FOLDERS: "weakref.WeakValueDictionary[object, _Folder]" = weakref.WeakValueDict
 
 
 class Writer:
-    def __init__(self, store: RunStore, retention: Retention, *, saves: bool = True) -> None:
+    def __init__(self, store: Store, retention: Retention, *, saves: bool = True) -> None:
         """A writer that only prunes may take turns with a run in the same process."""
         self.store, self._retention, self._saves = store, retention, saves
         self._folder = _FOLDERS.setdefault(store.identity, _Folder())
+        self.lock = self._folder.lock
+        """Keeps the writers in this process apart. Hold it from `begin` to `prune`."""
         self.in_use = False
         """Whether a `with` block is open. That keeps out the other writers in this process."""
         self._own: set[int] = set()
@@ -54,7 +54,7 @@ class Writer:
         self._hold: object = None
         self._token = object()
         self._seen: tuple[int, object] | None = None
-        """The folder's count of changes and its stamp, when `_present` was last right."""
+        """The folder's count of changes and its revision, when `_present` was last right."""
         self._stuck = False
         self._reported: set[str] = set()
         self._warnings: list[str] = []
@@ -63,56 +63,47 @@ class Writer:
         """After a resume from this folder, the checkpoints that were there are this run's."""
         self._seen, self._own, self._attempted = None, set(steps), set()
 
-    def exclusively(self, work: Callable[[], T]) -> T:
-        """Do `work` as the folder's only writer, in this process and any other."""
-
-        def holding() -> T:
-            self._take_hold()
+    def take_hold(self) -> None:
+        """Become the folder's only writer, in this process and any other, whatever it holds."""
+        with self.lock:
+            with self._errors("write to"):
+                hold = self.store.lock()
+            others = (each for each in self._folder.writers if each is not self)
+            if self._saves and any(each.in_use for each in others):
+                self.store.unlock()
+                raise CheckpointError(
+                    f"another Checkpoints is saving to {self.store.root}; close it, or use "
+                    "another folder"
+                )
+            if hold is not self._hold or self._folder.last is not self._token:
+                self._seen, self._attempted = None, set()
+                self._hold, self._folder.last = hold, self._token
+            self._folder.writers.add(self)
             self._folder.changes += 1
-            return work()
-
-        return self._folder.turns.run(holding)
-
-    def changing(self, work: Callable[[], T]) -> T:
-        """As `exclusively`, but first learn what the folder holds, if that may have changed.
-
-        If `work` is interrupted, the next call finds `_seen` out of date, and looks again.
-        """
-
-        def knowing() -> T:
-            with self._errors("write to"):
-                if self._seen != (self._folder.changes - 1, self.store.stamp()):
-                    self._survey()
-            result = work()
-            with self._errors("write to"):
-                self._seen = self._folder.changes, self.store.stamp()
-            return result
-
-        return self.exclusively(knowing)
 
     def claim(self) -> None:
         """Become the folder's writer, or refuse if it holds another run's checkpoints."""
-        self.changing(lambda: None)
+        with alone(self.lock):
+            self._begin_turn()
+            self._end_turn()
 
     def release(self) -> None:
         self._hold = self._seen = None
-        self.store.release()
+        self.store.unlock()
         self._folder.writers.discard(self)
 
     def clear(self) -> None:
         """For an overwrite. What stepwell did not write is only moved out of the way."""
-
-        def clear() -> None:
+        with alone(self.lock):
+            self.take_hold()
             with self._errors("clear"):
                 self._note(self.store.sweep())
                 for step, name in self.store.survey().committed.items():  # a kill leaves the newest
                     if is_native(path := self.store.root / name):
-                        self._note(self.store.remove(name))
+                        self._note(self.store.delete(name))
                     else:
                         warn(f"{path} is not stepwell's, and is now {self.store.set_aside(step)}")
-                self.store.remove_file(CONTROLLER)
-
-        self.exclusively(clear)
+                self.store.delete_file(CONTROLLER)
 
     def make_room(self, step: int, went_on_from: int) -> None:
         """Before `step` is saved, set aside the checkpoints that stand in its way.
@@ -120,8 +111,8 @@ class Writer:
         Those are the ones later than `went_on_from`, which a resume would wrongly prefer, and
         another tool's checkpoint of the same step.
         """
-
-        def make_room() -> None:
+        with alone(self.lock):
+            self._begin_turn()
             doomed = {}
             for other in reversed(self._present):
                 if other <= went_on_from:
@@ -135,23 +126,23 @@ class Writer:
                     target = self.store.set_aside(other)
                 self._forget(other)
                 warn(f"this run {why} checkpoint-{other}, which is now {target}")
-
-        self.changing(make_room)
+            self._end_turn()
 
     def begin(self, step: int) -> str:
-        """Make a staging folder. Call this, `publish`, `abandon` and `prune` within `changing`."""
+        """Make a staging folder. `publish` and `prune` follow, or else `abandon`."""
+        self._begin_turn()
         self._attempted.add(step)
         if self._stuck:
             self._stuck = False
             self._note(self.store.sweep())
-        return self.store.begin(step)
+        return self.store.begin(f"checkpoint-{step}")
 
     def publish(self, staged: str, manifest: Manifest) -> None:
         """Commit, and look at the result as a reader would, before anything is deleted."""
         name, replace = f"checkpoint-{manifest.step}", manifest.step in self._present
-        self.store.publish(staged, manifest, replace=replace)
-        committed = Manifest.read(path := self.store.root / name)
-        check_staged(path / committed.folder, manifest.files)
+        self.store.commit(staged, manifest, replace=replace)
+        folder = Manifest.read(self.store.root / name).folder
+        self.store.check_written(f"{name}/{folder}".rstrip("/"), manifest.files)
         self._own.add(manifest.step)
         self._present[manifest.step] = None
         if not self._retention.keeps_all:
@@ -171,27 +162,29 @@ class Writer:
                 del self._ranked[step]
             elif step not in busy:
                 self._delete(step)
+        self._end_turn()
+
+    def prune_again(self) -> None:
+        """Once the uploads that kept some checkpoints have ended."""
+        with alone(self.lock):
+            self._begin_turn()
+            self.prune(busy=())
 
     def report(self) -> None:
         """Issue the warnings that have gathered, on the training thread."""
         while self._warnings:
             warn(self._warnings.pop(0))
 
-    def _take_hold(self) -> None:
+    def _begin_turn(self) -> None:
+        """A turn that was interrupted leaves `_seen` out of date, and so the next looks again."""
+        self.take_hold()
         with self._errors("write to"):
-            hold = self.store.hold()
-        if self._saves and any(
-            other is not self and other.in_use for other in self._folder.writers
-        ):
-            self.store.release()
-            raise CheckpointError(
-                f"another Checkpoints is saving to {self.store.root}; close it, or use another "
-                "folder"
-            )
-        if hold is not self._hold or self._folder.last is not self._token:
-            self._seen, self._attempted = None, set()
-            self._hold, self._folder.last = hold, self._token
-        self._folder.writers.add(self)
+            if self._seen != (self._folder.changes - 1, self.store.revision()):
+                self._survey()
+
+    def _end_turn(self) -> None:
+        with self._errors("write to"):
+            self._seen = self._folder.changes, self.store.revision()
 
     def _survey(self) -> None:
         if self._seen is None or self._seen[0] != self._folder.changes - 1:
@@ -220,7 +213,7 @@ class Writer:
                 return
         except StoreError as error:
             return self._note({str(path): str(error)})
-        self._note(undeleted := self.store.remove(path.name))
+        self._note(undeleted := self.store.delete(path.name))
         if str(path) not in undeleted:
             self._forget(step)
 

@@ -1,23 +1,23 @@
-"""The zip file that `torch.save` writes, a tensor at a time and with none of a pickle's code."""
+"""The inner parts of pickles, and of the zip file that `torch.save` writes."""
 
 import collections
 import io
 import pickle
-import struct
 import sys
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import Any, BinaryIO
 
 import torch
 
-_STORAGES = {
+STORAGES = {
     "DoubleStorage": torch.float64,
     "FloatStorage": torch.float32,
     "HalfStorage": torch.float16,
     "BFloat16Storage": torch.bfloat16,
+    "ComplexDoubleStorage": torch.complex128,
     "ComplexFloatStorage": torch.complex64,
     "LongStorage": torch.int64,
     "IntStorage": torch.int32,
@@ -27,9 +27,6 @@ _STORAGES = {
     "BoolStorage": torch.bool,
     "UntypedStorage": torch.uint8,
 }
-
-MakeTensor = Callable[[int, torch.dtype, Sequence[int], Sequence[int]], object]
-"""Takes a tensor's position in the file, its dtype, its shape and its strides."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +41,7 @@ class Streamed:
 def streamed_archive(data: object) -> Iterator[bytes]:
     """The bytes of a file that `torch.load` reads as `data`, with a tensor for each `Streamed`."""
     tensors: list[Streamed] = []
-    kinds = {dtype: name for name, dtype in reversed(_STORAGES.items()) if name in vars(torch)}
+    kinds = {dtype: name for name, dtype in reversed(STORAGES.items()) if name in vars(torch)}
 
     class Storage(int):
         pass
@@ -81,71 +78,60 @@ def streamed_archive(data: object) -> Iterator[bytes]:
     yield from pipe.drained()
 
 
-def offset_in_file(tensor: torch.Tensor) -> int | None:
-    """Where the storage lies of a tensor that `torch.load` put on the meta device, if anywhere."""
-    offset: int | None = vars(tensor.untyped_storage()).get("_checkpoint_offset")
-    return offset
+class BoundedUnpickler(pickle._Unpickler):
+    """An unpickler whose time and memory are bounded by the `size` of its input.
+
+    The one in C allocates whatever a memo's index asks for, and hashes a tuple that holds another
+    twice, forty levels deep, for ever. A subclass decides what `find_class` gives, and what
+    `build` does with an object's state.
+    """
+
+    stack: list[Any]
+    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        super().__init__(file, encoding="latin1")
+        self._size, self._budget = size, 16 * size + 100_000
+        self._tuples: dict[int, tuple[int, int]] = {}
+        """By id: how many items a tuple has at all levels, and how many levels."""
+
+    def spend(self, items: int) -> None:
+        """Count the items of a copy. A pickle can ask for any number of copies of one object."""
+        self._budget -= items
+        if self._budget < 0:
+            raise pickle.UnpicklingError("it unfolds to far more than its size")
+
+    def build(self, instance: object, state: object) -> None:
+        raise NotImplementedError
+
+    def _load_build(self) -> None:
+        state = self.stack.pop()
+        self.build(self.stack[-1], state)
+
+    def _weigh_tuple(self) -> None:
+        items = self.stack[-1]
+        inner = [self._tuples.get(id(each), (0, 0)) for each in items if type(each) is tuple]
+        weight = len(items) + sum(each for each, _ in inner)
+        depth = 1 + max((each for _, each in inner), default=0)
+        if weight > self._size or depth > 100:
+            raise pickle.UnpicklingError("its tuples are nested too deeply")
+        self._tuples[id(items)] = weight, depth
 
 
-def index_of(file: BinaryIO, limit: int) -> bytes | None:
-    """An archive's pickle. None unless this is an uncompressed zip file that has a small one."""
-    if not zipfile.is_zipfile(file):
-        return None
-    with zipfile.ZipFile(file) as archive:
-        records = archive.infolist()
-        found = [each for each in records if each.filename.partition("/")[2] == "data.pkl"]
-        if not found or found[0].file_size > limit or any(each.compress_type for each in records):
-            return None
-        return archive.read(found[0])
+def _weighing(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    def load_and_weigh(unpickler: BoundedUnpickler) -> None:
+        load(unpickler)
+        unpickler._weigh_tuple()
+
+    return load_and_weigh
 
 
-def load_inertly(file: BinaryIO, index: bytes, make_tensor: MakeTensor) -> Any:
-    """An archive's containers, numbers and tensors. Any other object becomes an `Inert`."""
-    with zipfile.ZipFile(file) as archive:
-        records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
-
-    def rebuild(storage: Any, offset: int, shape: Any, stride: Any, *rest: Any) -> object:
-        record, dtype = storage
-        dtype = next((each for each in rest if isinstance(each, torch.dtype)), dtype)
-        span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-        is_inside = not prod(shape) or (offset + span) * dtype.itemsize <= record.file_size
-        if min(0, offset, *shape, *stride) < 0 or not is_inside:
-            raise ValueError(f"a tensor lies outside {record.filename}")
-        file.seek(record.header_offset + 26)
-        start = record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-        return make_tensor(start + offset * dtype.itemsize, dtype, shape, stride)
-
-    known: dict[str, Any] = {
-        **{f"torch.{name}": dtype for name, dtype in _STORAGES.items()},
-        **{str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)},
-        "torch.storage.UntypedStorage": torch.uint8,
-        "torch._utils._rebuild_tensor_v2": rebuild,
-        "torch._utils._rebuild_tensor_v3": rebuild,
-        "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-        "collections.OrderedDict": collections.OrderedDict,
-        "collections.Counter": collections.Counter,
-    }
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            return known.get(f"{module}.{name}", Inert)
-
-        def persistent_load(self, place: Any) -> Any:
-            return records[f"data/{place[2]}"], place[1]
-
-    return Unpickler(io.BytesIO(index)).load()
-
-
-class Inert:
-    """Takes whatever a pickle does to build an object, and keeps none of it."""
-
-    def __init__(self, *_: object, **__: object) -> None:
-        pass
-
-    def _ignore(self, *_: object) -> "Inert":
-        return self
-
-    __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+_DISPATCH: Any = BoundedUnpickler.dispatch
+_DISPATCH[pickle.BUILD[0]] = BoundedUnpickler._load_build
+for _code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
+    _DISPATCH[_code] = _weighing(_DISPATCH[_code])
+for _code in pickle.BYTEARRAY8 + pickle.EXT1 + pickle.EXT2 + pickle.EXT4:
+    del _DISPATCH[_code]
 
 
 class _Pipe(io.RawIOBase):

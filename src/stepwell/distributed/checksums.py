@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from stepwell.distributed.regions import Block, blocks_of, is_sharded
+from stepwell.distributed.regions import Block, Corner, blocks_of, is_sharded
 from stepwell.distributed.topology import Topology
 
+Parts = dict[str, dict[Corner, int]]
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _CHUNK = 2**23
 _MODULUS = 2**64
@@ -32,25 +35,42 @@ def fingerprints(tensors: Mapping[str, Tensor], topology: Topology | None = None
     """A mark of each tensor's dtype, shape and bits, the same on any device and in any sharding.
 
     No tensor is gathered. If some are sharded, the ranks that share them all call this, and
-    exchange one number for each block over the side group.
+    send rank 0 a number for each block, unless no block has changed since an earlier call.
     """
     blocks = [(name, block) for name, tensor in tensors.items() for block in blocks_of(tensor)]
     sums = _read([_weighted_sum(block, tensors[name].shape) for name, block in blocks])
-    parts = {(name, block.offset): value for (name, block), value in zip(blocks, sums, strict=True)}
+    parts: Parts = {name: {} for name in tensors}
+    for (name, block), value in zip(blocks, sums, strict=True):
+        parts[name][block.corner] = value
+    totals = {name: sum(values.values()) for name, values in parts.items()}
     if sharded := {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}:
         topology = (topology or Topology()).including(sharded.values())
-        holders = {name: set(topology.holders(t) or topology.ranks) for name, t in sharded.items()}
+        own = {n: (topology.holders(t) or topology.ranks, parts[n]) for n, t in sharded.items()}
         with closing(topology.side_group()) as group:
-            shared = group.gather_objects({key: v for key, v in parts.items() if key[0] in sharded})
-        for rank, theirs in zip(topology.ranks, shared, strict=True):
-            parts = {key: v for key, v in theirs.items() if rank in holders.get(key[0], ())} | parts
-    totals = dict.fromkeys(tensors, 0)
-    for (name, _), value in parts.items():
-        totals[name] = (totals[name] + value) % _MODULUS
+            rest = group.exchange_once((group.ranks[group.rank], own), _sums_of_the_rest)
+        totals |= {name: totals[name] + value for name, value in rest.items()}
+    totals = {name: total % _MODULUS for name, total in totals.items()}
     return {
         name: xxhash.xxh3_64_hexdigest(f"{tensor.dtype}{list(tensor.shape)}{totals[name]}".encode())
         for name, tensor in tensors.items()
     }
+
+
+def _sums_of_the_rest(reports: list[tuple[int, dict[str, Any]]]) -> list[dict[str, int]]:
+    """For each rank and tensor, the sum of the blocks that only the tensor's other holders have."""
+    by_rank = dict(reports)
+
+    @cache
+    def blocks(name: str, holders: tuple[int, ...]) -> tuple[dict[Corner, int], int]:
+        theirs = [by_rank[rank][name][1] for rank in holders if name in by_rank.get(rank, ())]
+        values = {corner: value for each in reversed(theirs) for corner, value in each.items()}
+        return values, sum(values.values())
+
+    def rest(name: str, holders: tuple[int, ...], own: Iterable[Corner]) -> int:
+        values, total = blocks(name, holders)
+        return total - sum(values[corner] for corner in own)
+
+    return [{name: rest(name, *each) for name, each in own.items()} for _, own in reports]
 
 
 def _read(sums: Sequence[Tensor | int]) -> list[int]:
@@ -67,7 +87,7 @@ def _weighted_sum(block: Block, whole: torch.Size) -> Tensor | int:
     values = torch.atleast_1d(block.values.resolve_conj().resolve_neg())
     if not values.numel():
         return 0
-    *tops, left = block.offset or (0,)
+    *tops, left = block.corner or (0,)
     word = min(values.element_size(), 4)
     if (per_element := values.element_size() // word) > 1:
         values = values.contiguous()

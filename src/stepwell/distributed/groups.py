@@ -2,8 +2,10 @@
 
 import pickle
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,6 +17,8 @@ from stepwell.compat.groups import existing_group, gloo_backend, timeout_of
 from stepwell.errors import TrainingError, listing
 
 T = TypeVar("T")
+U = TypeVar("U")
+_REMEMBERED = 16
 
 _PATIENCE = timedelta(days=7)
 _MADE: Counter[tuple[int, ...]] = Counter()
@@ -26,6 +30,10 @@ class Failure(NamedTuple):
     """What a rank sends in place of a value when its work has raised."""
 
     message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        return cls(f"{type(error).__name__}: {error}")
 
 
 class PeerError(TrainingError):
@@ -79,7 +87,9 @@ class SideGroup:
         self.ranks, self.size = ranks, len(ranks)
         self.rank = ranks.index(dist.get_rank()) if self.size > 1 else 0
         self._gloo: Any = None
-        self._users = 1
+        self._users, self._exchanges = 1, 0
+        self._replies: dict[int, tuple[int, Any]] = {}
+        """By the hash of what this rank sent: the number of that exchange, and its reply."""
         if self.size > 1:
             assert dist.group.WORLD is not None
             self.timeout = timeout or timeout_of(dist.group.WORLD)
@@ -111,40 +121,106 @@ class SideGroup:
             group = groups[ranks, timeout] = cls(ranks, timeout)
         return group
 
-    def gather(self, vector: Tensor, *, patient: bool = False) -> Tensor:
-        """A row for each rank's `vector`, which is on the CPU and as long on all of them.
+    def gather(self, vector: Tensor) -> Tensor:
+        """A row for each rank's `vector`, which is on the CPU and as long on all of them."""
+        if self.size == 1:
+            return vector[None]
+        rows = vector.new_empty((self.size, len(vector)))
+        with self._connected() as gloo:
+            gloo.allgather(list(rows.unbind()), vector, self.timeout).wait()
+        return rows
+
+    def exchange(
+        self, value: T, reply: Callable[[list[T]], Sequence[U]], *, patient: bool = False
+    ) -> U:
+        """Send `value` to rank 0, which works out a `reply` for each rank. Both must pickle.
+
+        This raises if another rank's value is a `Failure`, or if `reply` raises.
 
         With `patient`, the timeout does not apply: use that to wait for long work that every rank
         is known to have begun. A rank that dies still ends the wait, as its sockets close.
         """
         if self.size == 1:
-            return vector[None]
-        if self._gloo is None:
-            raise TrainingError("the ranks' side group has been closed")
-        rows = vector.new_empty((self.size, len(vector)))
-        try:
-            timeout = _PATIENCE if patient else self.timeout
-            self._gloo.allgather(list(rows.unbind()), vector, timeout).wait()
-        except RuntimeError as cause:
-            raise TrainingError(f"lost contact with another rank ({cause})") from cause
-        return rows
+            return reply([value])[0]
+        timeout, others = _PATIENCE if patient else self.timeout, range(1, self.size)
+        if self.rank:
+            self._send({0: value}, timeout)
+            (answer,) = self._receive([0], timeout)
+        else:
+            values = [value, *self._receive(others, timeout)]
+            failed = [(rank, v.message) for rank, v in enumerate(values) if isinstance(v, Failure)]
+            try:
+                answers = [_blame(*failed[0])] * self.size if failed else reply(values)
+            except BaseException as error:
+                self._send(dict.fromkeys(others, _blame(0, Failure.of(error).message)), timeout)
+                raise
+            self._send({rank: answers[rank] for rank in others}, timeout)
+            answer = answers[0]
+        if isinstance(answer, Failure) and not isinstance(value, Failure):
+            raise PeerError(answer.message)
+        return cast(U, answer)
 
-    def gather_objects(self, value: T, *, patient: bool = False) -> list[T]:
-        """Each rank's `value`, which must pickle. Raises if another rank's is a `Failure`."""
-        if self.size == 1:
-            return [value]
-        data = bytearray(pickle.dumps(value))
-        lengths = self.gather(torch.tensor([len(data)], device="cpu"), patient=patient)
-        data.extend(bytes(int(lengths.max()) - len(data)))  # pickle ignores what follows its end
-        rows = self.gather(torch.frombuffer(data, dtype=torch.uint8))
-        values = [pickle.loads(row.numpy().tobytes()) for row in rows]
-        for rank, each in enumerate(() if isinstance(value, Failure) else values):
-            if isinstance(each, Failure):
-                raise PeerError(f"rank {rank} failed with {each.message}")
-        return values
+    def decide(self, value: T, combine: Callable[[list[T]], U], *, patient: bool = False) -> U:
+        """As `exchange`, with one reply for all."""
+        return self.exchange(value, lambda values: [combine(values)] * self.size, patient=patient)
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Each rank's `value`."""
+        return self.decide(value, list)
+
+    def exchange_once(self, value: T, reply: Callable[[list[T]], Sequence[U]]) -> U:
+        """As `exchange`, but if no rank's value has changed since an earlier call, none is sent."""
+        key = xxhash.xxh3_128_intdigest(pickle.dumps((reply, value)))
+        known = self._replies.pop(key, None)
+        if not self.decide(known and known[0], lambda numbers: all(numbers) and _agree(numbers)):
+            self._exchanges += 1
+            known = self._exchanges, self.exchange(value, reply, patient=True)
+        assert known is not None
+        self._replies = dict([*self._replies.items(), (key, known)][-_REMEMBERED:])
+        return cast(U, known[1])
 
     def close(self) -> None:
         """Call this once for each time that the group was made or shared."""
         self._users -= 1
         if not self._users:
             self._gloo = None
+
+    def _send(self, values: Mapping[int, object], timeout: timedelta) -> None:
+        distinct = {id(value): value for value in values.values()}
+        data = {key: bytearray(pickle.dumps(value)) for key, value in distinct.items()}
+        with self._connected() as gloo:
+            sent = []
+            for rank, value in values.items():
+                payload = torch.frombuffer(data[id(value)], dtype=torch.uint8)
+                sent.append(gloo.send([torch.tensor([len(payload)], device="cpu")], rank, 0))
+                sent.append(gloo.send([payload], rank, 1))
+            for each in sent:
+                each.wait(timeout)
+
+    def _receive(self, ranks: Iterable[int], timeout: timedelta) -> list[Any]:
+        def fill(buffers: Mapping[int, Tensor], tag: int) -> None:
+            with self._connected() as gloo:
+                for each in [gloo.recv([buffer], rank, tag) for rank, buffer in buffers.items()]:
+                    each.wait(timeout)
+
+        fill(lengths := {r: torch.empty(1, dtype=torch.int64, device="cpu") for r in ranks}, 0)
+        data = {rank: bytearray(int(length)) for rank, length in lengths.items()}
+        fill({rank: torch.frombuffer(each, dtype=torch.uint8) for rank, each in data.items()}, 1)
+        return [pickle.loads(each) for each in data.values()]
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        if self._gloo is None:
+            raise TrainingError("the ranks' side group has been closed")
+        try:
+            yield self._gloo
+        except RuntimeError as cause:
+            raise TrainingError(f"lost contact with another rank ({cause})") from cause
+
+
+def _blame(rank: int, message: str) -> Failure:
+    return Failure(f"rank {rank} failed with {message}")
+
+
+def _agree(values: Iterable[object]) -> bool:
+    return len(set(values)) == 1

@@ -1,42 +1,23 @@
 """Agreement between the ranks of a run. In one process there is nothing to agree on."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any, TypeVar
-
-import torch
-from torch import nn
 
 from stepwell.distributed.groups import Failure, PeerError, SideGroup
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, TrainingError
-from stepwell.runtime.groups import parameters_of
-from stepwell.runtime.guarded import GuardedOptimizer
-from stepwell.stepper.stepper import Stepper
 
 T = TypeVar("T")
-
-
-def topology_of(state: Mapping[str, object], stated: Topology | None = None) -> Topology:
-    """The topology of a run's state: the stated one, or else a Stepper's or an optimizer's."""
-    if not isinstance(stated, Topology | None):
-        raise CheckpointError(f"topology={stated!r}; give a stepwell.Topology")
-    known = [
-        each.topology for each in state.values() if isinstance(each, Stepper | GuardedOptimizer)
-    ]
-    topology = stated or Topology.joined(filter(None, known))
-    return topology.including(
-        (each for each in state.values() if isinstance(each, nn.Module)),
-        *(
-            parameters_of(each)
-            for each in state.values()
-            if isinstance(each, torch.optim.Optimizer)
-        ),
-    )
+U = TypeVar("U")
 
 
 class Ranks:
-    """Runs work on the ranks of a run, and shares the results and the errors over gloo.
+    """Runs work on the ranks of a run. If the work raises on any rank, the call raises on all.
+
+    Each rank talks only to rank 0, so its cost does not depend on the number of ranks. The timeout
+    applies to the ranks' arrival at a call, and the work itself may take any time.
 
     Args:
         topology: The run. By default, all the ranks of the default group.
@@ -69,47 +50,38 @@ class Ranks:
             self._group.close()
             self._group = None
 
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If `work` raises on any rank, this raises on all.
-
-        The timeout applies to the ranks' arrival here. The work itself may take any time.
-        """
+    def exchange(self, work: Callable[[], T], reply: Callable[[list[T]], Sequence[U]]) -> U:
+        """Every rank does `work`. From all the results, rank 0 works out a `reply` for each."""
         if self.size == 1:
-            return [work()]
+            return reply([work()])[0]
         self.connect()
         assert self._group is not None
         with _contact():
-            self._group.gather(torch.zeros(1, device="cpu"))
+            self._group.decide(None, itemgetter(0))
         try:
-            result = work()
+            result: Any = work()
         except PeerError as cause:  # the work had an exchange of its own, which brought the news
             raise CheckpointError(str(cause)) from None
         except BaseException as error:
-            self._gather(Failure(f"{type(error).__name__}: {error}"))
+            with _contact():
+                self._group.decide(Failure.of(error), itemgetter(0), patient=True)
             raise
-        return self._gather(result)
+        with _contact():
+            return self._group.exchange(result, reply, patient=True)
+
+    def decide(self, work: Callable[[], T], combine: Callable[[list[T]], U]) -> U:
+        """As `exchange`, with one reply for all."""
+        return self.exchange(work, lambda results: [combine(results)] * self.size)
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Every rank does the work, and keeps its result to itself."""
+        results: list[T] = []
+        self.decide(lambda: results.append(work()), itemgetter(0))
+        return results[0]
 
     def first(self, work: Callable[[], T]) -> T:
-        """Only rank 0 does the work, and every rank gets its result or its error."""
-        result: Any = self.each(lambda: None if self.rank else work())[0]
-        return result  # type: ignore[no-any-return]
-
-    def require_one_root(self, root: str) -> None:
-        """Raise on all ranks unless they all name the same folder."""
-        roots = self.each(lambda: root)
-        if (
-            other := next((r for r, each in enumerate(roots) if each != roots[0]), None)
-        ) is not None:
-            raise CheckpointError(
-                f"rank 0 saves to {roots[0]} and rank {other} to {roots[other]}, but they are one "
-                "run; give all the same folder, or state separate runs with "
-                "topology=stepwell.Topology(group)"
-            )
-
-    def _gather(self, outcome: object) -> list[Any]:
-        assert self._group is not None
-        with _contact():
-            return self._group.gather_objects(outcome, patient=True)
+        """Only rank 0 does the work, and every rank gets its result."""
+        return self.decide(lambda: None, lambda _: work())
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,10 @@ def differing(
             for offset, block in blocks_of(tensor):
                 places.append((name, topology.peers(owner), (run, offset)))
                 values.append(block)
-    reports = group.gather_objects(dict(zip(places, checksums(values), strict=True)))
+    return group.decide(dict(zip(places, checksums(values), strict=True)), _disagreements)
+
+
+def _disagreements(reports: Sequence[Mapping[Any, int]]) -> dict[str, Sides]:
     versions: dict[tuple[str, object, object], list[tuple[int, int]]] = defaultdict(list)
     for rank, report in enumerate(reports):
         for place, checksum in report.items():

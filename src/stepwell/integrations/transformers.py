@@ -17,23 +17,30 @@ from huggingface_hub import HfApi
 from torch.distributed.fsdp import StateDictType
 from transformers.trainer_callback import ExportableState
 
-from stepwell.checkpoint.discovery import expected, named, newest_whole
-from stepwell.checkpoint.entries.generators import Generators
-from stepwell.checkpoint.entries.module import ModuleEntry
-from stepwell.checkpoint.foreign.trainer import logged_at
-from stepwell.checkpoint.hub import check_private
-from stepwell.checkpoint.manager import Checkpoints
-from stepwell.checkpoint.native import NativeReader
-from stepwell.checkpoint.retention import IS_BEST, Best
-from stepwell.checkpoint.saved import Reader
-from stepwell.checkpoint.stores.manifest import DamagedError
-from stepwell.checkpoint.stores.paths import Location, StorePath
-from stepwell.checkpoint.stores.urls import Address, locate, scheme_of
+from stepwell.checkpoint.host import (
+    IS_BEST,
+    Address,
+    Best,
+    Checkpoints,
+    DamagedError,
+    Generators,
+    Location,
+    NativeRun,
+    SavedRun,
+    check_private,
+    download,
+    find_checkpoint,
+    is_url,
+    locate,
+    logged_at,
+    scheme_of,
+    upload,
+    watch_frozen,
+)
 from stepwell.compat.trainers import check_hooks
-from stepwell.distributed.ranks import Ranks, topology_of
+from stepwell.distributed.ranks import Ranks
 from stepwell.engines import deepspeed
 from stepwell.errors import CheckpointError, TrainingError, listing, warn
-from stepwell.integrations.staging import download, upload
 from stepwell.loading import Source, load_recipe
 from stepwell.logs import history
 from stepwell.recipe.building import build_optimizer
@@ -69,7 +76,7 @@ class _Run:
     """Makes `checkpoints`, once the Trainer has wrapped the model and made the optimizer."""
     source: Location | bool = False
     """A checkpoint or a run's folder to resume from; True for the newest in `root`, if any."""
-    saved: Reader | None = None
+    saved: SavedRun | None = None
     is_verified: bool = True
     """False while some of the files of `saved` have not been compared with their hashes."""
     checkpoints: Checkpoints | None = None
@@ -82,17 +89,16 @@ class _Run:
 
         Without `verify`, a bucket's large files are left to be checked as they are loaded.
         """
-        load = None if verify else lambda saved: None
-        if not isinstance(self.source, bool):
-            self.saved = named(self.source, self.ranks, weights_only=False, load=load)
-        elif self.source:
-            self.saved = newest_whole(self.root, self.ranks, weights_only=False, load=load)
+        place = self.root if isinstance(self.source, bool) else self.source
+        if self.source:
+            is_root = self.source is True
+            self.saved = find_checkpoint(
+                place, "copy" if verify else "resume", self.ranks, is_root=is_root
+            )
         if (saved := self.saved) is None:
             return None
-        if isinstance(saved.path, Path):
-            return str(saved.path)
-        self.is_verified = verify
-        return str(download([saved.folder / history.NAME], saved.folder, self.scratch))
+        self.is_verified = verify or not is_url(saved.path)
+        return str(download(saved, self.scratch, [saved.folder / history.NAME]))
 
 
 class _Core(transformers.Trainer):
@@ -100,7 +106,7 @@ class _Core(transformers.Trainer):
 
     _source: "Source | None"
     _storage_options: Mapping[str, Any] | None
-    _remote: StorePath | None
+    _remote: Location | None
     """The bucket that was given as `output_dir`."""
     _run: _Run
     _per_epoch = 1
@@ -177,7 +183,7 @@ class _Core(transformers.Trainer):
         if plugin is not None:  # for any other type, the stock method writes nothing
             kind, plugin.state_dict_type = plugin.state_dict_type, StateDictType.FULL_STATE_DICT
         try:
-            if not isinstance(target, StorePath) or (_internal_call and output_dir is None):
+            if target is None or not is_url(target) or (_internal_call and output_dir is None):
                 return super().save_model(output_dir, _internal_call)
             with tempfile.TemporaryDirectory() as folder, closing(Ranks()) as ranks:
                 super().save_model(folder, _internal_call)
@@ -252,7 +258,7 @@ class _Core(transformers.Trainer):
     ) -> Any:
         """The stock method gets no checkpoint, as it would have DeepSpeed unpickle it unchecked."""
         saved = self._run.saved
-        if self.is_deepspeed_enabled and saved and not isinstance(saved, NativeReader):
+        if self.is_deepspeed_enabled and saved and not isinstance(saved, NativeRun):
             raise TrainingError(
                 f"DeepSpeed cannot take the moments in {saved.path}; resume without DeepSpeed, or "
                 "start a new run from its weights with from_pretrained"
@@ -271,11 +277,10 @@ class _Core(transformers.Trainer):
         return prepared
 
     def _watch_frozen(self) -> None:
-        """A save leaves out a frozen tensor only if it is as it was now, before the first step."""
         state = {**self.extra_state(), "model": self.model_wrapped}
-        for name, each in state.items():
-            if isinstance(each, torch.nn.Module):
-                ModuleEntry(name, each, topology=topology_of(state)).watch(has_begun=False)
+        watch_frozen(
+            {name: each for name, each in state.items() if isinstance(each, torch.nn.Module)}
+        )
 
     def _checkpoints_of(self, extra: Mapping[str, Any]) -> Checkpoints:
         entries: dict[str, Any] = {"model": self.model_wrapped}
@@ -315,21 +320,19 @@ class _Core(transformers.Trainer):
 
     def _push(self, folder: Location) -> None:
         self._hide_token()
-        if isinstance(folder, Path):
+        if not is_url(folder):
             self._push_from_checkpoint(str(folder))
         elif self.is_world_process_zero() and self.args.hub_strategy != "end":
             self._finish_current_push()
             copies = Path(self.args.output_dir or "") / "_pushed"  # "_" keeps it out of the upload
             shutil.rmtree(copies, ignore_errors=True)
-            saved = expected(folder)
-            copy = download(saved.files(), saved.folder, copies / folder.name)
-            self._push_from_checkpoint(str(copy))
+            self._push_from_checkpoint(str(download(NativeRun.at(folder), copies / folder.name)))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Everything is restored here, once the model is wrapped and the optimizer exists."""
         if checkpoint is None or (saved := self._run.saved) is None:
             return
-        held = saved.manifest.entries if isinstance(saved, NativeReader) else {}
+        held = saved.entries
         extra = self.extra_state()
         if lacking := [name for name in extra if name not in held]:
             self._resumed_without(lacking)
@@ -471,7 +474,7 @@ class TrainerMixin(_Trainer):
         if scheme_of(given.output_dir) is None:
             return given
         place, local = self._locate(given.output_dir), copy.copy(given)
-        if isinstance(place, StorePath):
+        if is_url(place):
             self._remote, place = place, Path(tempfile.mkdtemp(prefix="stepwell-")) / place.name
         local.output_dir = str(place)
         return local

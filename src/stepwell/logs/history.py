@@ -5,77 +5,62 @@ import math
 from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
-from stepwell.checkpoint.format import limits
-from stepwell.checkpoint.retention import Best, Metrics
-from stepwell.checkpoint.stores.manifest import DamagedError, load_json
-from stepwell.checkpoint.stores.paths import Location
-from stepwell.errors import CheckpointError
-from stepwell.stepper.stepper import Stepper
+from stepwell.errors import CheckpointError, warn
 
 NAME = "trainer_state.json"
+ROLL_BACKS = "roll_backs"
+"""The key for how many there have been. So the count is saved, and resumed."""
+Numbers = dict[str, float | None]
 _ROWS = 256
 
 
 class History:
     """The log is encoded as it grows, so a save's pause does not grow with it."""
 
-    def __init__(self, best: Best | None) -> None:
-        self._best = best
+    def __init__(self) -> None:
         self.log: list[dict[str, Any]] = []
         self._encoded: tuple[bytes, ...] = ()
         """The log's first rows, in blocks of `_ROWS`. The last row can still change."""
-        self._best_so_far: dict[int, Metrics] = {}
 
-    def add(self, step: int, metrics: Metrics) -> None:
+    def add(self, step: int, metrics: Mapping[str, float | None]) -> None:
         if self.log and self.log[-1].get("step") == step:
             self.log[-1] = {**self.log[-1], **metrics, "step": step}
         elif metrics:
             self.log.append({**metrics, "step": step})
             self._encode_full_blocks()
 
-    def blocks(self, step: int, metrics: Metrics, stepper: Stepper | None) -> list[bytes]:
-        """The file. The best checkpoint is named from the run's folder, so that can be moved."""
-        self.add(step, metrics)
-        state: dict[str, Any] = {"global_step": step}
-        if stepper is not None:
-            state |= {"epoch": stepper.epoch or 0, "num_input_tokens_seen": stepper.tokens_seen}
-            state["max_steps"] = stepper.recipe.schedule.total_steps or 0
-        candidates = {**self._best_so_far, step: metrics}
-        if self._best is not None and (ranked := self._best.among(candidates)):
-            self._best_so_far = {ranked[0]: candidates[ranked[0]]}
-            state["best_metric"] = candidates[ranked[0]][self._best.metric]
-            state["best_global_step"] = ranked[0]
-            state["best_model_checkpoint"] = f"checkpoint-{ranked[0]}"
-        opening = json.dumps(state, indent=1).removesuffix("\n}") + ',\n "log_history": ['
-        rest = _rows(self.log[len(self._encoded) * _ROWS :]).removesuffix(b",")
-        return [opening.encode(), *self._encoded, rest + b"\n ]\n}\n"]
+    def blocks(self, progress: Mapping[str, Any], limit: int) -> list[bytes]:
+        """The file, without as many of the oldest rows as it takes to fit in `limit` bytes."""
+        opening = json.dumps(progress, indent=1).removesuffix("\n}") + ',\n "log_history": ['
+        rows = [*self._encoded, _rows(self.log[len(self._encoded) * _ROWS :]).removesuffix(b",")]
+        excess, first = len(opening) + sum(map(len, rows)) + len(_END) - limit, 0
+        while excess > 0 and first < len(rows):
+            excess, first = excess - len(rows[first]), first + 1
+        if first:
+            warn(
+                f"{NAME} would pass its limit of {limit:,} bytes, and leaves out the oldest rows; "
+                "log with in_history=False, and to a JSONLinesLogger"
+            )
+        return [opening.encode(), *rows[first:], _END]
 
-    def restore(self, state: Mapping[str, Any], *, same_run: bool) -> None:
-        self._encoded, self._best_so_far = (), {}
-        self.log = [row for row in state.get("log_history") or () if isinstance(row, dict)]
+    def restore(self, rows: object) -> None:
+        self.log = [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else []
+        self._encoded = ()
         self._encode_full_blocks()
-        if same_run and self._best is not None and (step := state.get("best_global_step")):
-            self._best_so_far = {step: {self._best.metric: state.get("best_metric")}}
 
     def _encode_full_blocks(self) -> None:
         if starts := range(len(self._encoded) * _ROWS, len(self.log) - _ROWS, _ROWS):
             self._encoded += tuple(_rows(self.log[start : start + _ROWS]) for start in starts)
 
 
+_END = b"\n ]\n}\n"
+
+
 def _rows(rows: list[dict[str, Any]]) -> bytes:
     return "".join(f"\n  {json.dumps(row)}," for row in rows).encode()
 
 
-def read_json(path: Location) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    limit = limits.STATE_BYTES if path.name == NAME else limits.INDEX_BYTES
-    data = load_json(path, limit) if path.is_file() else {}
-    if not isinstance(data, dict):
-        raise DamagedError(f"{path} holds no JSON object")
-    return data
-
-
-def as_numbers(metrics: Mapping[str, SupportsFloat | None]) -> Metrics:
+def as_numbers(metrics: Mapping[str, SupportsFloat | None]) -> Numbers:
     numbers = {}
     for name, value in metrics.items():
         if not isinstance(value, SupportsFloat | None):

@@ -26,7 +26,7 @@ from stepwell.runtime.options import SharedArguments
 from stepwell.runtime.registry import register_optimizer
 from stepwell.runtime.release import Bucket, Release
 from stepwell.runtime.state.averages import overwrite
-from stepwell.runtime.state.fitting import StateDict
+from stepwell.runtime.state.fitting import StateDict, as_read
 
 _TRAINED = "y"
 """In eval mode, the state has the masters of y under this name, since x does not give them back."""
@@ -213,7 +213,7 @@ class ScheduleFreeAdamW(Optimizer):
         states = super()._loaded_states(groups, rest, copy=copy)
         for own, group in zip(self.param_groups, groups, strict=True):
             for param, key in zip(own["params"], group["params"], strict=True):
-                if (trained := saved.get(key, {}).get(_TRAINED)) is None:
+                if (trained := as_read(saved.get(key, {}).get(_TRAINED))) is None:
                     continue
                 if not isinstance(trained, Tensor) or trained.shape != param.shape:
                     problem = f"needs a {_TRAINED} of its own shape in the state dict"

@@ -24,8 +24,23 @@ def group_names(optimizer: torch.optim.Optimizer, names: Names) -> list[list[str
     ]
 
 
+def has_torchs_layout(optimizer: torch.optim.Optimizer, state_dict: object) -> bool:
+    """Whether the state dict has "state", and the optimizer's own groups with their "params"."""
+    if not isinstance(state_dict, dict) or not isinstance(state_dict.get("state"), Mapping):
+        return False
+    groups = state_dict.get("param_groups", ())
+    sizes = [len(group.get("params", ())) if isinstance(group, dict) else -1 for group in groups]
+    return sizes == [len(group["params"]) for group in optimizer.param_groups]
+
+
 def named_state_dict(optimizer: torch.optim.Optimizer, names: Names) -> dict[str, Any]:
-    state_dict = unpack(optimizer.state_dict())
+    return by_names(optimizer, optimizer.state_dict(), names)
+
+
+def by_names(
+    optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any], names: Names
+) -> dict[str, Any]:
+    state_dict = unpack(state_dict)
     by_key: dict[object, str] = {}
     groups = []
     for group, named in zip(state_dict["param_groups"], group_names(optimizer, names), strict=True):

@@ -1,6 +1,7 @@
 """The base of every stepwell optimizer: torch's interface around a rule."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from operator import attrgetter, is_
@@ -38,6 +39,7 @@ from stepwell.runtime.state import averages, fitting, placement
 from stepwell.runtime.state.layout import Layout, layout_of
 from stepwell.runtime.update.group_state import start_group_state
 from stepwell.runtime.update.plan import UpdatePlan
+from stepwell.threads import finished
 
 _EXTRAS = attrgetter("extras")
 _NO_RULES_OPTIONS = {"params", *SharedArguments.__annotations__}
@@ -66,6 +68,7 @@ class Optimizer(GuardedOptimizer):
     """Whether the call that built it gave any of the rule's options."""
     _had_matrices = False
     _is_averaged = False
+    _lent: Future[None] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A class that sets a rule and writes no constructor gets one from the rule's fields."""
@@ -170,6 +173,38 @@ class Optimizer(GuardedOptimizer):
         self._had_matrices |= any(len(shape_of(param)) > 1 for param in params)
         if self._building is None:
             self._hook_parameters()
+
+    @property
+    def state(self) -> Any:
+        """As in torch. While a background save is copying the state, this waits for the copy."""
+        if self._lent is not None:
+            finished(self._lent)
+            self._lent = None
+        try:
+            return vars(self)["state"]
+        except KeyError:  # Lightning's wrappers take on this class, and then ask the optimizer
+            raise AttributeError("state") from None
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        vars(self)["state"] = state
+
+    def lendable_state(self) -> list[Tensor]:
+        """The tensors that nothing writes without asking for `state`, as a CUDA graph would."""
+        if self.guard_options.capturable:
+            return []
+        values = (value for state in self.state.values() for value in state.values())
+        return [each for each in values if isinstance(each, Tensor) and not each.is_inference()]
+
+    def lend_state(self, until: Future[None]) -> None:
+        """Leave the state as it is while another thread reads it."""
+        self._lent = until
+
+    @property
+    def takes_unread_state(self) -> bool:
+        """Whether a state dict gets to `load_state_dict` without any other code seeing it."""
+        is_own = type(self).load_state_dict is Optimizer.load_state_dict
+        return is_own and not self._optimizer_load_state_dict_pre_hooks
 
     @property
     def guard_options(self) -> Extras:

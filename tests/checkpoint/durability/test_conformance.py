@@ -159,6 +159,7 @@ def test_inspect_verify_export_and_prune(place):
     problems = place.call(stepwell.verify_checkpoints, finite=True).values()
     assert list(map(bool, problems)) == [False, False, False, True]
     out = place.another()
+    place.flip(place.find(4, "model.safetensors"), -1)  # an export checks only what it reads
     with pytest.warns(StepwellWarning, match="does not match its hash"):
         place.call(stepwell.export_checkpoint, out.root)
     assert_same_bits(load(out.read("model.safetensors")), dict(Filled(3).state_dict()))

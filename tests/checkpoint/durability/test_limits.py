@@ -18,7 +18,7 @@ from writers import Filled
 import stepwell
 from stepwell import Best, CheckpointError, Checkpoints, StepwellWarning
 from stepwell.checkpoint.format.tensors import read_tensors
-from stepwell.checkpoint.policy import Cadence
+from stepwell.checkpoint.policy import SavePolicy
 from stepwell.logs import history
 
 
@@ -82,7 +82,7 @@ def test_every_saves_when_the_step_jumps_past_a_multiple_also_after_a_resume(dis
 
 @given(st.integers(1, 12), st.lists(st.integers(1, 30), max_size=20))
 def test_each_multiple_is_followed_by_one_save(every, jumps):
-    cadence, step = Cadence(every, None, None, False, None), 0
+    cadence, step = SavePolicy(every, None, None, False, None), 0
     for jump in jumps:
         passes = any(each % every == 0 for each in range(step + 1, step + jump + 1))
         step += jump
@@ -164,7 +164,7 @@ def test_a_modules_extra_state_that_holds_itself_is_refused(tmp_path):
             (loop := []).append(loop)
             return loop
 
-    with pytest.raises(CheckpointError, match=r"'model'.*holds itself"):
+    with pytest.raises(CheckpointError, match=r"model.*holds itself"):
         Checkpoints(tmp_path, {"model": Looped()}).save(1)
 
 

@@ -1,1 +1,1 @@
-"""One handler for each kind of entry in a run's state: the entry as files, and back."""
+"""An `Entry` for each kind of object in a run's state: the object as files, and back."""

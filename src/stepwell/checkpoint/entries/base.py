@@ -1,18 +1,18 @@
-"""What a handler does: it turns one entry of a run's state into files, and back."""
+"""`Entry`: how one kind of object is saved and loaded."""
 
-import json
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
-from torch import Tensor, nn
-
-from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.tensors import Files, check_storable
+from stepwell.checkpoint.format.text import dump_json
 from stepwell.checkpoint.format.values import encode
-from stepwell.checkpoint.native import NativeReader
-from stepwell.errors import CheckpointError
-from stepwell.names import named_parameters
+from stepwell.checkpoint.stores.paths import ChangedError, DamagedError, Location
+from stepwell.checkpoint.stores.reading import untrusted
+from stepwell.errors import CheckpointError, OptimizerError
 
 Restore = Callable[[], object]
 
@@ -24,38 +24,48 @@ class Stateful(Protocol):
     def load_state_dict(self, state_dict: Any, /) -> Any: ...
 
 
-class Entry(Protocol):
+@dataclass(frozen=True)
+class Entry(ABC):
     kind: ClassVar[str]
-    per_rank: ClassVar[bool]
+    per_rank: ClassVar[bool] = False
     """Whether each rank writes its own. If not, all give the same files, and share the writing."""
+    is_users_code: ClassVar[bool] = False
+    """Whether loading runs the user's own code, whose errors are then passed on as they are."""
 
-    def files(self) -> Files:
+    name: str
+    target: Any
+
+    def stem(self, rank: int) -> str:
+        """The path of the state's two files, without their endings."""
+        return f"state/{self.name}"
+
+    def watch(self, *, has_begun: bool) -> None:  # noqa: B027 (most have nothing to note)
+        """Note whatever a later save or resume has to compare with, before training changes it."""
+
+    @abstractmethod
+    def collect(self) -> Files:
         """What to write. The tensors are the live ones, not copies."""
 
-    def prepare(self, saved: NativeReader) -> Restore:
-        """Check the saved state, changing nothing. The result puts it in place."""
+    @abstractmethod
+    def prepare(self, state: Any) -> Restore:
+        """Check what a `SavedRun` has for the entry, changing nothing. The result loads it."""
 
 
 def state_files(stem: str, state: object) -> Files:
     """`stem`.json, and `stem`.safetensors if there are tensors."""
-    name = Path(stem).name
-    data, tensors = encode(state, name)
+    data, tensors = encode(state, name := Path(stem).name)
     check_storable(tensors, name)
-    if len(text := json.dumps(data, allow_nan=False).encode()) > limits.STATE_BYTES:
-        raise CheckpointError(
-            f"cannot save {name!r}: without its tensors it takes {len(text):,} bytes, over the "
-            f"limit of {limits.STATE_BYTES:,}; have state_dict() give large arrays as tensors"
-        )
-    files: Files = {f"{stem}.json": text}
-    if tensors:
-        files[f"{stem}.safetensors"] = tensors
-    return files
+    files: Files = {f"{stem}.json": dump_json(data, repr(name), is_state=True)}
+    return files | {f"{stem}.safetensors": tensors} if tensors else files
 
 
-def parameter_names(modules: Mapping[str, nn.Module]) -> dict[Tensor, str]:
-    """Names across all of a state's modules: "fc.bias" in "model", "critic:fc.bias" in "critic"."""
-    names: dict[Tensor, str] = {}
-    for entry in sorted(modules, key=lambda entry: (entry != "model", entry)):
-        for name, param in named_parameters(modules[entry]):
-            names.setdefault(param, name if entry == "model" else f"{entry}:{name}")
-    return names
+@contextmanager
+def resuming(folder: Location, entry: Entry, *, is_users_code: bool = False) -> Iterator[None]:
+    """Name the entry and the checkpoint in the block's error."""
+    try:
+        with nullcontext() if is_users_code else untrusted("its saved state", CheckpointError):
+            yield
+    except (DamagedError, ChangedError):
+        raise  # the caller tries another checkpoint
+    except (CheckpointError, OptimizerError, OSError) as cause:
+        raise CheckpointError(f"cannot resume {entry.name!r} from {folder}: {cause}") from cause

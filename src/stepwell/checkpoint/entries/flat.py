@@ -7,17 +7,17 @@ resumes bit for bit in the same sharding, and is decoded for any other.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from stepwell.checkpoint.format.lazy import InMemory, LazyTensor
+from stepwell.checkpoint.format.lazy import Assembled, Computed, LazyTensor, Part
 from stepwell.checkpoint.format.values import read_all
 from stepwell.compat import fsdp1
 from stepwell.distributed.shards import FlatShard
@@ -77,19 +77,30 @@ def by_model_names(
     if not (holders := _holders(optimizer, names)):
         return named
     own = {label: named["state"].get(label, {}) for label in holders}
-    outline = {
-        label: (holder.runs, holder.length, {key: _outlined(v) for key, v in own[label].items()})
+    outlines = {
+        label: _Outline(
+            topology.holders(holder.param) or topology.ranks,
+            holder.runs,
+            holder.length,
+            {key: _form_of(value) for key, value in own[label].items() if holder.runs},
+        )
         for label, holder in holders.items()
-        if holder.runs and own[label]
     }
     with closing(topology.side_group()) as group:
-        outlines = dict(zip(topology.ranks, group.gather_objects(outline), strict=True))
+        summaries = group.exchange_once((group.ranks[group.rank], outlines), _summaries)
+        # A rank that holds none of a parameter's state gets its scalars from the first that does.
+        scalars = group.gather_objects(
+            {
+                label: {k: _on_host(v) for k, v in own[label].items() if _form_of(v) is None}
+                for label, summary in summaries.items()
+                if summary.first == group.rank
+            }
+        )
     states = {label: state for label, state in named["state"].items() if label not in holders}
     packed: list[State] = []
-    for label, holder in holders.items():
-        ranks = topology.holders(holder.param) or topology.ranks
-        if theirs := [outlines[rank][label] for rank in ranks if label in outlines[rank]]:
-            states |= _spread(holder, own[label], theirs, packed)
+    for label, summary in summaries.items():
+        shared = {key: own[label].get(key, v) for key, v in scalars[summary.first][label].items()}
+        states |= _spread(holders[label], own[label], shared, summary, packed)
     groups = [
         {**group, "params": [n for label in group["params"] for n in _names_in(label, holders)]}
         for group in named["param_groups"]
@@ -102,11 +113,63 @@ class _Form(NamedTuple):
     shape: torch.Size
 
 
-def _outlined(value: Any) -> Any:
-    """A tensor's dtype and shape, or a scalar itself, for ranks that hold none of the state."""
-    if not isinstance(value, Tensor):
-        return value
-    return _Form(value.dtype, value.shape) if value.dim() else value.to("cpu", copy=True)
+class _Outline(NamedTuple):
+    """What one rank has of a holder's state, without the values."""
+
+    ranks: tuple[int, ...]
+    runs: tuple[_Run, ...]
+    length: int
+    forms: dict[str, _Form | None]
+    """None for a scalar."""
+
+
+class _Summary(NamedTuple):
+    """What all the ranks have of a holder's state."""
+
+    first: int
+    """The first rank that has any."""
+    dtypes: dict[str, torch.dtype]
+    """Of the state that can be split by name."""
+    kept_whole: list[_Outline]
+    """Each distinct shard, with the forms of the rest."""
+
+
+def _form_of(value: Any) -> _Form | None:
+    return _Form(value.dtype, value.shape) if isinstance(value, Tensor) and value.dim() else None
+
+
+def _on_host(value: Any) -> Any:
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _summaries(reports: Sequence[tuple[int, Mapping[str, _Outline]]]) -> list[dict[str, _Summary]]:
+    """For each rank, those of its holders that have state on any rank."""
+    places = {rank: place for place, (rank, _) in enumerate(reports)}
+
+    @cache
+    def summary(label: str, ranks: tuple[int, ...]) -> _Summary | None:
+        found = ((places[rank], reports[places[rank]][1].get(label)) for rank in ranks)
+        if not (theirs := {place: each for place, each in found if each and each.forms}):
+            return None
+        dtypes, whole = defaultdict[str, list[torch.dtype]](list), set()
+        for outline in theirs.values():
+            for key, form in outline.forms.items():
+                if form is not None:
+                    dtypes[key].append(form.dtype)
+                    if form.shape != (outline.length,) or f"{key}_scale" in outline.forms:
+                        whole.add(key)
+        kept = [
+            _Outline((), runs, length, {k: form for k, form in forms.items() if k in whole})
+            for _, runs, length, forms in {each.runs: each for each in theirs.values()}.values()
+        ]
+        # A short run keeps 32 bits where the others have 16.
+        split = {k: reduce(torch.promote_types, d) for k, d in dtypes.items() if k not in whole}
+        return _Summary(next(iter(theirs)), split, kept if whole else [])
+
+    return [
+        {label: found for label, each in own.items() if (found := summary(label, each.ranks))}
+        for _, own in reports
+    ]
 
 
 def _names_in(label: str, holders: Mapping[str, _Holder]) -> list[str]:
@@ -114,75 +177,29 @@ def _names_in(label: str, holders: Mapping[str, _Holder]) -> list[str]:
 
 
 def _spread(
-    holder: _Holder, own: State, outlines: Sequence[Any], packed: list[State]
+    holder: _Holder, own: State, shared: State, summary: _Summary, packed: list[State]
 ) -> dict[str, State]:
     """The state of each of the holder's parameters. `packed` gains what cannot be split by name."""
-    forms: dict[str, list[_Form]] = defaultdict(list)
-    shared: State = {}
-    kept_whole = set()
-    for _, length, outline in outlines:
-        for key, value in outline.items():
-            if not isinstance(value, _Form):
-                shared.setdefault(key, own.get(key, value))
-                continue
-            forms[key].append(value)
-            if value.shape != (length,) or f"{key}_scale" in outline:
-                kept_whole.add(key)
 
     def shard(values: Tensor | None, start: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         run = holder.param.new_empty(0) if values is None else values.flatten()
         return FlatShard(run.to(dtype), start, shape, holder.param)
 
-    for runs, length, outline in (
-        {each[0]: each for each in outlines}.values() if kept_whole else ()
-    ):
+    for _, runs, length, forms in summary.kept_whole:
         tensors = {
             key: shard(own[key] if runs == holder.runs else None, 0, form.shape, form.dtype)
-            for key, form in outline.items()
-            if key in kept_whole
+            for key, form in forms.items()
+            if form is not None
         }
         packed.append({"runs": list(map(list, runs)), "length": length, "state": tensors})
     states = {name: dict(shared) for name in holder.shapes}
     own_runs = {run.name: run for run in holder.runs}
-    for key in (key for key in forms if key not in kept_whole):
-        # A short run keeps 32 bits where the others have 16.
-        dtype = reduce(torch.promote_types, (form.dtype for form in forms[key]))
+    for key, dtype in summary.dtypes.items():
         for name, shape in holder.shapes.items():
             run = own_runs.get(name, _Run(name, 0, 0, 0))
             values = own[key][run.offset : run.offset + run.length] if run.length else None
             states[name][key] = shard(values, run.start, shape, dtype)
     return states
-
-
-@dataclass(frozen=True, eq=False)
-class Spliced(LazyTensor):
-    """Zeros, with runs of other tensors' elements put in. Positions are in flattened tensors."""
-
-    parts: Sequence[tuple[LazyTensor, int, int, int]]
-    """A source, the first of its elements that is used, how many are, and where they go."""
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        first, last = start * self._width, stop * self._width
-        flat = torch.zeros(last - first, dtype=self.dtype, device="cpu")
-        for source, begin, length, place in self.parts:
-            if (low := max(first, place)) < (high := min(last, place + length)):
-                wanted = elements(source, begin + low - place, begin + high - place)
-                flat[low - first : high - first] = wanted
-        return flat.view(stop - start, *self.shape[1:])
-
-
-def elements(tensor: LazyTensor, start: int, stop: int) -> Tensor:
-    """A slice of the flattened tensor. Only the rows that it touches are read."""
-    width = tensor.shape[1:].numel()
-    top = start // width
-    return tensor.rows(top, -(-stop // width)).flatten()[start - top * width : stop - top * width]
-
-
-def read_run(saved: LazyTensor, target: FlatShard) -> None:
-    """Fill this rank's run of a parameter."""
-    fsdp1.forget_whole_copy(fsdp1.flat_of(target.holder))
-    parts = [(saved, target.start, len(target.run), 0)]
-    Spliced(target.run.shape, saved.dtype, parts).read_into(target.run)
 
 
 def for_holders(saved: State, optimizer: torch.optim.Optimizer, names: Names) -> State:
@@ -247,8 +264,8 @@ def _joined(holder: _Holder, named: Mapping[str, State]) -> State:
                 state.setdefault(key, value)
     for key, pairs in sources.items():
         dtype = reduce(torch.promote_types, (value.dtype for value, _ in pairs))
-        parts = [(value, *run[1:]) for value, run in pairs]
-        state[key] = Spliced(torch.Size([holder.length]), dtype, parts)
+        parts = (Part.run(value, run.start, run.length, run.offset) for value, run in pairs)
+        state[key] = Assembled.of([holder.length], dtype, parts)
     return state
 
 
@@ -260,7 +277,7 @@ def _decode_runs(
     optimizer: torch.optim.Optimizer,
 ) -> None:
     """Give the `wanted` parameters' states whole fp32 moments in place of their packed runs."""
-    parts: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    parts: dict[tuple[str, str], list[Part]] = defaultdict(list)
     for runs, each in packed.items():
         if not (used := [run for run in runs if run.name in wanted]):
             continue
@@ -268,18 +285,9 @@ def _decode_runs(
         state = {"step": states[name].get("step"), **each["state"]}
         for key, moment in _decoded(state, shape, options[name], optimizer).items():
             for run in used:
-                parts[run.name, key].append((moment, run.offset, run.length, run.start))
+                parts[run.name, key].append(Part.run(moment, run.offset, run.length, run.start))
     for (name, key), own in parts.items():
-        states[name][key] = Spliced(wanted[name], torch.float32, own)
-
-
-@dataclass(frozen=True, eq=False)
-class _Decoded(LazyTensor):
-    moments: Callable[[], State]
-    key: str
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        return InMemory(self.shape, self.dtype, self.moments()[self.key]).rows(start, stop)
+        states[name][key] = Assembled.of(wanted[name], torch.float32, own)
 
 
 def _decoded(
@@ -305,4 +313,9 @@ def _decoded(
         scratch.load_state_dict({"state": {0: given}, "param_groups": [group]})
         return dict(scratch.state[param])
 
-    return {k: _Decoded(shape, torch.float32, moments, k) for k in keys if not k.endswith("_scale")}
+    def moment(key: str) -> Tensor:
+        tensor: Tensor = moments()[key]
+        return tensor
+
+    wanted = (key for key in keys if not key.endswith("_scale"))
+    return {key: Computed(shape, torch.float32, partial(moment, key)) for key in wanted}

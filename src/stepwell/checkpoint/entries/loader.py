@@ -9,7 +9,6 @@ import operator
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
 import torch
@@ -19,7 +18,6 @@ from stepwell.checkpoint.entries.base import Restore, Stateful, state_files
 from stepwell.checkpoint.entries.object import ObjectEntry
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.format.values import encode
-from stepwell.checkpoint.native import NativeReader
 from stepwell.errors import CheckpointError, warn
 
 _FORGETFUL = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
@@ -52,19 +50,17 @@ class LoaderEntry(ObjectEntry):
     def _loader(self) -> data.DataLoader[Any]:
         return cast("data.DataLoader[Any]", self.target)
 
-    def files(self) -> Files:
-        files, generator = super().files(), self._loader.generator
+    def collect(self) -> Files:
+        files, generator = super().collect(), self._loader.generator
         order = {
             "epochs": {n: int(p.epoch) for n, p in self._parts() if isinstance(p, _HasEpoch)},
             "generator": None if generator is None else generator.get_state(),
             "batches": self._batches(),
         }
-        return files | state_files(f"{self._stem(self.rank)}/order", order)
+        return files | state_files(f"{self.stem(self.rank)}/order", order)
 
-    def prepare(self, saved: NativeReader) -> Restore:
-        stem = self._stem(self.rank % saved.manifest.ranks)
-        position = saved.state(stem)
-        order = saved.state(f"{stem}/order") if f"{stem}/order.json" in saved.manifest.files else {}
+    def prepare(self, state: tuple[Any, dict[str, Any]]) -> Restore:
+        position, order = state
         epochs, then, now = order.get("epochs", {}), order.get("batches"), self._batches()
         resized = f"had {then} batches an epoch, and now has {now}" if then and then != now else ""
 
@@ -120,7 +116,7 @@ class LoaderEntry(ObjectEntry):
         return 0 if is_stream else operator.length_hint(self._loader)
 
     def _warn(self, cause: str) -> None:
-        warn(f"{Path(self.stem).name!r} may resume on other batches: it {cause}")
+        warn(f"{self.name!r} may resume on other batches: it {cause}")
 
 
 def _same(first: Any, second: Any) -> bool:

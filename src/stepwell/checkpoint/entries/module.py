@@ -1,24 +1,22 @@
 """Saving a module: in its library's layout where it has one, and always so that it resumes."""
 
-import json
 import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from stepwell.checkpoint.entries.base import Restore, state_files
+from stepwell.checkpoint.entries.base import Entry, Restore, state_files
 from stepwell.checkpoint.entries.weights import prepare_weights
 from stepwell.checkpoint.format.tensors import Files, check_storable
+from stepwell.checkpoint.format.text import dump_json
 from stepwell.checkpoint.layouts import base, peft
-from stepwell.checkpoint.layouts.base import WEIGHTS, Layout
+from stepwell.checkpoint.layouts.base import WEIGHTS, Layout, Weights, layout_file, own_file
 from stepwell.checkpoint.layouts.frozen import UNCHECKED, Frozen, examine, is_watched
 from stepwell.checkpoint.layouts.libraries import layout_of
-from stepwell.checkpoint.layouts.module_state import ModuleState, packed, unpacked
+from stepwell.checkpoint.layouts.module_state import ModuleState
 from stepwell.checkpoint.layouts.pieces import Arrangement, arranged, inverse, names_in
-from stepwell.checkpoint.native import NativeReader
-from stepwell.checkpoint.stored import StoredModule, layout_file, own_file
 from stepwell.compat.adapters import hidden_state, load_hidden_state
 from stepwell.compat.fsdp1 import unflattened
 from stepwell.compat.modules import original_classes
@@ -32,10 +30,8 @@ _RESERVED = re.compile(r"state|weights|shards|ranks|layouts|modules|latest|globa
 
 
 @dataclass(frozen=True)
-class ModuleEntry:
+class ModuleEntry(Entry):
     kind: ClassVar[str] = "module"
-    per_rank: ClassVar[bool] = False
-    name: str
     target: nn.Module
     trainable_only: bool | None = None
     """Whether to leave out unchanged frozen tensors. None does so for a model with adapters."""
@@ -43,8 +39,8 @@ class ModuleEntry:
     """Whether DeepSpeed runs it. Under ZeRO-3 the weights are then only in the engine's shards."""
     main: nn.Module | None = None
     """The entry "model", whose adapters have the first claim on the names of folders."""
-    optimizers: Callable[[], Mapping[str, Mapping[Tensor, str]]] = dict
-    """Gives, for each optimizer and Stepper in the state, the names that it has for parameters."""
+    optimizers: Mapping[str, Mapping[Tensor, str]] = field(default_factory=dict)
+    """For each optimizer and Stepper in the state, the names that it has for parameters."""
     topology: Topology | None = None
 
     def watch(self, *, has_begun: bool) -> None:
@@ -55,7 +51,7 @@ class ModuleEntry:
                 is_late = has_begun and not peft.adapters_of(state.module)
                 examine(state, self.topology, is_late=is_late)
 
-    def files(self) -> Files:
+    def collect(self) -> Files:
         with unflattened(self.target):
             return self._files()
 
@@ -89,7 +85,7 @@ class ModuleEntry:
         aliases = {name: first for name, first in state.aliases.items() if name not in left_out}
         kept = {n: t for n, t in state.tensors.items() if n not in left_out and n not in aliases}
 
-        notes = {"aliases": aliases, "extra": packed(state.extra), **self._about_training()}
+        notes = {"aliases": aliases, "extra": state.extra, **self._about_training()}
         if left_out:
             notes["frozen"] = left_out
         if adapters:
@@ -109,21 +105,20 @@ class ModuleEntry:
             files[WEIGHTS] = kept
         elif kept:
             files[own_file(self.name)] = kept
-        return files | state_files(f"state/{self.name}", notes)
+        return files | state_files(self.stem(0), notes)
 
-    def prepare(self, saved: NativeReader, *, weights_only: bool = False) -> Restore:
-        stored = StoredModule(saved, self.name)
+    def prepare(self, state: Weights) -> Restore:
         with unflattened(self.target):
-            load = prepare_weights(
-                self.target, stored.weights(), exact=not weights_only, topology=self.topology
-            )
+            load = prepare_weights(self.target, state, self.topology)
 
         @unflattened(self.target)
         def restore() -> None:
-            if weights_only or not self.in_engine:
+            if not (state.resumes and self.in_engine):
                 load()
-            if hidden := stored.notes.get("adapter"):
-                load_hidden_state(unwrap(self.target), unpacked(hidden), resumed=not weights_only)
+            if state.hidden:
+                load_hidden_state(unwrap(self.target), state.hidden, resumed=state.resumes)
+            for name, tensors in state.for_peft.items():
+                peft.load_adapter(unwrap(self.target), name, tensors)
 
         return restore
 
@@ -132,7 +127,7 @@ class ModuleEntry:
         names, exempt = names_of(self.target), not_decayed(unwrap(self.target), "biases_and_norms")
         trained_by = {
             entry: {theirs[param]: name for param, name in names.items() if param in theirs}
-            for entry, theirs in self.optimizers().items()
+            for entry, theirs in self.optimizers.items()
         }
         decayed = {
             name: param not in exempt for param, name in names.items() if param.requires_grad
@@ -192,5 +187,5 @@ class ModuleEntry:
             for name in inverse(file.tensors, shapes):
                 rest.pop(name, None)
         record = layout.to_json() | {"folder": folder, "written": written, "shapes": shapes}
-        files[layout_file(self.name)] = json.dumps(record).encode()
+        files[layout_file(self.name)] = dump_json(record, layout_file(self.name))
         return files, rest

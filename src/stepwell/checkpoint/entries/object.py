@@ -1,39 +1,47 @@
-"""Any object with a state dict. Each rank saves its own."""
+"""Any object with a state dict, and the global random generators. Each rank saves its own."""
 
+import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar
 
-from stepwell.checkpoint.entries.base import Restore, Stateful, state_files
+import numpy as np
+import torch
+
+from stepwell.checkpoint.entries.base import Entry, Restore, Stateful, state_files
 from stepwell.checkpoint.format.tensors import Files
-from stepwell.checkpoint.native import NativeReader
 from stepwell.distributed.shards import is_dtensor
 from stepwell.errors import CheckpointError
 
+GENERATORS = ".generators"
+"""Their key among the entries, which no name in a state can be."""
+
 
 @dataclass(frozen=True)
-class ObjectEntry:
-    """Saved by each rank. If a 2-rank run is resumed on 3 ranks, the third gets rank 0's copy."""
-
+class ObjectEntry(Entry):
     kind: ClassVar[str] = "object"
     per_rank: ClassVar[bool] = True
-    stem: str
+    is_users_code: ClassVar[bool] = True
+
     target: Stateful
     rank: int
 
-    def files(self) -> Files:
-        files = state_files(self._stem(self.rank), self._state())
+    def stem(self, rank: int) -> str:
+        return f"ranks/{rank}/state/{self.name}" if rank else f"state/{self.name}"
+
+    def collect(self) -> Files:
+        files = state_files(self.stem(self.rank), self._state())
         tensors = (t for each in files.values() if isinstance(each, dict) for t in each.values())
         if any(map(is_dtensor, tensors)):
             raise CheckpointError(
-                f"cannot save {Path(self.stem).name!r}, which holds DTensors: only a module or an "
-                "optimizer can be sharded; keep them as a module's buffers"
+                f"cannot save {self.name!r}, which holds DTensors: only a module or an optimizer "
+                "can be sharded; keep them as a module's buffers"
             )
         return files
 
-    def prepare(self, saved: NativeReader) -> Restore:
-        return partial(self._load, saved.state(self._stem(self.rank % saved.manifest.ranks)))
+    def prepare(self, state: Any) -> Restore:
+        return partial(self._load, state)
 
     def _state(self) -> Any:
         return self.target.state_dict()
@@ -44,5 +52,44 @@ class ObjectEntry:
         # does. Asking for its state makes that happen now, before the generators are restored.
         self.target.state_dict()
 
-    def _stem(self, rank: int) -> str:
-        return f"ranks/{rank}/{self.stem}" if rank else self.stem
+
+class GeneratorsEntry(ObjectEntry):
+    is_users_code = False
+
+    def stem(self, rank: int) -> str:
+        return f"ranks/{rank}/generators" if rank else "generators"
+
+
+class Generators:
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state(),
+        }
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state_all()
+            state["cuda_device"] = torch.cuda.current_device()
+        if torch.xpu.is_initialized():
+            state["xpu"] = torch.xpu.get_rng_state_all()
+        if torch.backends.mps.is_available():
+            state["mps"] = [torch.mps.get_rng_state()]
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        for kind in state.keys() & {"cuda", "xpu", "mps"}:
+            module = torch.get_device_module(kind)
+            count, own = module.device_count(), state.get(f"{kind}_device")
+            states = dict(enumerate(state[kind]))
+            if count and own is not None:
+                states = following(states, own, module.current_device())
+            for index in states.keys() & range(count):
+                module.set_rng_state(states[index], index)
+
+
+def following(states: Mapping[int, Any], then: int, now: int) -> dict[int, Any]:
+    """The saved generators by device, with those of the devices `then` and `now` swapped."""
+    return {{then: now, now: then}.get(index, index): state for index, state in states.items()}

@@ -1,72 +1,164 @@
-"""An optimizer's state, keyed by the names of its parameters."""
+"""An optimizer's state, keyed by the names of its parameters: alone, or within a Stepper's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from stepwell.checkpoint.entries.base import Restore, state_files
+from stepwell.checkpoint.entries.base import Entry, Restore, state_files
 from stepwell.checkpoint.entries.flat import by_model_names, for_holders
 from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.format.values import read_all
-from stepwell.checkpoint.native import NativeReader
-from stepwell.distributed.shards import is_dtensor, is_plain, local, shard_of
+from stepwell.distributed.shards import Shard, is_dtensor, is_plain, local, shard_of
 from stepwell.distributed.topology import Topology
+from stepwell.errors import CheckpointError
 from stepwell.precision.fields import field_shard
 from stepwell.runtime.named import (
     Names,
+    by_names,
     check_same_names,
     group_names,
+    has_torchs_layout,
     load_named_state_dict,
-    named_state_dict,
 )
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.resume import note_initial_groups
+from stepwell.runtime.state.fitting import Unread
+from stepwell.stepper.stepper import Stepper
+
+_OWN_LAYOUT = "own_layout"
+"""The key for a state dict of another shape than torch's, as a container of optimizers has."""
 
 
 @dataclass(frozen=True)
-class OptimizerEntry:
+class OptimizerEntry(Entry):
     kind: ClassVar[str] = "optimizer"
-    per_rank: ClassVar[bool] = False
-    stem: str
-    target: torch.optim.Optimizer
+
     names: Names
     topology: Topology
 
-    def files(self) -> Files:
-        named = named_state_dict(self.target, self.names)
-        return state_files(self.stem, by_model_names(named, self.target, self.names, self.topology))
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        optimizer: torch.optim.Optimizer = self.target
+        return optimizer
 
-    def prepare(self, saved: NativeReader) -> Restore:
-        target, names = self.target, self.names
-        state = for_holders(saved.state(self.stem, lazily=True), target, names)
-        check_same_names({name for group in group_names(target, names) for name in group}, state)
-        return lambda: load_named_state_dict(
-            target, names, placed(state, target, names), assign=True
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.optimizer.state)
+
+    def watch(self, *, has_begun: bool) -> None:
+        note_initial_groups(self.optimizer)
+
+    def collect(self) -> Files:
+        if has_torchs_layout(self.optimizer, state := self.optimizer.state_dict()):
+            state = self._by_model_names(by_names(self.optimizer, state, self.names))
+        else:
+            state = {"state": {}, "param_groups": [], _OWN_LAYOUT: state}
+        return state_files(self.stem(0), state)
+
+    def prepare(self, state: Any) -> Restore:
+        optimizer, names = self.optimizer, self.names
+        if _OWN_LAYOUT in state:
+            if has_torchs_layout(optimizer, live := optimizer.state_dict()):
+                raise CheckpointError("it was saved by another kind of optimizer; use the same")
+            return lambda: optimizer.load_state_dict(_read_like(state[_OWN_LAYOUT], live))
+        state = for_holders(state, optimizer, names)
+        check_same_names({name for group in group_names(optimizer, names) for name in group}, state)
+        return lambda: load_named_state_dict(optimizer, names, self._placed(state), assign=True)
+
+    def _by_model_names(self, named: dict[str, Any]) -> dict[str, Any]:
+        return by_model_names(named, self.optimizer, self.names, self.topology)
+
+    def _placed(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A named state dict with its tensors read, into the optimizer's own where they fit.
+
+        stepwell's optimizers read each parameter's only as they convert it, to another precision
+        or device, so that the saved state is never in memory whole.
+        """
+        optimizer, states = self.optimizer, {}
+        params = {name: param for param, name in self.names.items()}
+        is_patient = isinstance(optimizer, Optimizer) and optimizer.takes_unread_state
+        for name, state in saved["state"].items():
+            if (param := params.get(name)) is not None and isinstance(state, dict):
+                state, live = dict(state), optimizer.state.get(param, {})
+                for key, value in state.items():
+                    if isinstance(value, LazyTensor) and (value.shape or is_dtensor(live.get(key))):
+                        read = partial(_read, value, live.get(key), param)
+                        state[key] = (
+                            Unread(value.shape, value.dtype, read) if is_patient else read()
+                        )
+            states[name] = read_all(state)
+        return {**read_all({**saved, "state": {}}), "state": states}
+
+
+@dataclass(frozen=True)
+class StepperEntry(OptimizerEntry):
+    kind: ClassVar[str] = "stepper"
+
+    target: Stepper
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.target.optimizer
+
+    @property
+    def has_begun(self) -> bool:
+        return self.target.step_count > 0
+
+    @property
+    def regroups_buckets(self) -> bool:
+        wrappers = (
+            m for m in self.target.model.modules() if isinstance(m, DistributedDataParallel)
         )
+        return any(each.static_graph or not each.find_unused_parameters for each in wrappers)
+
+    def watch(self, *, has_begun: bool) -> None:
+        """The Stepper has noted its optimizer's options."""
+
+    def collect(self) -> Files:
+        state = self.target.state_dict()
+        state["optimizer"] = state["optimizer"] and self._by_model_names(state["optimizer"])
+        return state_files(self.stem(0), state)
+
+    def prepare(self, state: Any) -> Restore:
+        if state.get("optimizer") is not None:
+            state["optimizer"] = for_holders(state["optimizer"], self.optimizer, self.names)
+        self.target.check_state_dict(state)
+
+        def restore() -> None:
+            named = state.pop("optimizer")
+            rest = read_all(state) | {"optimizer": named and self._placed(named)}
+            self.target.load_state_dict(rest, assign=True)
+
+        return restore
 
 
-def placed(saved: Mapping[str, Any], optimizer: torch.optim.Optimizer, names: Names) -> Any:
-    """A named state dict with its tensors read, into the optimizer's own tensors where they fit.
-
-    For a sharded parameter, only this rank's block is read.
-    """
-    params, states = {name: param for param, name in names.items()}, {}
-    for name, state in saved["state"].items():
-        if (param := params.get(name)) is not None and isinstance(state, dict):
-            live = optimizer.state.get(param, {})
-            state = {key: _read(value, live.get(key), param) for key, value in state.items()}
-        states[name] = read_all(state)
-    return read_all({**saved, "state": {}}) | {"state": states}
-
-
-def _read(value: Any, live: object, param: Tensor) -> Any:
-    if not isinstance(value, LazyTensor) or (not value.shape and not is_dtensor(live)):
-        return value
+def _read(value: LazyTensor, live: object, param: Tensor) -> Tensor:
+    """For a sharded parameter, only this rank's block."""
     is_alike = isinstance(live, Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype)
     if isinstance(live, Tensor) and is_alike and is_plain(local(live)):
         return value.read_into(live)
     if (shard := shard_of(param)) and (cut := field_shard(shard, value.shape)):
-        return value.read_block(cut, local(param).device)
-    return value if param.is_cpu else value.read().to(param.device)
+        return _read_block(value, cut, local(param).device)
+    return value.read().to(param.device)
+
+
+def _read_block(value: LazyTensor, shard: Shard, device: torch.device) -> Tensor:
+    return value.read_into(shard.wrap(torch.empty(shard.shape, dtype=value.dtype, device=device)))
+
+
+def _read_like(saved: Any, live: Any) -> Any:
+    """`saved` with its tensors read, each sharded as the one at its place in `live`."""
+    if isinstance(saved, dict) and isinstance(live, dict):
+        return type(saved)({key: _read_like(each, live.get(key)) for key, each in saved.items()})
+    if type(saved) in (list, tuple) and type(live) is type(saved) and len(saved) == len(live):
+        return type(saved)(map(_read_like, saved, live))
+    shard = shard_of(live) if isinstance(live, Tensor) else None
+    if isinstance(saved, LazyTensor) and shard is not None and saved.shape == live.shape:
+        return _read_block(saved, shard, local(live).device)
+    return read_all(saved)

@@ -6,17 +6,18 @@ module's memory. Those that do not are read whole, and left to a module that has
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stepwell.checkpoint.entries.flat import read_run
-from stepwell.checkpoint.format.lazy import LazyTensor
+from stepwell import migrations
+from stepwell.checkpoint.format.lazy import Derived, LazyTensor
+from stepwell.checkpoint.layouts.base import Weights
 from stepwell.checkpoint.layouts.frozen import differing
-from stepwell.checkpoint.layouts.module_state import ModuleState, owner_of, unpacked
-from stepwell.checkpoint.saved import Weights
-from stepwell.compat import zero
+from stepwell.checkpoint.layouts.module_state import ModuleState, owner_of
+from stepwell.compat import fsdp1, zero
 from stepwell.compat.modules import loads_in_its_own_way
 from stepwell.distributed.regions import is_sharded
 from stepwell.distributed.shards import FlatShard, is_plain, local, shape_of
@@ -27,16 +28,21 @@ from stepwell.runtime.checks import check_memory
 
 
 def prepare_weights(
-    target: nn.Module, weights: Weights, *, exact: bool, topology: Topology | None = None
+    target: nn.Module, weights: Weights, topology: Topology | None = None
 ) -> Callable[[], None]:
-    """Check everything; the result then loads. Unless `exact`, dtypes may differ."""
-    state = ModuleState(target)
+    """Check everything; the result then loads."""
+    state, exact = ModuleState(target), weights.resumes
     live = state.tensors
     renamed = set(weights.aliases.values()) - live.keys() - state.lazy
     saved = {name: tensor for name, tensor in weights.tensors.items() if name not in renamed}
     saved |= {name: weights.tensors[key] for name, key in weights.aliases.items()}
     misfits = _misfits(state, saved, weights)
     fitting = {name: tensor for name, tensor in saved.items() if name not in misfits}
+    for name, tensor in fitting.items():
+        if migrations.was_saved_as_bytes(tensor.dtype, dtype := live[name].dtype):
+            fitting[name] = Derived(
+                tensor.shape, dtype, [tensor], partial(Tensor.view, dtype=dtype)
+            )
     recast = _check_tensors(state, fitting, exact=exact)
     if other := differing(live, weights.frozen, topology):
         problem = f"it was trained on another base, as the frozen {listing(other)} differ"
@@ -52,7 +58,7 @@ def prepare_weights(
             if state.aliases.get(name) not in fitting or tensor is not fitting[state.aliases[name]]:
                 _place(tensor, live[name])
         handed = {name: saved[name].read() for name in misfits if name in saved}
-        _load_state_dict(state, handed | unpacked(dict(weights.extra)), misfits)
+        _load_state_dict(state, handed | dict(weights.extra), misfits)
 
     return restore
 
@@ -152,7 +158,8 @@ def _overrides_loading(module: nn.Module) -> bool:
 def _place(saved: LazyTensor, target: Tensor) -> None:
     """Under ZeRO the engine's master must be set too, or it would overwrite the weight."""
     if isinstance(target, FlatShard):
-        read_run(saved, target)
+        fsdp1.forget_whole_copy(fsdp1.flat_of(target.holder))
+        saved.read_into(target)
         return
     with zero.gathered(target, is_modified=True):
         saved.read_into(target)

@@ -1,11 +1,13 @@
 """`export_checkpoint`: its options, which checkpoints it reads, and writing the result."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Literal
 
 import torch
 
-from stepwell.checkpoint.discovery import best_of, listed, named
+from stepwell.checkpoint.discovery import best_of, candidates, checkpoints_in, find_checkpoint
 from stepwell.checkpoint.export.merge import merged
 from stepwell.checkpoint.export.model import (
     Model,
@@ -15,12 +17,12 @@ from stepwell.checkpoint.export.model import (
     with_ema,
 )
 from stepwell.checkpoint.export.trainer import trainer_files
+from stepwell.checkpoint.format.lazy import is_castable
 from stepwell.checkpoint.layouts.base import MAX_SHARD_SIZE
-from stepwell.checkpoint.native import NativeReader
-from stepwell.checkpoint.saved import Reader
-from stepwell.checkpoint.stores.output import check_vacant, staged_folder
-from stepwell.checkpoint.stores.paths import Location
-from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate
+from stepwell.checkpoint.saved import SavedRun
+from stepwell.checkpoint.stores.paths import DamagedError, Location
+from stepwell.checkpoint.stores.reading import untrusted
+from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate, store_at
 from stepwell.errors import CheckpointError, listing, suggestion, warn
 
 _TARGETS = ("pretrained", "trainer")
@@ -65,7 +67,7 @@ def export_checkpoint(
     """
     if to not in _TARGETS:
         raise CheckpointError(f"cannot export to {to!r}; {suggestion(str(to), _TARGETS)}")
-    if dtype is not None and not dtype.is_floating_point:
+    if dtype is not None and not is_castable(dtype):
         raise CheckpointError(f"cannot export as {dtype}; give a floating-point dtype")
     if average is not None and (type(average) is not int or average < 1):
         raise CheckpointError(f"average={average!r} is no number of checkpoints; give 1 or more")
@@ -79,36 +81,45 @@ def export_checkpoint(
     if base is not None and not merge_lora:
         raise CheckpointError("a base is needed only to merge an adapter; add --merge-lora")
     source, target = locate(path, storage_options), locate(out, storage_options)
-    check_vacant(target)
-    written: list[str] = []
+    store_at(target).check_vacant()
+    for candidate in candidates(_best(source) if best else source, "weights"):
+        with candidate:
+            saved = candidate.open()
+            read = partial(read_model, entry=entry, weights_only=to != "trainer")
+            with untrusted(saved.path):
+                newest = read(saved)
+            with _without_fall_back(saved):
+                models = [*map(read, _before(saved, (average or 1) - 1)), newest]
+                if ema:
+                    models = list(map(with_ema, models))
+                elif to != "trainer" and holds_training_point(models[-1]):
+                    warn(
+                        f"{saved.path} was saved while its schedule-free optimizer was in train "
+                        "mode; export with --ema to get the averaged weights, which are the ones "
+                        "to evaluate"
+                    )
+                model = averaged(models) if len(models) > 1 else models[0]
+                if merge_lora:
+                    place = None if base is None else locate(base, storage_options)
+                    model = merged(model, place, trust_remote_code=trust_remote_code)
+                if to == "trainer":
+                    files = trainer_files(model, dtype, max_shard_size)
+                else:
+                    _warn_if_partial(model)
+                    files = model.files(dtype, max_shard_size)
+                _write(target, files)
+                return [target / name for name in sorted(files)]
+    raise AssertionError("the search raises if no checkpoint serves")
 
-    def export(saved: Reader) -> None:
-        earlier = [named(each, weights_only=True) for each in _before(saved, (average or 1) - 1)]
-        for each in (*earlier, saved):
-            if isinstance(each, NativeReader):  # it refuses ranks that had different models
-                each.as_seen_by(0, 1, weights_only=to != "trainer")
-        models = [read_model(each, entry) for each in (*earlier, saved)]
-        if ema:
-            models = list(map(with_ema, models))
-        elif to != "trainer" and holds_training_point(models[-1]):
-            warn(
-                f"{saved.path} was saved while its schedule-free optimizer was in train mode; "
-                "export with --ema to get the averaged weights, which are the ones to evaluate"
-            )
-        model = averaged(models) if earlier else models[0]
-        if merge_lora:
-            place = None if base is None else locate(base, storage_options)
-            model = merged(model, place, trust_remote_code=trust_remote_code)
-        if to == "trainer":
-            files = trainer_files(model, dtype, max_shard_size)
-        else:
-            _warn_if_partial(model)
-            files = model.files(dtype, max_shard_size)
-        _write(target, files)
-        written[:] = sorted(files)
 
-    named(_best(source) if best else source, weights_only=True, load=export)
-    return [target / name for name in written]
+@contextmanager
+def _without_fall_back(saved: SavedRun) -> Iterator[None]:
+    """Damage to a base, an earlier checkpoint or the masters is no reason to take other weights."""
+    try:
+        with untrusted(saved.path):
+            yield
+    except DamagedError as damage:
+        raise CheckpointError(f"{damage}, and this export needs it") from damage
 
 
 def _best(run: Location) -> Location:
@@ -120,18 +131,18 @@ def _best(run: Location) -> Location:
     return found
 
 
-def _before(saved: Reader, count: int) -> list[Location]:
+def _before(saved: SavedRun, count: int) -> list[SavedRun]:
     """The `count` checkpoints of the same run that precede `saved`, oldest first."""
     if not count:
         return []
-    paths = listed(saved.path.parent)
+    paths = checkpoints_in(saved.path.parent)
     earlier = paths[: paths.index(saved.path)] if saved.path in paths else []
     if len(earlier) < count:
         raise CheckpointError(
             f"cannot average {count + 1} checkpoints, as there are only {len(earlier) + 1} up to "
             f"{saved.path}; average fewer, or keep more"
         )
-    return earlier[-count:]
+    return [each for path in earlier[-count:] if (each := find_checkpoint(path, "weights"))]
 
 
 def _warn_if_partial(model: Model) -> None:
@@ -145,7 +156,9 @@ def _warn_if_partial(model: Model) -> None:
 
 
 def _write(target: Location, files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
-    """In a bucket files appear one by one, so those that readers look for first come last."""
-    with staged_folder(target) as output:
+    """Files may appear one by one, so those that readers look for first come last."""
+    store = store_at(target)
+    store.check_vacant()
+    with store.staged() as draft:
         for name in sorted(files, key=lambda name: (name.endswith(".json"), "config" in name)):
-            output.write(name, files[name])
+            draft.write("", name, files[name])

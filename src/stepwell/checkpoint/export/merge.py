@@ -7,8 +7,8 @@ merges it, so the arithmetic is PEFT's own for every variant and only one layer 
 import copy
 import json
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,10 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepwell.checkpoint.discovery import named
+from stepwell.checkpoint.discovery import find_checkpoint
 from stepwell.checkpoint.export.model import Model, read_model
 from stepwell.checkpoint.foreign.weights import adapter_tensors, fitted_model
-from stepwell.checkpoint.format.lazy import LazyTensor
+from stepwell.checkpoint.format.lazy import Computed, LazyTensor, is_castable
 from stepwell.checkpoint.layouts import diffusers, peft, transformers
 from stepwell.checkpoint.layouts.base import ADAPTER_CONFIG, CONFIG, json_file
 from stepwell.checkpoint.layouts.frozen import differing
@@ -43,7 +43,9 @@ def merged(adapter: Model, place: Location | None, *, trust_remote_code: bool) -
     settings, keyed = _adapter_in(adapter)
     if find_spec("peft") is None:
         raise CheckpointError("merging needs peft; run: pip install peft")
-    base = read_model(named(place or _base_named_by(adapter, settings), weights_only=True), None)
+    found = find_checkpoint(place or _base_named_by(adapter, settings), "weights")
+    assert found is not None
+    base = read_model(found, None)
     config = json.loads(base.layout.companions.get(CONFIG, "{}"))
     if base.layout.is_adapter or not config or config.get("quantization_config"):
         raise CheckpointError(
@@ -85,7 +87,7 @@ def merged(adapter: Model, place: Location | None, *, trust_remote_code: bool) -
             "merge_and_unload and save_pretrained"
         )
     tensors = {
-        name: each.to(dtypes.get(name, usual)) if each.dtype.is_floating_point else each
+        name: each.to(dtypes.get(name, usual)) if is_castable(each.dtype) else each
         for name, each in values.items()
     }
     own = json.loads(layout.companions[CONFIG])
@@ -100,7 +102,7 @@ def merged(adapter: Model, place: Location | None, *, trust_remote_code: bool) -
         CONFIG: json_file(own),
     }
     layout = replace(layout, companions=companions)
-    return Model(adapter.saved, adapter.entry, layout, tensors, values)
+    return Model(adapter.saved, adapter.entry, layout, tensors, unrounded=values)
 
 
 def skeleton(config: Mapping[str, Any], folder: Location, *, trust_remote_code: bool) -> nn.Module:
@@ -265,12 +267,15 @@ def _merged_tensors(
         with torch.no_grad():
             return dict(merged_layer(layer).state_dict())
 
+    def merged_tensor(path: str, key: str) -> Tensor:
+        return merge(path)[key]
+
     changed = stored | {name: each for name, each in trained.items() if name in plain.tensors}
     for name, blank in plain.tensors.items():
         if (path := owner_of(name, layers)) in layers:
-            work = partial(merge, path), name.removeprefix(f"{path}.")
+            work = partial(merged_tensor, path, name.removeprefix(f"{path}."))
             dtype = torch.float32 if blank.is_floating_point() else blank.dtype
-            changed[name] = _Merged(blank.shape, dtype, *work)
+            changed[name] = Computed(blank.shape, dtype, work)
     return changed
 
 
@@ -278,13 +283,3 @@ def _untie(model: nn.Module) -> None:
     for module in model.modules():
         for name, param in module.named_parameters(recurse=False):
             module.register_parameter(name, nn.Parameter(torch.empty_like(param), False))
-
-
-@dataclass(frozen=True, eq=False)
-class _Merged(LazyTensor):
-    layer: Callable[[], Mapping[str, Tensor]]
-    key: str
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        tensor = self.layer()[self.key]
-        return tensor.reshape(self._height, *self.shape[1:])[start:stop].to(self.dtype).contiguous()

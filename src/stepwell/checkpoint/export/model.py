@@ -1,9 +1,9 @@
 """One model of a checkpoint, ready to be written: as saved, as an EMA, or as a mean of several."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from stepwell import migrations
 from stepwell.checkpoint.foreign.huggingface import HuggingFace
-from stepwell.checkpoint.format.lazy import Derived, LazyTensor
+from stepwell.checkpoint.format.lazy import Derived, LazyTensor, is_castable
 from stepwell.checkpoint.format.tensors import serialised
+from stepwell.checkpoint.format.text import read_object
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.layouts.base import (
     ADAPTER_CONFIG,
@@ -27,12 +28,18 @@ from stepwell.checkpoint.layouts.base import (
     json_file,
 )
 from stepwell.checkpoint.layouts.module_state import COMPUTED
-from stepwell.checkpoint.native import NativeReader
-from stepwell.checkpoint.saved import Reader, check_placeholders
-from stepwell.checkpoint.stored import StoredModule, library_files
-from stepwell.checkpoint.stores.paths import Location, files_in, matching, name_within
+from stepwell.checkpoint.native import NativeRun
+from stepwell.checkpoint.saved import SavedRun, check_placeholders
+from stepwell.checkpoint.stored import library_files
+from stepwell.checkpoint.stores.paths import (
+    DamagedError,
+    Location,
+    check_link,
+    files_in,
+    matching,
+    name_within,
+)
 from stepwell.errors import CheckpointError, listing, suggestion
-from stepwell.logs.history import read_json
 from stepwell.optim.schedule_free import average_from
 
 Files = dict[str, Iterable[bytes | memoryview]]
@@ -40,16 +47,21 @@ Files = dict[str, Iterable[bytes | memoryview]]
 
 @dataclass(frozen=True)
 class Model:
-    saved: Reader
+    saved: SavedRun
     entry: str
     layout: Layout
     """Its companions include any tokenizer's files."""
     tensors: Mapping[str, LazyTensor]
     """In the model's own dtypes."""
-    precise: Mapping[str, LazyTensor]
-    """The values before rounding, for the tensors that have more bits somewhere."""
     notes: Mapping[str, Any] = field(default_factory=dict)
     """What one of our own checkpoints says about the module."""
+    unrounded: Mapping[str, LazyTensor] | None = None
+    """For tensors that were worked out, their values before rounding."""
+
+    @cached_property
+    def precise(self) -> Mapping[str, LazyTensor]:
+        """For the tensors that have more bits somewhere. Only this needs the optimizer's files."""
+        return self.saved.masters(self.entry) if self.unrounded is None else self.unrounded
 
     def files(self, dtype: torch.dtype | None, limit: int) -> Files:
         tensors, companions = dict(self.tensors), dict(self.layout.companions)
@@ -61,7 +73,7 @@ class Model:
                     "it in its own dtype"
                 )
             for name, tensor in tensors.items():
-                if tensor.dtype.is_floating_point and tensor.dtype != dtype:
+                if is_castable(tensor.dtype) and tensor.dtype != dtype:
                     tensors[name] = self.precise.get(name, tensor).to(dtype)
         if (mended := _mended(config, dtype)) != config:
             companions[CONFIG] = json_file(mended)
@@ -71,8 +83,12 @@ class Model:
         }
 
 
-def read_model(saved: Reader, entry: str | None) -> Model:
-    model = _native(saved, entry) if isinstance(saved, NativeReader) else _foreign(saved, entry)
+def read_model(saved: SavedRun, entry: str | None, *, weights_only: bool = True) -> Model:
+    if isinstance(saved, NativeRun):
+        common = saved.as_seen_by(0, 1, weights_only=weights_only)  # ranks may have had their own
+        model = _native(common, entry)
+    else:
+        model = _foreign(saved, entry)
     check_placeholders(model.tensors, saved.folder)
     return model
 
@@ -118,7 +134,7 @@ def averaged(models: Sequence[Model]) -> Model:
             _mean,
         )
         for name, tensor in last.tensors.items()
-        if tensor.dtype.is_floating_point
+        if is_castable(tensor.dtype)
     }
     return _with_values(last, means)
 
@@ -128,7 +144,9 @@ def companions_in(folder: Location) -> dict[str, bytes]:
     paths = [*files_in(folder), *matching(folder, "additional_chat_templates/*.jinja")]
     names = {name_within(path, folder): path for path in paths}
     chosen = {n: path for n, path in names.items() if is_model_file(n) and ".safetensors" not in n}
-    configs = [read_json(path) for name, path in chosen.items() if name.endswith(CONFIG)]
+    for path in chosen.values():
+        check_link(path, folder)
+    configs = [read_object(path) for name, path in chosen.items() if name.endswith(CONFIG)]
     has_code = any("auto_map" in config for config in configs)
     return {n: path.read_bytes() for n, path in chosen.items() if has_code or path.suffix != ".py"}
 
@@ -141,17 +159,16 @@ def as_it_is(
     return {file: WeightFile(names | dict(aliases))}
 
 
-def _native(saved: NativeReader, entry: str | None) -> Model:
-    modules = [name for name, kind in saved.manifest.entries.items() if kind == "module"]
-    if not modules:
+def _native(saved: NativeRun, entry: str | None) -> Model:
+    if not (modules := saved.modules):
         raise CheckpointError(f"{saved.folder} holds no module; save the model in the state")
     if (chosen := entry or saved.main_module) not in modules:
         problem = f"no module {entry!r}" if entry else "several modules, so give --entry"
         raise CheckpointError(f"{saved.folder} has {problem}; {suggestion(entry or '', modules)}")
     assert chosen is not None
-    stored, top = StoredModule(saved, chosen), companions_in(saved.folder)
+    stored, top = saved.module(chosen), companions_in(saved.folder)
     if chosen != "model":  # the configs and the code at the top are another model's
-        main = StoredModule(saved, "model").layout if "model" in modules else None
+        main = saved.module("model").layout if "model" in modules else None
         theirs = {
             CONFIG,
             ADAPTER_CONFIG,
@@ -162,15 +179,15 @@ def _native(saved: NativeReader, entry: str | None) -> Model:
     if (layout := stored.layout) is not None:
         is_text = layout.library != "diffusers"
         layout = replace(layout, companions={**(top if is_text else {}), **layout.companions})
-    elif stored.is_bare_adapter:
+    elif migrations.is_unrecorded_adapter(chosen, saved.manifest.files):
         layout = Layout("peft", as_it_is(ADAPTER_WEIGHTS, stored.tensors, {}), top, is_adapter=True)
     else:
         aliases = _untied(top, stored.notes["aliases"])
         layout = Layout("", as_it_is(WEIGHTS, stored.tensors, aliases), top)
-    return Model(saved, chosen, layout, stored.tensors, stored.masters(), stored.notes)
+    return Model(saved, chosen, layout, stored.tensors, stored.notes)
 
 
-def _foreign(saved: Reader, entry: str | None) -> Model:
+def _foreign(saved: SavedRun, entry: str | None) -> Model:
     if entry not in (None, "model"):
         raise CheckpointError(
             f"{saved.folder} is a {saved.kind} checkpoint, which has one model; leave --entry out"
@@ -189,13 +206,15 @@ def _foreign(saved: Reader, entry: str | None) -> Model:
     elif stem.startswith("pytorch_lora_weights"):
         name = DIFFUSERS_LORA
     else:
-        name = DIFFUSERS_WEIGHTS if "_diffusers_version" in read_json(folder / CONFIG) else WEIGHTS
+        name = (
+            DIFFUSERS_WEIGHTS if "_diffusers_version" in read_object(folder / CONFIG) else WEIGHTS
+        )
     is_adapter = name in (ADAPTER_WEIGHTS, DIFFUSERS_LORA)
     aliases = {} if is_adapter else _untied(companions, weights.aliases)
     file = as_it_is(name, weights.tensors, aliases)[name]
     files = {name: replace(file, metadata=source.metadata() if source else {})}
     layout = Layout("", files, companions, is_adapter)
-    return Model(saved, "model", layout, weights.tensors, saved.masters())
+    return Model(saved, "model", layout, weights.tensors)
 
 
 def _untied(companions: Mapping[str, bytes], aliases: Mapping[str, str]) -> Mapping[str, str]:
@@ -218,23 +237,16 @@ def _mended(config: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, A
 
 def holds_training_point(model: Model) -> bool:
     """Whether a schedule-free optimizer was in train mode, when the weights are not its result."""
-    return any(group.get("train_mode") for _, group, _ in _optimizer_states(model))
-
-
-def _optimizer_states(model: Model) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
-    """The key in `model.tensors`, the group and the state of each parameter that has state."""
-    if not isinstance(model.saved, NativeReader):
-        return
-    for _, optimizer in StoredModule(model.saved, model.entry).optimizers():
-        for group in optimizer["param_groups"]:
-            for name in filter(optimizer["state"].get, group["params"]):
-                if (key := model.notes["aliases"].get(name, name)) in model.tensors:
-                    yield key, group, optimizer["state"][name]
+    try:
+        optimizers = [each.optimizer for each in model.saved.optimizers(model.entry, tensors=False)]
+    except DamagedError:  # people delete the optimizer's files to save space
+        return False
+    return any(group.get("train_mode") for each in optimizers for group in each["param_groups"])
 
 
 def _averages(model: Model) -> dict[str, LazyTensor]:
     averages = {}
-    for key, group, state in _optimizer_states(model):
+    for key, group, state in model.saved.parameter_states(model.entry):
         master = model.precise.get(key, model.tensors[key])
         if "ema" in state:
             averages[key] = state["ema"]
@@ -243,8 +255,8 @@ def _averages(model: Model) -> dict[str, LazyTensor]:
             averages[key] = Derived(z.shape, z.dtype, [master.to(z.dtype), z], average)
         elif "z" in state:  # in eval mode the model holds the average
             averages[key] = master
-    if averages and isinstance(model.saved, NativeReader):
-        averages |= StoredModule(model.saved, model.entry).buffer_averages()
+    if averages and isinstance(model.saved, NativeRun):
+        averages |= model.saved.module(model.entry).buffer_averages()
     return averages
 
 
@@ -255,11 +267,13 @@ def _pruned_ranks(model: Model) -> object:
 
 def _with_values(model: Model, values: Mapping[str, LazyTensor]) -> Model:
     rounded = {name: tensor.to(model.tensors[name].dtype) for name, tensor in values.items()}
-    return replace(model, tensors={**model.tensors, **rounded}, precise={**model.precise, **values})
+    return replace(
+        model, tensors={**model.tensors, **rounded}, unrounded={**model.precise, **values}
+    )
 
 
 def _is_computed(name: str, tensor: LazyTensor) -> bool:
-    return name.startswith(COMPUTED) and tensor.dtype.is_floating_point
+    return name.startswith(COMPUTED) and is_castable(tensor.dtype)
 
 
 def _mean(*blocks: Tensor) -> Tensor:

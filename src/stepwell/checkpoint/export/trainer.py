@@ -16,10 +16,10 @@ from stepwell.checkpoint.export.merge import skeleton
 from stepwell.checkpoint.export.model import Files, Model, as_it_is
 from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.tensors import raw_blocks
+from stepwell.checkpoint.format.text import read_object
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.layouts.base import CONFIG, WEIGHTS, WeightFile
-from stepwell.checkpoint.native import NativeReader
-from stepwell.checkpoint.stored import StoredModule
+from stepwell.checkpoint.native import NativeRun
 from stepwell.compat.archives import Streamed, streamed_archive
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.logs import history
@@ -37,7 +37,7 @@ _CONTROL = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 
 def trainer_files(model: Model, dtype: torch.dtype | None, limit: int) -> Files:
     saved = model.saved
-    if not isinstance(saved, NativeReader):
+    if not isinstance(saved, NativeRun):
         raise CheckpointError(
             f"{saved.folder} is a {saved.kind} checkpoint; --to trainer takes one of stepwell's"
         )
@@ -78,9 +78,9 @@ def _as_trainer_loads(model: Model) -> Model:
     return replace(model, layout=replace(layout, files={WEIGHTS: file}, companions=companions))
 
 
-def _optimizer_of(model: Model, saved: NativeReader) -> tuple[Any, dict[str, Any]]:
+def _optimizer_of(model: Model, saved: NativeRun) -> tuple[Any, Mapping[str, Any]]:
     """The Stepper's state or None, and the state of the one optimizer that trains the model."""
-    found = list(StoredModule(saved, model.entry).optimizers())
+    found = list(saved.module(model.entry).optimizers())
     if len(found) != 1:
         problem = "several optimizers" if found else "no optimizer's state"
         if "zero" in saved.manifest.entries.values():
@@ -134,7 +134,7 @@ def _decayed(model: Model, trained: Mapping[str, Any]) -> dict[str, bool]:
     """Each trainable parameter in the model's order, and whether the Trainer decays it."""
     if "decayed" in model.notes:
         return dict(model.notes["decayed"])
-    if CONFIG not in model.layout.companions:  # format 1 did not record the order
+    if CONFIG not in model.layout.companions:
         raise CheckpointError(
             f"{model.saved.folder} does not record the order of its parameters; resume it, save "
             "it again, and export that"
@@ -193,7 +193,7 @@ def _moment(state: Mapping[str, Any], key: str, weight: LazyTensor) -> Iterator[
         yield from raw_blocks(optimizer.state[param][key])
 
 
-def _schedule(saved: NativeReader, groups: list[dict[str, Any]], stepper: Any) -> dict[str, Any]:
+def _schedule(saved: NativeRun, groups: list[dict[str, Any]], stepper: Any) -> dict[str, Any]:
     """The schedule's position, as `LambdaLR` saves it. The Trainer's arguments give the curve."""
     own = {} if stepper else _object_with(saved, "last_epoch")
     step = stepper["schedule_step"] if stepper else own.get("last_epoch", saved.step)
@@ -207,7 +207,7 @@ def _schedule(saved: NativeReader, groups: list[dict[str, Any]], stepper: Any) -
     }
 
 
-def _scaler(saved: NativeReader, stepper: Any) -> dict[str, Any]:
+def _scaler(saved: NativeRun, stepper: Any) -> dict[str, Any]:
     if not (stepper and (scale := read_all(stepper["loss_scale"]))):
         return _object_with(saved, "_growth_tracker")
     state = {"scale": float(scale["scale"]), "_growth_tracker": int(scale["good_steps"])}
@@ -215,7 +215,7 @@ def _scaler(saved: NativeReader, stepper: Any) -> dict[str, Any]:
     return state | {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": interval}
 
 
-def _object_with(saved: NativeReader, key: str) -> dict[str, Any]:
+def _object_with(saved: NativeRun, key: str) -> dict[str, Any]:
     """The state of the first entry that has `key`, whatever the entry is called."""
     for entry, kind in saved.manifest.entries.items():
         state = saved.state(f"state/{entry}", lazily=True) if kind == "object" else None
@@ -224,11 +224,11 @@ def _object_with(saved: NativeReader, key: str) -> dict[str, Any]:
     return {}
 
 
-def _progress(saved: NativeReader) -> bytes:
+def _progress(saved: NativeRun) -> bytes:
     """`trainer_state.json`, with the two keys without which the stock Trainer fails to resume."""
     control = {"args": {f"should_{each}": False for each in _CONTROL}, "attributes": {}}
     state = {"train_batch_size": 1, "stateful_callbacks": {"TrainerControl": control}}
-    state |= history.read_json(saved.folder / history.NAME)
+    state |= read_object(saved.folder / history.NAME, is_state=True)
     if best := state.get("best_model_checkpoint"):
         state["best_model_checkpoint"] = str(saved.path.parent / str(best).rpartition("/")[2])
     return json.dumps(state, indent=2).encode()

@@ -1,1 +1,1 @@
-"""Checkpoints to read, stepwell's or another tool's. A reader needs no tool and runs no code."""
+"""Other tools' checkpoints, each as a `SavedRun`. A reader needs no tool and runs no code."""

@@ -7,22 +7,23 @@ to a multiple of the ranks, and every rank's vectors hold its pieces in order.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from stepwell.checkpoint.format.lazy import Joined, LazyTensor
+from stepwell.checkpoint.foreign.weights import ForeignRun
+from stepwell.checkpoint.format.lazy import Assembled, LazyTensor, Part
 from stepwell.checkpoint.format.pickles import check_archive, load_archive
-from stepwell.checkpoint.saved import Check, Reader, Weights
-from stepwell.checkpoint.stores.manifest import DamagedError, inside, read_limited
-from stepwell.checkpoint.stores.paths import Location, matching
+from stepwell.checkpoint.layouts.base import Weights
+from stepwell.checkpoint.stores.paths import DamagedError, Location, inside, matching
+from stepwell.checkpoint.stores.reading import read_limited
+from stepwell.checkpoint.stores.snapshot import Check
 from stepwell.errors import CheckpointError
 from stepwell.names import canonical
-from stepwell.text import read_text
+from stepwell.text import decoded
 
 
-class DeepSpeed(Reader):
+class DeepSpeed(ForeignRun):
     """`folder` is that of a tag, such as `global_step100`."""
 
     kind = "deepspeed"
@@ -32,22 +33,27 @@ class DeepSpeed(Reader):
         if _has_states(folder):
             return cls(folder)
         if (latest := folder / "latest").is_file():
-            return cls(inside(folder, _tag_in(latest), latest))
+            return cls(
+                inside(
+                    folder,
+                    decoded(read_limited(latest, 4096), latest, DamagedError).strip(),
+                    latest,
+                )
+            )
         tags = [*sorted(folder.glob("global_step*"), key=_number), folder / "pytorch_model"]
         return next((cls(tag) for tag in reversed(tags) if _has_states(tag)), None)
 
     @property
     def step(self) -> int | None:
-        step: int | None = self._models[0].get("global_steps")
-        return step
+        return step if isinstance(step := self._models[0].get("global_steps"), int) else None
 
     def checks(self) -> Sequence[Check]:
         paths = matching(self.folder, "*_states.pt")
         return [*(partial(check_archive, path) for path in paths), self.weights]
 
-    def weights(self) -> Weights:
+    def weights(self, entry: str | None = None) -> Weights:
         """A weight that only the masters hold is cast from its master, as the engine casts it."""
-        first, masters = self._models[0], self.masters()
+        first, masters = self._models[0], self.engine_masters()
         module = {canonical(k): v for k, v in first["module"].items() if isinstance(v, LazyTensor)}
         tensors = module | self._frozen()
         for name, master in masters.items():
@@ -59,7 +65,7 @@ class DeepSpeed(Reader):
         aliases = {name: other for name, other in shared.items() if other in tensors}
         return Weights({k: v for k, v in tensors.items() if k not in aliases}, aliases)
 
-    def masters(self) -> Mapping[str, LazyTensor]:
+    def engine_masters(self, entry: str | None = None) -> Mapping[str, LazyTensor]:
         if not (groups := self._models[0].get("param_shapes")):
             return {}  # saved without ZeRO
         pieces = self._stage_3(groups) if self._is_stage_3 else self._stages_1_and_2(groups)
@@ -67,8 +73,7 @@ class DeepSpeed(Reader):
         for name, shape, stretches in pieces:
             if sum(len(indices) for _, indices in stretches) < math.prod(shape):
                 raise DamagedError(f"the optimizer shards in {self.folder} end before {name} does")
-            dtype = stretches[0][0].dtype if stretches else torch.float32
-            masters[canonical(name)] = Joined(torch.Size(shape), dtype, stretches)
+            masters[canonical(name)] = _joined(shape, stretches)
         return masters
 
     def _stages_1_and_2(self, groups: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
@@ -92,8 +97,7 @@ class DeepSpeed(Reader):
         for name, shape in (self._models[0].get("frozen_param_shapes") or {}).items():
             pieces = [model["frozen_param_fragments"][name] for model in self._models]
             stretches = [(piece, range(piece.shape.numel())) for piece in pieces]
-            joined = Joined(torch.Size(shape), pieces[0].dtype, stretches)
-            frozen[canonical(name)] = joined if self._is_stage_3 else pieces[0]
+            frozen[canonical(name)] = _joined(shape, stretches) if self._is_stage_3 else pieces[0]
         return frozen
 
     @property
@@ -139,10 +143,16 @@ def _stretches(
     return stretches
 
 
-def _tag_in(latest: Location) -> str:
-    if isinstance(latest, Path):  # where people edit it by hand
-        return read_text(latest, DamagedError, 4096).strip()
-    return read_limited(latest, 4096).decode("utf-8-sig", "replace").strip()
+def _joined(shape: Sequence[int], stretches: Sequence[tuple[LazyTensor, range]]) -> LazyTensor:
+    """The stretches end to end, without the padding that follows the tensor."""
+    parts, place = [], 0
+    for vector, indices in stretches:
+        length = min(len(indices), math.prod(shape) - place)
+        parts.append(Part.run(vector, indices.start, length, place))
+        place += length
+    if place < math.prod(shape):
+        raise ValueError("a parameter's pieces end before it does")
+    return Assembled.of(shape, stretches[0][0].dtype if stretches else torch.float32, parts)
 
 
 def _has_states(folder: Location) -> bool:

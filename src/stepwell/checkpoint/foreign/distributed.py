@@ -1,25 +1,23 @@
 """The checkpoints of `torch.distributed.checkpoint`: an index, and an archive for each block."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-
-from stepwell.checkpoint.format.lazy import LazyTensor, Tiled
+from stepwell.checkpoint.foreign.weights import ForeignRun
+from stepwell.checkpoint.format.lazy import Assembled, Computed, LazyTensor, Part
 from stepwell.checkpoint.format.pickles import check_archive, load_archive, load_pickle
-from stepwell.checkpoint.saved import Check, Reader, Weights
-from stepwell.checkpoint.stores.manifest import DamagedError, inside
-from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.format.tensors import checked_shape
+from stepwell.checkpoint.layouts.base import Weights
+from stepwell.checkpoint.stores.paths import DamagedError, Location, inside
+from stepwell.checkpoint.stores.snapshot import Check
 from stepwell.errors import CheckpointError
 
 Place = tuple[Location, int, int]
 """A file, and the start and length of an archive in it."""
 
 
-class Distributed(Reader):
+class Distributed(ForeignRun):
     kind = "torch.distributed"
 
     @classmethod
@@ -32,7 +30,7 @@ class Distributed(Reader):
     def checks(self) -> Sequence[Check]:
         return [*(partial(check_archive, *place) for place in self._places.values()), self.weights]
 
-    def weights(self) -> Weights:
+    def weights(self, entry: str | None = None) -> Weights:
         """Those under the nearest entry called "model", or else those at the top."""
         paths = self._paths()
         within = min(
@@ -85,23 +83,11 @@ class Distributed(Reader):
     def _tensor(self, key: str) -> LazyTensor | None:
         if "chunks" not in (fields := self._index["state_dict_metadata"][key].fields or {}):
             return None
-        dtype, tiles = fields["properties"].fields[0], []
+        shape, dtype, parts = checked_shape(fields["size"]), fields["properties"].fields[0], []
         for chunk in (each.fields for each in fields["chunks"] if each.fields["sizes"].numel()):
             if (place := self._places.get((key, chunk["offsets"]))) is not None:
-                tiles.append((chunk["offsets"], _Block(chunk["sizes"], dtype, place)))
-        if sum(tile.shape.numel() for _, tile in tiles) != fields["size"].numel():
+                block = Computed(chunk["sizes"], dtype, cache(partial(load_archive, *place)))
+                parts.append(Part.block(block, shape, chunk["offsets"]))
+        if sum(part.source.shape.numel() for part in parts) != shape.numel():
             raise DamagedError(f"{self.folder / '.metadata'} lacks some blocks of {key}")
-        return Tiled(torch.Size(fields["size"]), dtype, tiles)
-
-
-@dataclass(frozen=True, eq=False)
-class _Block(LazyTensor):
-    place: Place
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        return self._content.rows(start, stop)
-
-    @cached_property
-    def _content(self) -> LazyTensor:
-        content: LazyTensor = load_archive(*self.place)
-        return content
+        return Assembled.of(shape, dtype, parts)

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Self
 
+from stepwell.checkpoint.foreign.weights import ForeignRun
 from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.pickles import check_archive, load_archive
 from stepwell.checkpoint.format.tensors import read_tensors
-from stepwell.checkpoint.saved import Check, Reader, Weights, check_placeholders
-from stepwell.checkpoint.stores.manifest import DamagedError, inside
-from stepwell.checkpoint.stores.paths import Location, matching
+from stepwell.checkpoint.format.text import read_object
+from stepwell.checkpoint.layouts.base import Weights
+from stepwell.checkpoint.saved import check_placeholders
+from stepwell.checkpoint.stores.paths import DamagedError, Location, inside, matching
+from stepwell.checkpoint.stores.snapshot import Check
 from stepwell.errors import CheckpointError, listing
-from stepwell.logs.history import read_json
 
 _NAMES = (
     *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
@@ -22,7 +24,7 @@ _NAMES = (
 _NUMBERED = re.compile(r"(checkpoint|step)[-_]\d+")
 
 
-class HuggingFace(Reader):
+class HuggingFace(ForeignRun):
     kind = "huggingface"
 
     def __init__(self, main: Location) -> None:
@@ -48,7 +50,7 @@ class HuggingFace(Reader):
         first = next(iter(self._shards()))
         return dict(read_tensors(first).metadata) if first.suffix == ".safetensors" else {}
 
-    def weights(self) -> Weights:
+    def weights(self, entry: str | None = None) -> Weights:
         tensors: dict[str, LazyTensor] = {}
         for path, names in self._shards().items():
             tensors |= self._tensors(path, names)
@@ -63,7 +65,7 @@ class HuggingFace(Reader):
     def _shards(self) -> dict[Location, list[str]]:
         if self.path_of_weights.suffix != ".json":
             return {self.path_of_weights: []}
-        if not isinstance(places := read_json(self.path_of_weights).get("weight_map"), dict):
+        if not isinstance(places := read_object(self.path_of_weights).get("weight_map"), dict):
             problem = "has no weight_map" if self.path_of_weights.exists() else "is missing"
             raise DamagedError(f"{self.path_of_weights} {problem}")
         shards: dict[Location, list[str]] = {}
@@ -82,7 +84,11 @@ class HuggingFace(Reader):
             if isinstance(data, dict) and isinstance(data.get(key), dict):
                 data = data[key]
         items = data.items() if isinstance(data, dict) else ()
-        tensors = {name: value for name, value in items if isinstance(value, LazyTensor)}
+        tensors = {
+            name: value
+            for name, value in items
+            if isinstance(value, LazyTensor) and type(name) is str
+        }
         if not tensors:
             raise CheckpointError(f"{path} holds no weights; name a model's state dict")
         if missing := [name for name in names if name not in tensors]:

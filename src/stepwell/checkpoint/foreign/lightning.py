@@ -1,25 +1,29 @@
 """Lightning's `.ckpt` files: one archive with the weights, the optimizers and the progress."""
 
-import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import PureWindowsPath
 from typing import Any, Self
 
-import torch
-
-from stepwell.checkpoint.foreign.trainer import Progress, TrainingState
-from stepwell.checkpoint.format import limits
-from stepwell.checkpoint.format.lazy import LazyTensor, OnDisk
-from stepwell.checkpoint.format.pickles import check_archive, parsing
+from stepwell.checkpoint.foreign.states import Progress, TrainingState
+from stepwell.checkpoint.format.lazy import LazyTensor
+from stepwell.checkpoint.format.pickles import ANY_CLASS, check_archive, load_archive, mentions
 from stepwell.checkpoint.format.values import read_all
-from stepwell.checkpoint.saved import Check, Weights
-from stepwell.checkpoint.stores.manifest import DamagedError
-from stepwell.checkpoint.stores.paths import Location, matching
-from stepwell.compat.archives import index_of, load_inertly
+from stepwell.checkpoint.layouts.base import Weights
+from stepwell.checkpoint.saved import HIDDEN, State, Trained
+from stepwell.checkpoint.stores.paths import DamagedError, Location, matching
+from stepwell.checkpoint.stores.reading import untrusted
+from stepwell.checkpoint.stores.snapshot import Check
 from stepwell.errors import CheckpointError
+from stepwell.names import canonical
+from stepwell.runtime.state_dicts import unpack
 
+ENTRY = "lightning"
+"""In a checkpoint that stepwell's plugin saved, the entry with the rest of Lightning's dict."""
+NAMES = "stepwell_parameter_names"
+"""The key in that dict for each optimizer's parameters, by the model's names."""
 _MARK = "pytorch-lightning_version"
+_LIKE_WEIGHTS = *HIDDEN, "ema", "z"
 
 
 class Lightning(TrainingState):
@@ -37,14 +41,9 @@ class Lightning(TrainingState):
         if path.suffix in (".json", ".safetensors"):
             return None
         try:
-            with parsing(path) as file:
-                is_zip = file.read(2) == b"PK"
-                if is_zip and not zipfile.is_zipfile(file):
-                    raise zipfile.BadZipFile
-                index = index_of(file, limits.INDEX_BYTES) or b""
+            return cls(path) if mentions(path, _MARK) else None
         except DamagedError:
             return cls(path) if path.suffix == ".ckpt" else None
-        return cls(path) if _MARK.encode() in index else None
 
     @classmethod
     def listed(cls, folder: Location) -> list[Location]:
@@ -75,12 +74,21 @@ class Lightning(TrainingState):
             (self.folder / PureWindowsPath(p).name for p in paths if p and type(p) is str), None
         )
 
-    def weights(self) -> Weights:
+    def weights(self, entry: str | None = None) -> Weights:
         state = self._content.get("state_dict")
         items = state.items() if isinstance(state, dict) else ()
-        if not (tensors := {name: value for name, value in items if isinstance(value, LazyTensor)}):
+        if not (
+            tensors := {
+                name: value
+                for name, value in items
+                if isinstance(value, LazyTensor) and type(name) is str
+            }
+        ):
             raise CheckpointError(f"{self.path} holds no weights; name a model's checkpoint")
         return Weights(tensors)
+
+    def optimizers(self, entry: str | None = None, *, tensors: bool = True) -> Iterator[Trained]:
+        return optimizers_in(self._content, self.weights(), self.path, named=tensors)
 
     def checks(self) -> Sequence[Check]:
         return [partial(check_archive, self.path), self.check_placeholders]
@@ -118,17 +126,60 @@ class Lightning(TrainingState):
 
     @cached_property
     def _content(self) -> dict[str, Any]:
-        with parsing(self.path) as file:
-            if (index := index_of(file, limits.INDEX_BYTES)) is None:
-                raise ValueError("it is no whole archive")
-            return dict(load_inertly(file, index, self._tensor))
+        with untrusted(self.path):
+            return dict(load_archive(self.path, allowed=ANY_CLASS))
 
-    def _tensor(
-        self, offset: int, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int]
-    ) -> LazyTensor:
-        is_contiguous = torch.empty_strided(shape, stride, device="meta").is_contiguous()
-        strides = None if is_contiguous else tuple(stride)
-        return OnDisk(torch.Size(shape), dtype, self.path, offset, strides)
+
+def optimizers_in(
+    content: State, weights: Weights, path: Location, *, named: bool
+) -> Iterator[Trained]:
+    """Those in Lightning's dict that hold masters or averages. Lightning saves them by position."""
+    for index, saved in enumerate(content.get("optimizer_states") or ()):
+        state, groups = saved["state"], unpack(saved)["param_groups"]
+        if not any(key in each for each in state.values() for key in _LIKE_WEIGHTS):
+            continue
+        keys = [key for group in groups for key in group["params"]]
+        if NAMES in content or not named:
+            given = content[NAMES][index] if named else keys
+        else:
+            order = [
+                canonical(key) if key not in weights.tensors else key
+                for key in content["state_dict"]
+            ]
+            given = [
+                n
+                for g in groups
+                for n in g.get("param_names") or _by_shape(g, state, order, weights, path)
+            ]
+        names = dict(zip(keys, given, strict=True))
+        groups = [{**group, "params": [names[key] for key in group["params"]]} for group in groups]
+        yield Trained(None, {"state": {names[k]: state[k] for k in state}, "param_groups": groups})
+
+
+def _by_shape(
+    group: State, states: State, order: list[str], weights: Weights, path: Location
+) -> list[str]:
+    """The names of a group's parameters, if their shapes fit the model's order in only one way."""
+    shapes = {
+        name: tensor.shape
+        for name in order
+        if (tensor := weights.tensors.get(name)) and tensor.dtype.is_floating_point
+        if not name.endswith(("running_mean", "running_var"))
+    }
+    own = (states.get(key, {}) for key in group["params"])
+    wanted = [next((s[key].shape for key in _LIKE_WEIGHTS if key in s), None) for s in own]
+
+    def matched(step: int) -> list[str]:
+        names = iter(list(shapes)[::step])
+        found = (next((n for n in names if w in (None, shapes[n])), "") for w in wanted[::step])
+        return list(found)[::step]
+
+    if "" in (first := matched(1)) or first != matched(-1):
+        raise CheckpointError(
+            f"{path} does not say which weights its optimizer's masters and averages belong to; "
+            "resume it with the Stepwell callback and save again, or export the weights as they are"
+        )
+    return first
 
 
 def _age(saved: Lightning) -> tuple[float, bool]:

@@ -1,27 +1,35 @@
-"""Restoring a run's state from another tool's checkpoint."""
+"""Another tool's optimizer, schedule and generators, in the form that our entries load."""
 
 import math
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import PureWindowsPath
+from typing import Any, Self
 
 import torch
+from pydantic import BaseModel, ValidationError
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from stepwell.checkpoint.entries.base import Restore, Stateful
-from stepwell.checkpoint.entries.flat import for_holders
-from stepwell.checkpoint.entries.generators import Generators
-from stepwell.checkpoint.entries.optimizer import placed
+from stepwell.checkpoint.entries.base import Entry, resuming
+from stepwell.checkpoint.entries.object import GENERATORS
+from stepwell.checkpoint.entries.optimizer import OptimizerEntry, StepperEntry
 from stepwell.checkpoint.foreign.positions import state_by_name
-from stepwell.checkpoint.foreign.trainer import CONTROLLER, TrainingState
+from stepwell.checkpoint.foreign.weights import ForeignRun
+from stepwell.checkpoint.format.text import read_object
 from stepwell.checkpoint.format.values import read_all
+from stepwell.checkpoint.stores.base import COMMITTED
+from stepwell.checkpoint.stores.paths import DamagedError, Location
+from stepwell.distributed.ranks import Ranks
 from stepwell.errors import CheckpointError, listing, warn
+from stepwell.logs import history
 from stepwell.names import names_of
 from stepwell.optim.adam import Adam
-from stepwell.runtime.named import load_named_state_dict, named_state_dict
-from stepwell.stepper.stepper import Stepper
+from stepwell.recipe.fields import Count, Number
+from stepwell.recipe.problems import problems
+from stepwell.runtime.named import named_state_dict
 
+CONTROLLER = "controller_state.json"
 _FOR_EACH_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs"}
 _GENERATOR_KEYS = {
     "python": ("python", "random_state"),
@@ -31,49 +39,105 @@ _GENERATOR_KEYS = {
 }
 
 
-def prepare_training_state(
-    saved: TrainingState, state: Mapping[str, Stateful], model: nn.Module, rank: int
-) -> list[Restore]:
-    """The steps that restore all but the weights. A warning lists what `saved` lacks."""
-    steps, lacking = [], []
-    for name, target in state.items():
-        if target is model:
-            continue
-        if (step := _prepare(saved, name, target, model)) is None:
-            lacking.append(f"the state of {name!r}")
-        else:
-            steps.append(step)
-    if generators := read_all(saved.generators(rank)):
-        steps.append(partial(_restore_generators, generators))
-    else:
-        lacking.append("this rank's generators")
-    if saved.controller() and not any("controller" in name for name in state):
-        warn(f"{CONTROLLER} is not restored; add an entry called 'controller' to the state")
-    if any(param.element_size() == 2 and param.requires_grad for param in model.parameters()):
-        lacking.append("master weights")
-    if any(isinstance(target, Stepper) for target in state.values()):
-        lacking.append("a recipe (this run's applies)")
-    if lacking:
-        warn(f"{saved.folder} is {saved.kind}'s, and does not hold {listing(lacking, most=16)}")
-    return steps
+class Progress(BaseModel):
+    """What stepwell reads of `trainer_state.json`, which people also edit by hand."""
+
+    global_step: Count | None = None
+    epoch: Number | None = None
+    num_input_tokens_seen: Count | None = None
+    best_global_step: Count | None = None
+    best_model_checkpoint: str | None = None
+    log_history: list[Any] | None = None
+
+    @classmethod
+    def read(cls, folder: Location) -> Self:
+        try:
+            return cls.model_validate(read_object(folder / history.NAME, is_state=True))
+        except ValidationError as errors:
+            raise DamagedError(f"in {folder / history.NAME}, {next(problems(errors))}") from None
+
+    @property
+    def best_step(self) -> int | None:
+        """Older versions of transformers record only the path of the best checkpoint."""
+        if self.best_global_step is not None:
+            return self.best_global_step
+        name = PureWindowsPath(self.best_model_checkpoint or "").name  # which takes either slash
+        return int(match[1]) if (match := COMMITTED.fullmatch(name)) else None
 
 
-def _prepare(saved: TrainingState, name: str, target: Stateful, model: nn.Module) -> Restore | None:
-    if isinstance(target, Stepper):
-        return _for_stepper(saved, target, model)
-    if isinstance(target, torch.optim.Optimizer):
-        names = names_of(model)
-        named = _with_moments(saved, target, named_state_dict(target, names), model)
-        for own, index in zip(
-            named["param_groups"], _their_groups(saved, target, model), strict=True
-        ):
+class TrainingState(ForeignRun):
+    """Another tool's checkpoint that a run can go on from."""
+
+    @property
+    @abstractmethod
+    def progress(self) -> Progress:
+        """How far the run had got."""
+
+    @property
+    @abstractmethod
+    def optimizer(self) -> Mapping[str, Any]:
+        """Its state dict, by position or by name."""
+
+    @abstractmethod
+    def schedule(self) -> Any:
+        """The scheduler's state dict, if there is one."""
+
+    @abstractmethod
+    def scaler(self) -> Any:
+        """The `GradScaler`'s state dict, if there is one."""
+
+    def generators(self, rank: int) -> Any:
+        return None
+
+    def controller(self) -> dict[str, Any]:
+        return {}
+
+    def optimizer_states(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        return ((str(key), state) for key, state in self.optimizer.get("state", {}).items())
+
+    def states_for(
+        self, entries: Mapping[str, Entry], ranks: Ranks, *, weights_only: bool
+    ) -> dict[str, Any]:
+        """A warning lists what the checkpoint lacks."""
+        states = super().states_for(entries, ranks, weights_only=weights_only)
+        if weights_only:
+            return states
+        model, lacking = self.model_among(entries).target, []
+        for name, entry in entries.items():
+            if entry.target is not model:
+                with resuming(self.folder, entry):
+                    is_generators = name == GENERATORS
+                    state = (
+                        _generators(self, ranks.rank) if is_generators else _for(self, entry, model)
+                    )
+                if state:
+                    states[name] = state
+                else:
+                    lacking.append(
+                        "this rank's generators" if is_generators else f"the state of {name!r}"
+                    )
+        if self.controller() and not any("controller" in name for name in entries):
+            warn(f"{CONTROLLER} is not restored; add an entry called 'controller' to the state")
+        if any(param.element_size() == 2 and param.requires_grad for param in model.parameters()):
+            lacking.append("master weights")
+        if any(isinstance(each, StepperEntry) for each in entries.values()):
+            lacking.append("a recipe (this run's applies)")
+        if lacking:
+            warn(f"{self.folder} is {self.kind}'s, and does not hold {listing(lacking, most=16)}")
+        return states
+
+
+def _for(saved: TrainingState, entry: Entry, model: nn.Module) -> Any:
+    name, target, state = entry.name, entry.target, None
+    if isinstance(entry, StepperEntry):
+        state = _for_stepper(saved, entry, model)
+    elif isinstance(entry, OptimizerEntry):
+        state = _with_moments(saved, entry, named_state_dict(target, entry.names), model)
+        indices = _their_groups(saved, target, model)
+        for own, index in zip(state["param_groups"], indices, strict=True):
             theirs = saved.optimizer["param_groups"][index]
             own |= {key: read_all(theirs[key]) for key in theirs.keys() & {"lr", "initial_lr"}}
-        return lambda: load_named_state_dict(
-            target, names, placed(for_holders(named, target, names), target, names), assign=True
-        )
-    state = None
-    if isinstance(target, LRScheduler):
+    elif isinstance(target, LRScheduler):
         indices = _their_groups(saved, target.optimizer, model)
         state = _regrouped(read_all(saved.schedule()), indices)
     elif isinstance(target, torch.amp.GradScaler):
@@ -85,7 +149,7 @@ def _prepare(saved: TrainingState, name: str, target: Stateful, model: nn.Module
             "tau_entropy_ema": tau,
             **state,
         }
-    return partial(target.load_state_dict, state) if state else None
+    return None if isinstance(target, nn.Module) else state
 
 
 def _their_groups(
@@ -124,35 +188,26 @@ def _regrouped(schedule: Any, indices: list[int]) -> Any:
     return result
 
 
-def _for_stepper(saved: TrainingState, stepper: Stepper, model: nn.Module) -> Restore:
-    state, progress = stepper.state_dict(), saved.progress
+def _for_stepper(saved: TrainingState, entry: StepperEntry, model: nn.Module) -> dict[str, Any]:
+    state, progress = entry.target.state_dict(), saved.progress
     if state["optimizer"] is None:
         raise CheckpointError("DeepSpeed cannot take its moments; use weights_only=True")
-    named = _with_moments(saved, stepper.optimizer, state["optimizer"], model)
     state |= {
+        "optimizer": _with_moments(saved, entry, state["optimizer"], model),
         **dict.fromkeys(["step_count", "schedule_step"], saved.step or 0),
         "tokens_seen": progress.num_input_tokens_seen or 0,
         "epoch": (progress.epoch or 0.0).as_integer_ratio(),
     }
     if scaler := read_all(saved.scaler()):
         state["loss_scale"] = {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]}
-    names = names_of(model)
-    return lambda: stepper.load_state_dict(
-        state
-        | {
-            "optimizer": placed(
-                for_holders(named, stepper.optimizer, names), stepper.optimizer, names
-            )
-        },
-        assign=True,
-    )
+    return state
 
 
 def _with_moments(
-    saved: TrainingState, optimizer: torch.optim.Optimizer, own: dict[str, Any], model: nn.Module
+    saved: TrainingState, entry: OptimizerEntry, own: dict[str, Any], model: nn.Module
 ) -> dict[str, Any]:
     """`own`, the optimizer's named state dict, with the saved state in it."""
-    theirs = saved.optimizer
+    theirs, optimizer = saved.optimizer, entry.optimizer
     are_adams = all({"exp_avg", "exp_avg_sq"} <= each.keys() for each in theirs["state"].values())
     if not are_adams or not isinstance(optimizer, Adam | torch.optim.Adam):
         raise CheckpointError(
@@ -161,6 +216,8 @@ def _with_moments(
         )
     groups = [group["params"] for group in optimizer.param_groups]
     state = state_by_name(theirs, model, groups, by_trainer=saved.kind == "trainer")
+    renamed = {name: entry.names.get(param, name) for param, name in names_of(model).items()}
+    state = {renamed.get(name, name): each for name, each in state.items()}
     trained = {name for group in own["param_groups"] for name in group["params"]}
     if unknown := sorted(state.keys() - trained):
         raise CheckpointError(
@@ -170,10 +227,11 @@ def _with_moments(
     return {**own, "state": state}
 
 
-def _restore_generators(saved: Mapping[str, Any]) -> None:
+def _generators(run: TrainingState, rank: int) -> dict[str, Any]:
+    saved = read_all(run.generators(rank)) or {}
     state = {
         name: saved[key] for name, keys in _GENERATOR_KEYS.items() for key in keys if key in saved
     }
     if isinstance(state.get("cuda"), torch.Tensor):  # of the one device in use
         state["cuda"] = [state["cuda"]] * torch.cuda.device_count()
-    Generators().load_state_dict(state)
+    return state

@@ -1,27 +1,22 @@
 """The folders of transformers' Trainer and of Accelerate's `save_state`."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from pathlib import PureWindowsPath
 from typing import Any, Self
-
-from pydantic import BaseModel, ValidationError
 
 from stepwell.checkpoint.foreign.deepspeed import DeepSpeed
 from stepwell.checkpoint.foreign.distributed import Distributed
 from stepwell.checkpoint.foreign.huggingface import HuggingFace
+from stepwell.checkpoint.foreign.states import CONTROLLER, Progress, TrainingState
 from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.pickles import check_archive, load_archive
-from stepwell.checkpoint.saved import Check, Reader, Weights
+from stepwell.checkpoint.format.text import read_object
+from stepwell.checkpoint.layouts.base import Weights
+from stepwell.checkpoint.saved import SavedRun
 from stepwell.checkpoint.stores.base import COMMITTED
-from stepwell.checkpoint.stores.manifest import DamagedError
 from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.stores.snapshot import Check
 from stepwell.logs import history
-from stepwell.recipe.fields import Count, Number
-from stepwell.recipe.problems import problems
-
-CONTROLLER = "controller_state.json"
 
 _ARCHIVES = (
     "optimizer*.pt",
@@ -33,32 +28,6 @@ _ARCHIVES = (
 )
 
 
-class Progress(BaseModel):
-    """What stepwell reads of `trainer_state.json`, which people also edit by hand."""
-
-    global_step: Count | None = None
-    epoch: Number | None = None
-    num_input_tokens_seen: Count | None = None
-    best_global_step: Count | None = None
-    best_model_checkpoint: str | None = None
-    log_history: list[Any] | None = None
-
-    @classmethod
-    def read(cls, folder: Location) -> Self:
-        try:
-            return cls.model_validate(history.read_json(folder / history.NAME))
-        except ValidationError as errors:
-            raise DamagedError(f"in {folder / history.NAME}, {next(problems(errors))}") from None
-
-    @property
-    def best_step(self) -> int | None:
-        """Older versions of transformers record only the path of the best checkpoint."""
-        if self.best_global_step is not None:
-            return self.best_global_step
-        name = PureWindowsPath(self.best_model_checkpoint or "").name  # which takes either slash
-        return int(match[1]) if (match := COMMITTED.fullmatch(name)) else None
-
-
 def logged_at(step: int | None, log_history: Iterable[object]) -> dict[str, float | None]:
     """The numbers that the Trainer logged at `step`."""
     rows = [row for row in log_history if isinstance(row, dict) and row.get("step") == step]
@@ -66,46 +35,15 @@ def logged_at(step: int | None, log_history: Iterable[object]) -> dict[str, floa
     return dict(history.as_numbers({k: v for k, v in logged.items() if type(v) in (int, float)}))
 
 
-class TrainingState(Reader):
-    """Another tool's checkpoint that a run can go on from."""
-
-    @property
-    @abstractmethod
-    def progress(self) -> Progress:
-        """How far the run had got."""
-
-    @property
-    @abstractmethod
-    def optimizer(self) -> Mapping[str, Any]:
-        """Its state dict, by position or by name."""
-
-    @abstractmethod
-    def schedule(self) -> Any:
-        """The scheduler's state dict, if there is one."""
-
-    @abstractmethod
-    def scaler(self) -> Any:
-        """The `GradScaler`'s state dict, if there is one."""
-
-    def generators(self, rank: int) -> Any:
-        return None
-
-    def controller(self) -> dict[str, Any]:
-        return {}
-
-    def optimizer_states(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
-        return ((str(key), state) for key, state in self.optimizer.get("state", {}).items())
-
-
 class TrainerFolder(TrainingState):
-    def __init__(self, folder: Location, source: Reader) -> None:
+    def __init__(self, folder: Location, source: SavedRun) -> None:
         """`source` has the weights."""
         super().__init__(folder)
         self.kind = "accelerate" if any(folder.glob("random_states_*")) else "trainer"
         self._source = source
 
     @classmethod
-    def around(cls, folder: Location, source: Reader) -> Self | None:
+    def around(cls, folder: Location, source: SavedRun) -> Self | None:
         marks = history.NAME, *_ARCHIVES
         return cls(folder, source) if any(any(folder.glob(mark)) for mark in marks) else None
 
@@ -124,11 +62,11 @@ class TrainerFolder(TrainingState):
         read = (int(count.read() if isinstance(count, LazyTensor) else count) for count in counts)
         return max(read, default=self._source.step)
 
-    def weights(self) -> Weights:
+    def weights(self, entry: str | None = None) -> Weights:
         return self._source.weights()
 
-    def masters(self) -> Mapping[str, LazyTensor]:
-        return self._source.masters()
+    def engine_masters(self, entry: str | None = None) -> Mapping[str, LazyTensor]:
+        return self._source.engine_masters()
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -143,6 +81,9 @@ class TrainerFolder(TrainingState):
         if sharded := Distributed.found_in(self.folder / "optimizer_0"):
             checks += sharded.checks()[:-1]
         return [*checks, partial(Progress.read, self.folder)]
+
+    def checks_of_weights(self) -> Sequence[Check]:
+        return [*self._source.checks(), partial(Progress.read, self.folder)]
 
     def check_placeholders(self) -> None:
         """Check any file of weights beside ZeRO's shards, since `from_pretrained` would open it."""
@@ -193,7 +134,7 @@ class TrainerFolder(TrainingState):
 
     def controller(self) -> dict[str, Any]:
         """The state of maxent-grpo's controller, from the checkpoint or from the run's folder."""
-        return history.read_json(path) if (path := self._controller_file()) else {}
+        return read_object(path) if (path := self._controller_file()) else {}
 
     def _generators_file(self, rank: int) -> Location | None:
         names = [f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"]

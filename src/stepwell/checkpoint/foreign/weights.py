@@ -1,24 +1,27 @@
 """Another tool's weights under a live module's names, as its own library would map them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from stepwell.checkpoint.entries.weights import prepare_weights
-from stepwell.checkpoint.foreign.huggingface import HuggingFace
-from stepwell.checkpoint.format.lazy import InMemory, LazyTensor
+from stepwell.checkpoint.entries.base import Entry, resuming
+from stepwell.checkpoint.entries.module import ModuleEntry
+from stepwell.checkpoint.format.lazy import Computed, LazyTensor
+from stepwell.checkpoint.format.text import read_object
 from stepwell.checkpoint.layouts import diffusers, peft, transformers
-from stepwell.checkpoint.layouts.base import ADAPTER_CONFIG, CONFIG
+from stepwell.checkpoint.layouts.base import ADAPTER_CONFIG, CONFIG, Weights
 from stepwell.checkpoint.layouts.frozen import UNCHECKED
-from stepwell.checkpoint.layouts.module_state import COMPUTED, ModuleState, packed
-from stepwell.checkpoint.saved import Reader, Weights
+from stepwell.checkpoint.layouts.module_state import COMPUTED, ModuleState
+from stepwell.checkpoint.saved import SavedRun
 from stepwell.compat import pretrained
+from stepwell.compat.fsdp1 import unflattened
 from stepwell.compat.modules import original_classes
+from stepwell.distributed.ranks import Ranks
 from stepwell.errors import CheckpointError, listing
-from stepwell.logs.history import read_json
 from stepwell.names import canonical
 
 Tensors = dict[str, LazyTensor]
@@ -30,10 +33,26 @@ _ADAPTER_PREFIXES = (peft.PREFIX, "unet.", "transformer.", "text_encoder.", "tex
 _SCALING = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 
-def prepare_foreign_weights(saved: Reader, target: nn.Module) -> Callable[[], None]:
-    """Check everything; the result then loads."""
+class ForeignRun(SavedRun):
+    """It has one model's weights, and no names for the entries of a state."""
+
+    def states_for(
+        self, entries: Mapping[str, Entry], ranks: Ranks, *, weights_only: bool
+    ) -> dict[str, Any]:
+        model = self.model_among(entries)
+        with resuming(self.folder, model), unflattened(model.target):
+            return {model.name: _weights_for(self, model.target)}
+
+    def model_among(self, entries: Mapping[str, Entry]) -> ModuleEntry:
+        modules = {name: each for name, each in entries.items() if isinstance(each, ModuleEntry)}
+        if "model" not in modules and len(modules) != 1:
+            raise CheckpointError(f"{self.folder} has one model's weights; call that entry 'model'")
+        return modules.get("model") or next(iter(modules.values()))
+
+
+def _weights_for(saved: SavedRun, target: nn.Module) -> Weights:
     state, weights = ModuleState(target), saved.weights()
-    tensors = {**weights.tensors, **saved.masters()}
+    tensors = {**weights.tensors, **saved.engine_masters()}
     tensors |= {name: tensors[key] for name, key in weights.aliases.items()}
     tensors = {canonical(name): tensor for name, tensor in tensors.items()}
     if saved.kind == "lightning":
@@ -42,13 +61,13 @@ def prepare_foreign_weights(saved: Reader, target: nn.Module) -> Callable[[], No
     if adapters and not any(
         peft.is_adapters_own(name, adapters) for name in tensors.keys() & state.tensors
     ):
-        return _prepare_adapters(saved, state, tensors)
+        return _adapters_for(saved, state, tensors)
     is_published = saved.kind in ("huggingface", "trainer") and (saved.folder / CONFIG).exists()
     fitted = fitted_model(state, tensors, is_published=is_published)
     if adapters:  # FSDP and DeepSpeed save only the adapter too, but under the module's names
         base = (n for n in state.tensors if not peft.is_adapters_own(n, adapters))
         fitted = _keeping(state, dict(fitted.tensors), [*base, *fitted.frozen])
-    return prepare_weights(target, fitted, exact=False)
+    return fitted
 
 
 def fitted_model(state: ModuleState, tensors: Tensors, *, is_published: bool) -> Weights:
@@ -100,8 +119,10 @@ def adapter_tensors(state: ModuleState, adapter: str, saved: Tensors) -> tuple[T
     return {name: saved[key] for key, name in known.items() if key not in rest}, rest
 
 
-def _prepare_adapters(saved: Reader, state: ModuleState, top: Tensors) -> Callable[[], None]:
+def _adapters_for(saved: SavedRun, state: ModuleState, top: Tensors) -> Weights:
     """PEFT keeps "default" at the top of its folder, and each other adapter in a subfolder."""
+    from stepwell.checkpoint.foreign.huggingface import HuggingFace  # which is a ForeignRun
+
     model: Any = state.module
     adapters, active = peft.adapters_of(model), peft.in_use(model)[0]
     apart = {name: each for name in adapters if (each := HuggingFace.found_in(saved.folder / name))}
@@ -113,7 +134,7 @@ def _prepare_adapters(saved: Reader, state: ModuleState, top: Tensors) -> Callab
     tensors: Tensors = {}
     by_peft: dict[str, Tensors] = {}
     for name, (folder, found) in sources.items():
-        config = read_json(folder / ADAPTER_CONFIG)
+        config = read_object(folder / ADAPTER_CONFIG)
         _check_scaling(config, adapters[name].to_dict())
         named, rest = adapter_tensors(state, name, found)
         if "prompt_embeddings" in rest:
@@ -126,16 +147,7 @@ def _prepare_adapters(saved: Reader, state: ModuleState, top: Tensors) -> Callab
         tensors |= named
         if rest:
             by_peft[name] = found
-    load = prepare_weights(model, _keeping(state, tensors, state.tensors), exact=False)
-
-    def restore() -> None:
-        from peft import set_peft_model_state_dict
-
-        load()
-        for name, found in by_peft.items():
-            set_peft_model_state_dict(model, {key: t.read() for key, t in found.items()}, name)
-
-    return restore
+    return replace(_keeping(state, tensors, state.tensors), for_peft=by_peft)
 
 
 def _within_task(state: ModuleState, tensors: Tensors) -> Tensors:
@@ -179,7 +191,7 @@ def _unpruned(
             if name in tensors and tensors[name].shape[dim] == len(kept) != len(mask):
                 values = state.gathered(name).cpu() * (part != "lora_E")
                 values.index_copy_(dim, kept, tensors[name].read().to(values.dtype))
-                tensors[name] = InMemory(values.shape, values.dtype, values)
+                tensors[name] = Computed.of(values)
     return tensors
 
 
@@ -189,5 +201,5 @@ def _keeping(state: ModuleState, tensors: Tensors, optional: Any) -> Weights:
     absent = {name: state.aliases.get(name, name) for name in state.tensors if name not in tensors}
     tied = {name: found[first] for name, first in absent.items() if first in found}
     kept = {name: UNCHECKED for name in optional if name in absent and name not in tied}
-    extra = packed({name: value for name, value in state.extra.items() if name not in tensors})
+    extra = {name: value for name, value in state.extra.items() if name not in tensors}
     return Weights(tensors, tied, extra, kept)

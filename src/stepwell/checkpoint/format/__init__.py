@@ -1,1 +1,1 @@
-"""What is in a checkpoint's files: the manifest, tensors, other values, and shards."""
+"""What is in a checkpoint's files: tensors, other values, shards, and other tools' pickles."""

@@ -2,20 +2,25 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from stepwell.checkpoint.stores.manifest import read_exactly
 from stepwell.checkpoint.stores.paths import Location
-from stepwell.distributed.shards import Shard, is_plain, local, shard_of
+from stepwell.checkpoint.stores.reading import read_exactly
+from stepwell.distributed.regions import Region, blocks_of
+from stepwell.distributed.shards import is_plain
 from stepwell.errors import CheckpointError
 from stepwell.runtime.checks import check_memory
 
 _BLOCK = 2**20
+_BITS = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+Window = Sequence[range]
+"""The wanted indices along each dimension. A scalar counts as one row."""
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -30,6 +35,16 @@ def memory_of(tensor: Tensor) -> memoryview:
     return memoryview(array).cast("B")
 
 
+def is_castable(dtype: torch.dtype) -> bool:
+    """Whether it is a float that may be cast or averaged, unlike packed fp4 and its scales."""
+    return dtype.is_floating_point and dtype not in _BITS
+
+
+def as_copyable(tensor: Tensor) -> Tensor:
+    """The same memory in a dtype that torch can copy."""
+    return tensor.view(torch.uint8) if tensor.dtype in _BITS else tensor
+
+
 @dataclass(frozen=True, eq=False)
 class LazyTensor(ABC):
     shape: torch.Size
@@ -39,36 +54,43 @@ class LazyTensor(ABC):
     def rows(self, start: int, stop: int) -> Tensor:
         """A slice of the first dimension. A scalar has one row."""
 
+    def window(self, window: Window) -> Tensor:
+        rows, *rest = window
+        return self.rows(rows.start, rows.stop)[:, *(slice(r.start, r.stop) for r in rest)]
+
     @property
     def nbytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
 
+    @property
+    def grain(self) -> int:
+        """How many elements to read at a time."""
+        return _BLOCK
+
     def read(self) -> Tensor:
         return self.rows(0, self._height).reshape(self.shape)
 
-    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
-        stop = self._height if stop is None else stop
-        step = max(1, _BLOCK // max(1, self._width))
-        return (self.rows(top, min(top + step, stop)) for top in range(start, stop, step))
+    def blocks(self) -> Iterator[Tensor]:
+        return (self.rows(each.start, each.stop) for each in self._bands(range(self._height)))
 
     @torch.no_grad()
     def read_into(self, target: Tensor) -> Tensor:
-        """A DTensor takes only its own block."""
-        shard = shard_of(target)
-        rows, *rest = shard.slices if shard and self.shape else [slice(0, self._height)]
-        remaining = torch.atleast_1d(local(target).detach())
-        for block in self.blocks(rows.start, rows.stop) if remaining.numel() else ():
-            remaining[: len(block)] = block[:, *rest]
-            remaining = remaining[len(block) :]
+        """A sharded tensor takes only this rank's blocks, and only their files are opened."""
+        for corner, block in blocks_of(target):
+            values = torch.atleast_1d(block)
+            spans = zip(corner or (0,), values.shape, strict=True)
+            rows, *rest = (range(at, at + size) for at, size in spans)
+            for band in self._bands(rows):
+                place = values[band.start - rows.start : band.stop - rows.start]
+                as_copyable(place).copy_(as_copyable(self.window([band, *rest])))
         return target
 
-    def read_block(self, shard: Shard, device: torch.device) -> Tensor:
-        return self.read_into(shard.wrap(torch.empty(shard.shape, dtype=self.dtype, device=device)))
-
     def to(self, dtype: torch.dtype) -> "LazyTensor":
-        return (
-            self if dtype == self.dtype else Derived(self.shape, dtype, [self], lambda rows: rows)
-        )
+        return self if dtype == self.dtype else Derived(self.shape, dtype, [self], lambda x: x)
+
+    def _bands(self, rows: range) -> Iterator[range]:
+        step = max(1, -(-self.grain // max(1, self._width)))
+        return (rows[at : at + step] for at in range(0, len(rows) if self._width else 0, step))
 
     @property
     def _height(self) -> int:
@@ -90,10 +112,8 @@ class OnDisk(LazyTensor):
         shape = stop - start, *self.shape[1:]
         if self.stride is None or not prod(shape):
             return self._elements(start * self._width, prod(shape)).view(shape)
-        span = 1 + sum((size - 1) * step for size, step in zip(shape, self.stride, strict=True))
-        return (
-            self._elements(start * self.stride[0], span).as_strided(shape, self.stride).contiguous()
-        )
+        region = Region(shape, self.stride)
+        return region.within(self._elements(start * self.stride[0], region.end)).contiguous()
 
     def read_into(self, target: Tensor) -> Tensor:
         """Where the file has the target's very bytes, they need no buffer on the way."""
@@ -120,46 +140,20 @@ def _is_raw(tensor: Tensor) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class InMemory(LazyTensor):
-    tensor: Tensor
+class Computed(LazyTensor):
+    """Whatever `values` gives. That is called for each read, and should remember its result."""
+
+    values: Callable[[], Tensor | LazyTensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(tensor.shape, tensor.dtype, lambda: tensor)
 
     def rows(self, start: int, stop: int) -> Tensor:
-        return self.tensor.reshape(self._height, *self.shape[1:])[start:stop].clone()
-
-
-@dataclass(frozen=True, eq=False)
-class Tiled(LazyTensor):
-    """Made of blocks, each at its offset, as ranks save a sharded tensor."""
-
-    tiles: Sequence[tuple[Sequence[int], LazyTensor]]
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        rows = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype, device="cpu")
-        for offset, tile in self.tiles:
-            top, *lefts = offset or [0]
-            first, last = max(start, top), min(stop, top + tile._height)
-            if first < last and tile.shape.numel():
-                place = (
-                    slice(at, at + size) for at, size in zip(lefts, tile.shape[1:], strict=True)
-                )
-                rows[first - start : last - start, *place] = tile.rows(first - top, last - top)
-        return rows
-
-
-@dataclass(frozen=True, eq=False)
-class Joined(LazyTensor):
-    """Made of stretches of vectors, end to end, as ZeRO keeps a parameter."""
-
-    stretches: Sequence[tuple[LazyTensor, range]]
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        first, last, parts = start * self._width, stop * self._width, []
-        for vector, indices in self.stretches:
-            if wanted := indices[max(0, first) : max(0, last)]:
-                parts.append(vector.rows(wanted.start, wanted.stop))
-            first, last = first - len(indices), last - len(indices)
-        flat = torch.cat(parts) if parts else torch.empty(0, dtype=self.dtype, device="cpu")
-        return flat.view(stop - start, *self.shape[1:])
+        if isinstance(values := self.values(), LazyTensor):
+            return values.rows(start, stop)
+        rows = values.reshape(self._height, *self.shape[1:])[start:stop]
+        return rows.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,4 +164,80 @@ class Derived(LazyTensor):
     function: Callable[..., Tensor]
 
     def rows(self, start: int, stop: int) -> Tensor:
-        return self.function(*(each.rows(start, stop) for each in self.sources)).to(self.dtype)
+        return self.window([range(start, stop), *map(range, self.shape[1:])])
+
+    def window(self, window: Window) -> Tensor:
+        return self.function(*(each.window(window) for each in self.sources)).to(self.dtype)
+
+
+class Part(NamedTuple):
+    """The elements `take` of `source` become the elements `put` of another tensor, in order."""
+
+    source: LazyTensor
+    take: Region
+    put: Region
+
+    @classmethod
+    def block(cls, source: LazyTensor, whole: Sequence[int], corner: Sequence[int]) -> Self:
+        return cls(source, Region.whole(source.shape), Region.block(whole, corner, source.shape))
+
+    @classmethod
+    def run(cls, source: LazyTensor, start: int, length: int, place: int) -> Self:
+        return cls(source, Region.run(start, length), Region.run(place, length))
+
+    @property
+    def is_divisible(self) -> bool:
+        take, put = self.take, self.put
+        return take.has_separate_rows and put.has_separate_rows and take.shape[0] == put.shape[0]
+
+    def clipped(self, first: int, end: int) -> "Part":
+        """As little of the part as still fills the positions `first` to `end`."""
+        if not self.is_divisible:
+            return self
+        put = self.put
+        start = min(put.shape[0] - 1, max(0, (first - put.offset) // put.stride[0]))
+        stop = min(put.shape[0], -((put.offset - end) // put.stride[0]))
+        return Part(self.source, self.take.rows(start, stop), put.rows(start, stop))
+
+
+@dataclass(frozen=True, eq=False)
+class Assembled(LazyTensor):
+    """Regions of other tensors, put into zeros: ranks' shards, ZeRO's vectors, or experts."""
+
+    parts: Callable[[Window], Iterable[Part]]
+    """At least those that reach into a window."""
+    least: int = _BLOCK
+
+    @classmethod
+    def of(cls, shape: Sequence[int], dtype: torch.dtype, parts: Iterable[Part]) -> Self:
+        """A part that cannot be read by rows, such as a transpose, sets the size of a block."""
+        used = [part for part in parts if prod(part.put.shape)]
+        for source, take, put in used:
+            if not (take.lies_in(source.shape) and put.lies_in(shape)):
+                raise ValueError("a part lies outside its tensor")
+        spans = (p.source.grain if p.is_divisible else p.put.end - p.put.offset for p in used)
+        return cls(torch.Size(shape), dtype, lambda window: used, max([_BLOCK, *spans]))
+
+    @property
+    def grain(self) -> int:
+        return self.least
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self.window([range(start, stop), *map(range, self.shape[1:])])
+
+    def window(self, window: Window) -> Tensor:
+        rows, *rest = window
+        first, end = rows.start * self._width, rows.stop * self._width
+        found = self.parts(window) if first < end else ()
+        parts = [p.clipped(first, end) for p in found if p.put.offset < end and first < p.put.end]
+        low = min([first, *(part.put.offset for part in parts)])
+        high = max([end, *(part.put.end for part in parts)])
+        flat = torch.zeros((high - low) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
+        flat = flat.view(self.dtype) if len(flat) else flat.new_empty(0, dtype=self.dtype)
+        for source, take, put in parts:
+            top = take.offset // source._width
+            values = source.rows(top, -(-take.end // source._width)).reshape(-1)
+            taken = take.within(as_copyable(values), top * source._width)
+            put.within(as_copyable(flat), low).copy_(taken.reshape(put.shape))
+        whole_rows = flat[first - low : end - low].view(len(rows), *self.shape[1:])
+        return whole_rows[:, *(slice(each.start, each.stop) for each in rest)]

@@ -9,17 +9,16 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from stepwell.checkpoint.format import limits
-from stepwell.checkpoint.format.lazy import LazyTensor, OnDisk, memory_of
+from stepwell.checkpoint.format.lazy import LazyTensor, OnDisk, as_copyable, memory_of
 from stepwell.checkpoint.stores.chunks import SMALL
-from stepwell.checkpoint.stores.manifest import DamagedError, unreadable
 from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.stores.reading import opened, untrusted
 from stepwell.distributed.shards import is_plain, local
 from stepwell.errors import CheckpointError
 from stepwell.kernels.layout import pieces
@@ -37,6 +36,10 @@ DTYPE_CODES = {
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: "F4",
     torch.complex64: "C64",
     torch.int64: "I64",
     torch.int32: "I32",
@@ -50,6 +53,8 @@ DTYPE_CODES = {
 }
 DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
+HEADER_BYTES = 100_000_000
+"""The most that the safetensors library reads."""
 _PIECE = 2**21
 _DIGITS = re.compile("[0-9]+")
 
@@ -67,6 +72,8 @@ def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
     for key, tensor in tensors.items():
         if tensor.dtype not in DTYPE_CODES:
             problem = f"safetensors has no {tensor.dtype}; keep it in another dtype"
+        elif tensor.dtype is torch.float4_e2m1fn_x2 and not tensor.dim():
+            problem = "safetensors has no scalar of packed fp4; give it a dimension"
         elif tensor.layout != torch.strided or not is_plain(local(tensor)):
             problem = "it is sparse or wrapped; keep it as a plain tensor"
         elif lack := check_memory(tensor):
@@ -85,14 +92,22 @@ def serialised(tensors: Mapping[str, Tensor | LazyTensor]) -> Iterator[bytes | m
     offset = 0
     for key in order:
         tensor = tensors[key]
+        code, shape = DTYPE_CODES[tensor.dtype], list(tensor.shape)
+        if code == "F4":  # torch counts pairs, and safetensors values
+            shape[-1] *= 2
         header[key] = {
-            "dtype": DTYPE_CODES[tensor.dtype],
-            "shape": list(tensor.shape),
+            "dtype": code,
+            "shape": shape,
             "data_offsets": [offset, offset + tensor.nbytes],
         }
         offset += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > HEADER_BYTES:
+        raise CheckpointError(
+            f"cannot save {len(order):,} tensors, such as {order[0]:.80}, in one file: its header "
+            f"would pass the limit of {HEADER_BYTES:,} bytes; stack them into fewer tensors"
+        )
     yield len(text).to_bytes(8, "little") + text
     for key in order:
         tensor = tensors[key]
@@ -111,28 +126,29 @@ def _place(key: str, tensor: Tensor | LazyTensor) -> tuple[int, int, str, str]:
 
 
 def raw_blocks(tensor: Tensor) -> Iterator[memoryview]:
-    for (piece,) in pieces([tensor.detach()], _PIECE) if tensor.numel() else ():
+    for (piece,) in pieces([as_copyable(tensor.detach())], _PIECE) if tensor.numel() else ():
         yield memory_of(piece.resolve_conj().resolve_neg().contiguous().cpu())
 
 
 def read_tensors(path: Location) -> TensorFile[LazyTensor]:
-    try:
-        with path.open("rb", buffering=0) as file:
-            size, _ = file.seek(0, os.SEEK_END), file.seek(0)
-            length = int.from_bytes(file.read(8), "little")
-            if length > min(size - 8, limits.HEADER_BYTES):
-                raise ValueError(f"its header would be {length:,} bytes long")
-            header = json.loads(file.read(length))
+    with opened(path, buffering=0) as file, untrusted(path):
+        size, _ = file.seek(0, os.SEEK_END), file.seek(0)
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, HEADER_BYTES):
+            raise ValueError(f"its header would be {length:,} bytes long")
+        header = json.loads(file.read(length))
         metadata = dict(header.pop("__metadata__", None) or {})
         if unknown := {entry["dtype"] for entry in header.values()} - DTYPES.keys():
-            raise CheckpointError(
-                f"{path} holds {min(unknown)} tensors, which stepwell cannot read"
-            )
+            raise CheckpointError(f"{path} holds {min(unknown)} tensors, which torch does not have")
         return TensorFile(_laid_out(header, path, 8 + length, size), metadata)
-    except OSError as cause:
-        raise DamagedError(unreadable(path, cause)) from cause
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as cause:
-        raise DamagedError(f"{path} is damaged or cut short ({cause})") from cause
+
+
+def checked_shape(sizes: Sequence[object]) -> torch.Size:
+    """An empty tensor takes no bytes, so nothing else bounds its other sizes."""
+    whole = [size for size in sizes if type(size) is int and size >= 0]
+    if not len(whole) == len(sizes) <= 64 or math.prod(filter(None, whole)) >= 2**48:
+        raise ValueError(f"{sizes!r:.80} is no valid shape")
+    return torch.Size(whole)
 
 
 def _laid_out(
@@ -142,13 +158,13 @@ def _laid_out(
     tensors: dict[str, LazyTensor] = {}
     end = 0
     for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        shape, dtype = entry["shape"], DTYPES[entry["dtype"]]
-        if not all(type(length) is int and 0 <= length < 2**63 for length in shape):
-            raise ValueError(f"{key} has no valid shape")
+        shape, dtype = checked_shape(entry["shape"]), DTYPES[entry["dtype"]]
+        if entry["dtype"] == "F4":
+            shape = torch.Size([*shape[:-1], shape[-1] // 2])
         first, end = end, end + math.prod(shape) * dtype.itemsize
         if entry["data_offsets"] != [first, end]:
             raise ValueError(f"{key} is not where the header says")
-        tensors[key] = OnDisk(torch.Size(shape), dtype, path, start + first)
+        tensors[key] = OnDisk(shape, dtype, path, start + first)
     if start + end != size:
         raise ValueError(f"it has {size:,} bytes, and its header says {start + end:,}")
     return {key: tensors[key] for key in header}

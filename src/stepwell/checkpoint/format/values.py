@@ -1,17 +1,21 @@
 """State as JSON and tensors, without pickle. What JSON lacks is an object with one `$` key."""
 
 import base64
+import io
 import math
+import sys
+from argparse import Namespace
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stepwell.checkpoint.format import limits
 from stepwell.checkpoint.format.lazy import LazyTensor
+from stepwell.checkpoint.format.text import NESTING
 from stepwell.compat.modules import inner_tensors
 from stepwell.distributed.shards import is_dtensor
 from stepwell.errors import CheckpointError
@@ -24,6 +28,8 @@ _SEQUENCES: dict[str, type] = {
 }
 _MAPPINGS: dict[str, type] = {"$dict": dict, "$ordered_dict": OrderedDict, "$counter": Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_EAGER = "$wrapper", "$sparse", "$quantized", "$namespace", "$attributes"
+_LIGHTNING = "lightning.fabric.utilities.data"
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
@@ -35,7 +41,7 @@ def encode(value: object, name: str) -> tuple[Any, dict[str, Tensor]]:
 
 def too_deep(place: str) -> CheckpointError:
     return CheckpointError(
-        f"cannot save {place}: it is nested more than {limits.NESTING} levels deep, or holds "
+        f"cannot save {place}: it is nested more than {NESTING} levels deep, or holds "
         "itself; have state_dict() give a flatter state"
     )
 
@@ -46,7 +52,7 @@ class _Encoder:
         self.tensors: dict[str, Tensor] = {}
 
     def encode(self, value: Any, path: tuple[object, ...]) -> Any:
-        if len(path) > limits.NESTING:
+        if len(path) > NESTING:
             raise too_deep(f"{self._place(path[:4])}...")
         kind = type(value)  # exactly: a subclass would come back as something else
         if value is None or kind in (bool, int, str):
@@ -71,9 +77,11 @@ class _Encoder:
             return {"$bytes": base64.b64encode(value).decode()}
         if kind is torch.dtype:
             return {"$dtype": str(value)}
-        if not is_dtensor(value) and (parts := inner_tensors(value)):  # as torchao's tensors have
+        if parts := _taken_apart(value):
+            return {parts[0]: self.encode(parts[1], path)}
+        if not is_dtensor(value) and (inner := inner_tensors(value)):  # as torchao's tensors have
             context = value.__tensor_flatten__()[1]
-            fields = [_path_of(kind), parts, context, list(value.size()), list(value.stride())]
+            fields = [_path_of(kind), inner, context, list(value.size()), list(value.stride())]
             return {"$wrapper": self.encode(fields, path)}
         if isinstance(value, Tensor):
             return {"$tensor": self._keep(value, path)}
@@ -99,7 +107,36 @@ class _Encoder:
         return key
 
 
-def decode(data: Any, tensor: Callable[[str], LazyTensor], *, lazily: bool = False) -> Any:
+def _taken_apart(value: Any) -> tuple[str, Any] | None:
+    """The tag and the plain content of the other values that modules and hyperparameters hold."""
+    if isinstance(value, Tensor):
+        if value.layout != torch.strided:
+            entries = value.detach().to_sparse_coo().coalesce()
+            block = value.values().shape[1:3] if "_bs" in str(value.layout) else None
+            layout = str(value.layout).removeprefix("torch.")
+            return "$sparse", [layout, block, entries.indices(), entries.values(), value.shape]
+        if not value.is_quantized:
+            return None
+        if value.qscheme() == torch.per_tensor_affine:
+            scales: list[Any] = [value.q_scale(), value.q_zero_point()]
+        else:
+            scales = [value.q_per_channel_scales(), value.q_per_channel_zero_points()]
+            scales.append(value.q_per_channel_axis())
+        return "$quantized", [value.dequantize(), *scales, value.dtype]
+    if type(value) is io.BytesIO:
+        return "$buffer", [value.getvalue()]
+    if isinstance(value, PurePath):
+        return "$path", str(value)
+    if type(value) is Namespace:
+        return "$namespace", vars(value)
+    if _path_of(type(value)) == f"{_LIGHTNING}.AttributeDict":
+        return "$attributes", dict(value)
+    if (omegaconf := sys.modules.get("omegaconf")) and isinstance(value, omegaconf.Container):
+        return "$omegaconf", omegaconf.OmegaConf.to_container(value, resolve=True)
+    return None
+
+
+def decode(data: Any, tensor: Callable[[str], Any], *, lazily: bool = False) -> Any:
     """The inverse of `encode`. `tensor` finds one by its key. If `lazily`, it stays unread."""
     if isinstance(data, list):
         return [decode(item, tensor, lazily=lazily) for item in data]
@@ -108,7 +145,7 @@ def decode(data: Any, tensor: Callable[[str], LazyTensor], *, lazily: bool = Fal
     tag = next(iter(data), "")
     if not tag.startswith("$"):
         return {key: decode(item, tensor, lazily=lazily) for key, item in data.items()}
-    content = decode(data[tag], tensor, lazily=lazily and tag != "$wrapper")
+    content = decode(data[tag], tensor, lazily=lazily and tag not in _EAGER)
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](content)
     if tag in _MAPPINGS:
@@ -118,6 +155,32 @@ def decode(data: Any, tensor: Callable[[str], LazyTensor], *, lazily: bool = Fal
             return tensor(content) if lazily else tensor(content).read()
         case "$wrapper":
             return _loaded_subclass(content[0]).__tensor_unflatten__(*content[1:])
+        case "$sparse":
+            layout, block, *parts = content
+            entries = torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
+            return entries.to_sparse(layout=vars(torch)[layout], blocksize=block)
+        case "$quantized":
+            per_tensor = len(content) == 4
+            quantize: Any = torch.quantize_per_tensor if per_tensor else torch.quantize_per_channel
+            return quantize(*content)
+        case "$buffer":
+            return io.BytesIO(*content)
+        case "$path":
+            return Path(content)
+        case "$namespace":
+            return Namespace(**content)
+        case "$attributes":  # a program without the library gets the plain content
+            return (
+                library.AttributeDict(content)
+                if (library := sys.modules.get(_LIGHTNING))
+                else content
+            )
+        case "$omegaconf":
+            return (
+                library.OmegaConf.create(content)
+                if (library := sys.modules.get("omegaconf"))
+                else content
+            )
         case "$float":
             return float(content)
         case "$deque":

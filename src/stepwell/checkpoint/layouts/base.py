@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.tensors import AnyTensor, TensorFile
 from stepwell.checkpoint.layouts.pieces import Source, from_json, names_in, to_json
 
@@ -28,6 +29,33 @@ _MODEL_FILES = re.compile(
 def is_model_file(path: str) -> bool:
     """Whether a library reads this file of a folder, for the model at the top or its tokenizer."""
     return _MODEL_FILES.fullmatch(path.removeprefix("additional_chat_templates/")) is not None
+
+
+def own_file(entry: str) -> str:
+    """The file for those of a module's tensors that no library's file holds."""
+    return f"weights/{entry}.safetensors"
+
+
+def layout_file(entry: str) -> str:
+    return f"layouts/{entry}.json"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What a checkpoint has for one module."""
+
+    tensors: Mapping[str, LazyTensor]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Names under which the module knows a tensor that is stored under another."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    frozen: Mapping[str, str] = field(default_factory=dict)
+    """The fingerprints of the tensors that were left out."""
+    hidden: Mapping[str, Any] = field(default_factory=dict)
+    """A PEFT method's state outside its state dict."""
+    for_peft: Mapping[str, Mapping[str, LazyTensor]] = field(default_factory=dict)
+    """By adapter, the files that only PEFT can load."""
+    resumes: bool = False
+    """Whether the run that saved them goes on, so that dtypes and frozen tensors must match."""
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import torch
-import xxhash
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
+from stepwell import migrations
 from stepwell.checkpoint.format.tensors import raw_blocks
 from stepwell.checkpoint.layouts.module_state import ModuleState, owner_of, plain_parts
 from stepwell.compat import zero
@@ -26,7 +26,6 @@ UNCHECKED = ""
 """In place of the fingerprint of a tensor whose values are out of reach."""
 
 _SCHEME = "sum:"
-"""Begins every fingerprint but those of format 1, which are XXH3-64 hashes of the whole tensor."""
 
 
 @dataclass
@@ -104,7 +103,10 @@ def differing(
     found = _marks(
         {n: tensor for n, tensor in checked.items() if marks[n].startswith(_SCHEME)}, topology
     )
-    return [n for n, tensor in checked.items() if (found.get(n) or _hash(tensor)) != marks[n]]
+    for name in (name for name in checked if name not in found):
+        values = whole(checked[name].detach())
+        found[name] = migrations.first_fingerprint(values, raw_blocks(values))
+    return [name for name in checked if found[name] != marks[name]]
 
 
 def _by_role(state: ModuleState) -> tuple[set[str], set[str]]:
@@ -143,10 +145,3 @@ def _has_values(tensor: Tensor) -> bool:
     if tensor.is_meta or zero.is_partitioned(tensor):
         return False
     return is_plain(local(tensor)) and not check_memory(tensor)
-
-
-def _hash(tensor: Tensor) -> str:
-    digest = xxhash.xxh3_64(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    for block in raw_blocks(whole(tensor.detach())):
-        digest.update(block)
-    return digest.hexdigest()

@@ -1,7 +1,6 @@
 """A live module's state dict, sorted into plain tensors, which can be streamed, and the rest."""
 
 import inspect
-import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,8 +25,6 @@ from stepwell.names import canonical, reshard, unwrap
 
 COMPUTED = "computed:"
 """Begins the name of a tensor that a library's file holds, and that the module does not."""
-
-_KIND = "stepwell.tensor"
 
 
 class ModuleState:
@@ -128,48 +125,6 @@ def plain_parts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         yield name, torch.view_as_real(tensor.detach())
     else:
         yield name, tensor.detach().view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
-
-
-def packed(value: Any) -> Any:
-    """Extra state with its sparse and quantised tensors taken apart into dense ones."""
-    if type(value) in (list, tuple):
-        return type(value)(map(packed, value))
-    if type(value) is dict:
-        return {key: packed(item) for key, item in value.items()}
-    if type(value) is io.BytesIO:
-        return {_KIND: "BytesIO", "parts": [value.getvalue()]}
-    if not isinstance(value, Tensor):
-        return value
-    if value.layout != torch.strided:
-        entries = value.detach().to_sparse_coo().coalesce()
-        block = value.values().shape[1:3] if "_bs" in str(value.layout) else None
-        parts = [entries.indices(), entries.values(), value.shape]
-        return {_KIND: str(value.layout).removeprefix("torch."), "parts": parts, "block": block}
-    if not value.is_quantized:
-        return value
-    if value.qscheme() == torch.per_tensor_affine:
-        scales: list[Any] = [value.q_scale(), value.q_zero_point()]
-    else:
-        scales = [value.q_per_channel_scales(), value.q_per_channel_zero_points()]
-        scales.append(value.q_per_channel_axis())
-    return {_KIND: "quantized", "parts": [value.dequantize(), *scales, value.dtype]}
-
-
-def unpacked(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(unpacked, value))
-    if type(value) is not dict:
-        return value
-    if _KIND not in value:
-        return {key: unpacked(item) for key, item in value.items()}
-    parts = value["parts"]
-    if value[_KIND] == "BytesIO":
-        return io.BytesIO(*parts)
-    if value[_KIND] == "quantized":
-        quantize: Any = torch.quantize_per_tensor if len(parts) == 4 else torch.quantize_per_channel
-        return quantize(*parts)
-    entries = torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
-    return entries.to_sparse(layout=vars(torch)[value[_KIND]], blocksize=value["block"])
 
 
 def owner_of(name: str, modules: Mapping[str, nn.Module]) -> str:

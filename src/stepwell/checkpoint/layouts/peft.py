@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.layouts import diffusers, transformers
 from stepwell.checkpoint.layouts.base import (
     ADAPTER_CONFIG,
@@ -124,6 +125,12 @@ def adapter_sources(state: ModuleState, adapter: str) -> dict[str, str]:
         if torch.equal(values, chosen["prompt_embeddings"].detach().cpu()):
             names["prompt_embeddings"] = tables[0]
     return {canonical(key): names[key] or state.source_of(key, chosen[key]) for key in chosen}
+
+
+def load_adapter(model: Any, adapter: str, tensors: Mapping[str, LazyTensor]) -> None:
+    from peft import set_peft_model_state_dict
+
+    set_peft_model_state_dict(model, {key: each.read() for key, each in tensors.items()}, adapter)
 
 
 def _saved_by_peft(

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from stepwell.checkpoint.layouts.pieces import Arrangement, Piece, Source, View, names_in
+from stepwell.checkpoint.layouts.pieces import Arrangement, Piece, Source, names_in
+from stepwell.distributed.regions import Region
 
 Conversion = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 
@@ -80,7 +81,7 @@ class _Tracer(TorchFunctionMode):
             return base
         if not is_alike or not tensor.numel():
             return Computed(frozenset(names_in(base)))
-        piece = Piece(base, View.of(tensor), View.whole(tensor.shape))
+        piece = Piece(base, Region.of(tensor), Region.whole(tensor.shape))
         return Arrangement(tuple(tensor.shape), (piece,))
 
     def __torch_function__(
@@ -103,7 +104,7 @@ class _Tracer(TorchFunctionMode):
         origin: Source | Computed
         can_move = all(self._is_moved(t) and t.dtype == fresh[0].dtype for t in inputs)
         if can_move and is_reshape:
-            piece = self._piece(args[0], View.whole(args[0].shape))
+            piece = self._piece(args[0], Region.whole(args[0].shape))
             origin = Arrangement(tuple(result.shape), (piece,))
         elif can_move and func in _JOINS:
             dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
@@ -113,7 +114,7 @@ class _Tracer(TorchFunctionMode):
                 if func is torch.stack
                 else result.split([part.shape[dim] for part in inputs], dim)
             )
-            pieces = map(self._piece, inputs, map(View.of, places))
+            pieces = map(self._piece, inputs, map(Region.of, places))
             origin = Arrangement(tuple(result.shape), tuple(pieces))
         else:
             origin = Computed(frozenset(name for each in inputs for name in self._needs(each)))
@@ -122,10 +123,10 @@ class _Tracer(TorchFunctionMode):
             self._dtypes[tensor.untyped_storage()] = tensor.dtype
         return result
 
-    def _piece(self, tensor: Tensor, put: View) -> Piece:
+    def _piece(self, tensor: Tensor, put: Region) -> Piece:
         base = self._origins[tensor.untyped_storage()]
         assert not isinstance(base, Computed)
-        return Piece(base, View.of(tensor), put)
+        return Piece(base, Region.of(tensor), put)
 
     def _is_moved(self, tensor: Tensor) -> bool:
         return bool(tensor.numel()) and not isinstance(self.origin(tensor), Computed)

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from stepwell.checkpoint.format.lazy import InMemory, LazyTensor
+from stepwell.checkpoint.format import lazy
+from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.layouts.base import CONFIG, WEIGHTS, Layout, WeightFile
 from stepwell.checkpoint.layouts.module_state import ModuleState
 from stepwell.checkpoint.layouts.pieces import Source, arranged_lazily, renamed
@@ -91,7 +92,7 @@ def from_files(state: ModuleState, saved: Mapping[str, LazyTensor]) -> dict[str,
             "from another model?"
         ) from cause
     return {
-        name: InMemory(values[name].shape, values[name].dtype, values[name])
+        name: lazy.Computed.of(values[name])
         if isinstance(each, Computed)
         else arranged_lazily(each, saved)
         for name, each in traced.items()

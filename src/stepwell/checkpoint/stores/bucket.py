@@ -1,74 +1,51 @@
-"""A run's folder in a bucket, which has no rename.
+"""A folder in a bucket, which has no rename.
 
 Each save writes its files under a prefix of its own, `checkpoint-<step>/save-<random>/`. The commit
 is a conditional put of `checkpoint-<step>/manifest.json`, which names that prefix.
 """
 
-import dataclasses
-import re
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
 
-from stepwell.checkpoint.format import limits
-from stepwell.checkpoint.stores.base import (
-    COMMITTED,
-    Blocks,
-    Survey,
-    Undeleted,
-    check_staged,
-    size_problems,
-)
+from stepwell.checkpoint.stores.base import COMMITTED, SAVE, Blocks, Store, Survey, Undeleted
 from stepwell.checkpoint.stores.chunks import Recorder
 from stepwell.checkpoint.stores.client import Bucket
+from stepwell.checkpoint.stores.fetching import Fetcher
 from stepwell.checkpoint.stores.lease import SECONDS, Lease, leased
-from stepwell.checkpoint.stores.manifest import NAME, FileRecord, Manifest
-from stepwell.checkpoint.stores.paths import Listing, StoreError, StorePath, streamed
+from stepwell.checkpoint.stores.manifest import MOST_BYTES, NAME, FileRecord, Manifest
+from stepwell.checkpoint.stores.paths import Listing, StoreError, StorePath, check_new_name
+from stepwell.checkpoint.stores.reading import streamed
+from stepwell.checkpoint.stores.snapshot import BucketSnapshot, Snapshot
 from stepwell.errors import CheckpointError
 from stepwell.threads import in_parallel
 
-SAVE = re.compile(r"save-[0-9a-f]{16}")
 _DOOMED = ".deleting"
 """Marks a folder of plain files, which was copied here or is another tool's, as deleted."""
 _SURVEYS = 20
 
 
-def is_committed(listing: Listing) -> bool:
+def _is_committed(listing: Listing) -> bool:
     """Whether a folder claims to be a checkpoint: it has more than saves without a manifest."""
     has_more = bool(listing.files) or not all(map(SAVE.fullmatch, listing.folders))
     return has_more and _DOOMED not in listing.files
 
 
-@dataclasses.dataclass(frozen=True)
-class ObjectStaging:
-    bucket: Bucket
-    folder: StorePath
+class BucketStore(Store):
+    root: StorePath
+    is_remote = True
 
-    def write(self, name: str, blocks: Blocks, size: int = 0) -> FileRecord:
-        recorder = Recorder()
-        self.bucket.write((self.folder / name).key, recorder.passing(blocks), size)
-        return recorder.record()
-
-    @contextmanager
-    def local_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="stepwell-") as folder:
-            yield Path(folder)
-
-    def adopt(self, folder: Path, name: str) -> FileRecord:
-        return self.write(name, streamed(folder / name), (folder / name).stat().st_size)
-
-
-class ObjectStore:
     def __init__(self, root: StorePath, lease_seconds: float = SECONDS) -> None:
         assert isinstance(root.source, Bucket)
         self.root, self._bucket, self._seconds = root, root.source, lease_seconds
         self._lease: Lease | None = None
         self._in_doubt: dict[str, str] = {}
         """By checkpoint, a save whose manifest may yet arrive and replace the one that is there."""
+        self._written: list[str] | None = None
 
     @property
     def identity(self) -> object:
@@ -76,31 +53,71 @@ class ObjectStore:
 
     def survey(self) -> Survey:
         listings = self._listings()
-        committed = {_step(name): name for name, each in listings.items() if is_committed(each)}
+        committed = {_step(name): name for name, each in listings.items() if _is_committed(each)}
         unfinished = [
             f"{name}/{save}"
             for name, each in listings.items()
-            if not each.files and not is_committed(each)
+            if not each.files and not _is_committed(each)
             for save in each.folders
             if not self._is_set_aside(f"{name}/{save}")
         ]
         return Survey(dict(sorted(committed.items())), unfinished)
 
-    def hold(self) -> object:
+    def sizes(self, key: str, names: Collection[str]) -> dict[str, int]:
+        return self._bucket.sizes((self.root / key).key)
+
+    def revision(self) -> None:
+        """Always None: the lease keeps others out, and listing at each save would be slow."""
+
+    def stamp(self) -> object:
+        if (manifest := self._bucket.head((self.root / NAME).key)) is not None:
+            return manifest.e_tag
+        return _is_committed(self._children("")) or self.root.is_file() or None
+
+    def snapshot(self, manifest: Manifest, is_current: Callable[[], bool]) -> Snapshot:
+        problems = partial(self.size_problems, manifest.folder, manifest.files)
+        return BucketSnapshot(self.root, manifest, is_current, Fetcher(self._bucket), problems)
+
+    def write(self, key: str, name: str, blocks: Blocks, size: int = 0) -> FileRecord:
+        check_new_name(name)
+        recorder, path = Recorder(), self.root / key / name
+        if self._written is not None:
+            self._written.append(path.key)
+        self._bucket.write(path.key, recorder.passing(blocks), size)
+        return recorder.record()
+
+    @contextmanager
+    def local_folder(self, key: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="stepwell-") as folder:
+            yield Path(folder)
+
+    def adopt(self, key: str, name: str, folder: Path) -> FileRecord:
+        return self.write(key, name, streamed(folder / name), (folder / name).stat().st_size)
+
+    @contextmanager
+    def staged(self, *, replace: bool = False) -> Iterator[Store]:
+        """A bucket has no rename, so each file appears as it is finished."""
+        draft, written = BucketStore(self.root), list[str]()
+        draft._written = written
+        try:
+            yield draft
+        except BaseException:
+            with suppress(StoreError):  # the first error is the one to report
+                self._bucket.delete(written[::-1])
+            raise
+
+    def lock(self) -> object:
         self._lease = leased(self._bucket, self.root, self._seconds)
         return self._lease
 
-    def release(self) -> None:
+    def unlock(self) -> None:
         self._lease = None
-
-    def stamp(self) -> None:
-        """Always None: the lease keeps others out, and listing at each save would be slow."""
 
     def sweep(self, only: str | None = None) -> Undeleted:
         undeleted: Undeleted = {}
         listings = self._listings() if only is None else {only: self._children(only)}
         for name, listing in listings.items():
-            if not is_committed(listing):
+            if not _is_committed(listing):
                 undeleted |= self._attempt(name, partial(self._clear, name))
             elif len(saves := list(filter(SAVE.fullmatch, listing.folders))) > 1 or (
                 saves and len(listing.files) > 1
@@ -108,26 +125,21 @@ class ObjectStore:
                 undeleted |= self._attempt(name, partial(self._clear_unused, name))
         return undeleted
 
-    def begin(self, step: int) -> str:
-        name = f"checkpoint-{step}"
+    def begin(self, name: str) -> str:
         if (self.root / name / _DOOMED).is_file():  # the mark would hide the new checkpoint too
             self._clear(name)
         return f"{name}/save-{secrets.token_hex(8)}"
 
-    def staging(self, name: str) -> ObjectStaging:
-        return ObjectStaging(self._bucket, self.root / name)
-
-    def publish(self, name: str, manifest: Manifest, *, replace: bool) -> None:
-        checkpoint, _, save = name.partition("/")
-        content = dataclasses.replace(manifest, folder=save).to_bytes()
-        key = (self.root / checkpoint / NAME).key
-        check_staged(self.root / name, manifest.files)
-        found = self._bucket.read_small(key, limits.MANIFEST_BYTES) if replace else None
+    def commit(self, key: str, manifest: Manifest, *, replace: bool) -> None:
+        checkpoint, _, save = key.partition("/")
+        content, target = manifest.to_bytes(save), (self.root / checkpoint / NAME).key
+        self.check_written(key, manifest.files)
+        found = self._bucket.read_small(target, MOST_BYTES) if replace else None
         earlier, expected = found or (b"", None)
         self._confirm()
         if expected is not None:
             self._in_doubt[checkpoint] = save
-        version = self._bucket.swap(key, content, expected)
+        version = self._bucket.swap(target, content, expected)
         self._in_doubt.pop(checkpoint, None)
         if version is None:
             raise CheckpointError(
@@ -137,15 +149,15 @@ class ObjectStore:
             self._confirm()
         except CheckpointError:
             # This process may have stalled for so long that a new writer swept the files away.
-            if size_problems(self.root / name, manifest.files):
+            if self.size_problems(key, manifest.files):
                 if expected is not None:
-                    self._bucket.swap(key, earlier, version)
-                elif (now := self._bucket.head(key)) and now.e_tag == version.e_tag:
-                    self._bucket.delete([key])
+                    self._bucket.swap(target, earlier, version)
+                elif (now := self._bucket.head(target)) and now.e_tag == version.e_tag:
+                    self._bucket.delete([target])
             raise
 
-    def remove(self, name: str) -> Undeleted:
-        def remove() -> None:
+    def delete(self, name: str) -> Undeleted:
+        def delete() -> None:
             listing, folder = self._children(name), self.root / name
             self._confirm()
             if listing.files == [NAME] and all(map(SAVE.fullmatch, listing.folders)):
@@ -155,24 +167,31 @@ class ObjectStore:
             self._in_doubt.pop(name, None)
             self._clear(name)
 
-        return self._attempt(name, remove)
+        return self._attempt(name, delete)
 
-    def remove_file(self, name: str) -> None:
+    def delete_file(self, name: str) -> None:
         self._bucket.delete([(self.root / name).key])
+
+    def delete_run(self) -> Undeleted:
+        self.lock()
+        try:
+            names = self.survey().committed.values()
+            return {path: why for name in names for path, why in self.delete(name).items()}
+        finally:
+            self.unlock()
 
     def set_aside(self, step: int) -> str:
         """The manifest moves in among the save's own files, which then make a checkpoint alone."""
         folder = self.root / (name := f"checkpoint-{step}")
         if (manifest := Manifest.read_if_whole(folder)) is not None and manifest.folder:
             target = f"{name}/{manifest.folder}"
-            content = dataclasses.replace(manifest, folder="").to_bytes()
-            self._bucket.write((self.root / target / NAME).key, [content])
+            self.write(target, NAME, [manifest.to_bytes()])
         else:
             names = (f"{name}.set-aside-{number}" for number in count(1))
             target = next(each for each in names if not (self.root / each).is_dir())
             for file, size in self._bucket.sizes(folder.key).items():
                 self._bucket.write((self.root / target / file).key, streamed(folder / file), size)
-        if undeleted := self.remove(name):
+        if undeleted := self.delete(name):
             raise StoreError(undeleted[str(folder)])
         return target
 
@@ -184,9 +203,11 @@ class ObjectStore:
         listings: dict[str, Listing] = {}
         for _ in range(_SURVEYS):
             names = filter(COMMITTED.fullmatch, self._children("").folders)
-            unsure = [n for n in names if n not in listings or not is_committed(listings[n])]
-            found = dict(zip(unsure, in_parallel(self._children, unsure, 16), strict=True))
-            is_settled = all(map(is_committed, found.values())) or found.items() <= listings.items()
+            unsure = [n for n in names if n not in listings or not _is_committed(listings[n])]
+            found = dict(zip(unsure, in_parallel(self._occupied, unsure, 16), strict=True))
+            is_settled = (
+                all(map(_is_committed, found.values())) or found.items() <= listings.items()
+            )
             listings |= found
             if is_settled:
                 break
@@ -194,6 +215,14 @@ class ObjectStore:
 
     def _children(self, name: str) -> Listing:
         return self._bucket.children((self.root / name).key)
+
+    def _occupied(self, name: str) -> Listing:
+        """Under Azure's hierarchical namespace a folder outlasts its files, and counts as none."""
+        listing = self._children(name)
+        if listing.files or not listing.folders:
+            return listing
+        used = {file.partition("/")[0] for file in self._bucket.sizes((self.root / name).key)}
+        return Listing([each for each in listing.folders if each in used], [])
 
     def _is_set_aside(self, save: str) -> bool:
         return (self.root / save / NAME).is_file()
@@ -216,6 +245,14 @@ class ObjectStore:
             self._confirm()  # after the listing, which therefore holds nothing of a new writer's
         self._bucket.delete([(folder / file).key for file in doomed if file != _DOOMED])
         self._bucket.delete([(folder / file).key for file in doomed if file == _DOOMED])
+        if len(doomed) == len(files) and not spared - {""} and (self.root / name).is_dir():
+            with suppress(StoreError):  # an empty folder only costs later listings a request
+                self._delete_folders(name)
+
+    def _delete_folders(self, key: str) -> None:
+        for folder in self._children(key).folders:
+            self._delete_folders(f"{key}/{folder}")
+        self.delete_file(key)
 
     def _attempt(self, name: str, delete: Callable[[], None]) -> Undeleted:
         try:

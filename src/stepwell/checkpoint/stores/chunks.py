@@ -65,6 +65,8 @@ class Chunks:
         entries = list(_ENTRY.iter_unpack(base64.b64decode(record.chunks)))
         self._record, self._hashes = record, [digest for _, digest in entries]
         self.bounds = [0, *accumulate([length for length, _ in entries] or [record.size])]
+        if self.bounds[-1] != record.size or not all(0 < n <= LONGEST for n, _ in entries):
+            raise ValueError("the chunks do not make up the file")
 
     @staticmethod
     def cover(record: FileRecord) -> bool:

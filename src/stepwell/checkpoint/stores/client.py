@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from stepwell.checkpoint.stores.paths import ChangedError, Listing, RangeFile, StoreError
 from stepwell.errors import CheckpointError
-from stepwell.threads import Job, in_parallel
+from stepwell.threads import finished, in_parallel, start
 
 T = TypeVar("T")
 
@@ -41,6 +41,8 @@ class Version:
 
 
 class Bucket:
+    """A `Source`, with the requests that write."""
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         if find_spec("obstore") is None:
             raise CheckpointError(f"{url} needs obstore; run: pip install 'stepwell[cloud]'")
@@ -182,7 +184,7 @@ class Bucket:
             )
         try:
             if (thread := threading.get_ident()) in _REQUESTING:
-                return Job(send).start().result()
+                return finished(start(send)).result()
             try:
                 _REQUESTING.add(thread)
                 return send()

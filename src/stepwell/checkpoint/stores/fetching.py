@@ -1,15 +1,20 @@
-"""Reading a bucket's files by chunks, each fetched once, checked, and dropped when read."""
+"""Reading a bucket's files by chunks, each fetched once, checked, and dropped when read.
+
+Several requests are under way at once. obstore's `get_ranges` would join neighbouring chunks into
+one request, and so have a single connection's rate.
+"""
 
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
 from stepwell.checkpoint.stores.chunks import LONGEST, Chunks
 from stepwell.checkpoint.stores.client import Bucket
-from stepwell.checkpoint.stores.manifest import DamagedError
-from stepwell.threads import Job
+from stepwell.checkpoint.stores.paths import DamagedError
+from stepwell.threads import finished, start
 
 AHEAD = 8 * LONGEST
 """The bytes that may be fetched before they are asked for. As many again serve one large read."""
@@ -30,7 +35,7 @@ class ChunkedFile:
 
 
 Place = tuple[ChunkedFile, int]
-Fetch = Job[dict[int, memoryview]]
+Fetch = Future[dict[int, memoryview]]
 
 
 class Fetcher:
@@ -45,7 +50,6 @@ class Fetcher:
         self._coming_bytes = self._half_read_bytes = self._read = self._wasted = 0
         self._requested_at: weakref.WeakKeyDictionary[Fetch, int] = weakref.WeakKeyDictionary()
         """How many bytes had been read when each request was made."""
-        weakref.finalize(self, _finish, self._coming)
 
     def preload(self, files: Iterable[ChunkedFile]) -> list[str]:
         """Fetch whole files, and keep them for reading. Gives a sentence for each damaged one."""
@@ -54,13 +58,13 @@ class Fetcher:
             index = 0
             while index < len(file.chunks.bounds) - 1 and file.length(index):
                 if len(fetches) >= 8:
-                    fetches[-8].wait()
+                    finished(fetches[-8])
                 first, index = index, self._request(file, index, len(file.chunks.bounds) - 1)
                 fetches.append(self._coming[file, first])
         problems = []
         for fetch in fetches:
             try:
-                fetch.result()
+                finished(fetch).result()
             except DamagedError as damage:
                 problems.append(str(damage))
         return problems
@@ -105,7 +109,7 @@ class Fetcher:
             is_stale = self._read - self._requested_at[fetch] > 4 * AHEAD
             if not is_stale or self._wasted + file.length(index) > _WASTE * self._read:
                 return False
-            fetch.wait()
+            finished(fetch)
             del self._coming[file, index]
             self._coming_bytes -= file.length(index)
             self._wasted += file.length(index)
@@ -120,12 +124,11 @@ class Fetcher:
             and bounds[stop + 1] - bounds[first] <= LONGEST
         ):
             stop += 1
-        fetch = Job(partial(_fetch, self._bucket, file, first, stop))
+        fetch = start(partial(_fetch, self._bucket, file, first, stop))
         self._requested_at[fetch] = self._read
         self._coming |= {(file, index): fetch for index in range(first, stop)}
         self._coming_bytes += bounds[stop] - bounds[first]
         file.fetched.update(range(first, stop))
-        fetch.start()
         return stop
 
     def _has(self, place: Place) -> bool:
@@ -136,7 +139,7 @@ class Fetcher:
             data, unread = self._half_read.pop(place)
             self._half_read_bytes -= len(data)
             return data, unread
-        data = self._coming[place].result().pop(place[1])
+        data = finished(self._coming[place]).result().pop(place[1])
         del self._coming[place]
         self._coming_bytes -= len(data)
         return data, len(data)
@@ -160,8 +163,3 @@ def _fetch(bucket: Bucket, file: ChunkedFile, first: int, stop: int) -> dict[int
         # A copy lets the rest of the reply go while this chunk waits to be read.
         chunks[index] = chunk if stop - first == 1 else memoryview(bytes(chunk))
     return chunks
-
-
-def _finish(coming: dict[Place, Fetch]) -> None:
-    for fetch in list(coming.values()):
-        fetch.wait()

@@ -20,7 +20,7 @@ from typing import Any
 from stepwell.checkpoint.stores.client import Bucket, Version
 from stepwell.checkpoint.stores.paths import StoreError, StorePath
 from stepwell.errors import CheckpointError
-from stepwell.threads import Job, Turns
+from stepwell.threads import start
 
 NAME = ".lease"
 SECONDS, LONGEST_TERM = 30.0, 3600.0
@@ -73,7 +73,7 @@ class _Holder:
         self._bucket, self._key = bucket, (root / NAME).key
         self._id, self._pid = secrets.token_hex(8), os.getpid()
         self._renewed, self._may_hold = -float("inf"), False
-        self._turns, self._stop = Turns(), threading.Lock()
+        self._lock, self._stop = threading.RLock(), threading.Lock()
 
     def acquire(self) -> None:
         other, version = self._read()
@@ -93,10 +93,10 @@ class _Holder:
                 "other; use a store that has them, such as S3 or a MinIO from 2025 on"
             )
         self._stop.acquire()
-        Job(self._keep_alive).start()
+        start(self._keep_alive, daemon=True)
 
     def renew(self, unless_within: float = 0) -> bool:
-        def renew() -> bool:
+        with self._lock:
             if not self.is_lost:
                 # Some stores let a conditional put succeed on an object that has been deleted.
                 holder, version = self._read()
@@ -106,23 +106,19 @@ class _Holder:
                 )
             return not self.is_lost
 
-        return self._turns.run(renew)
-
     def give_up(self) -> None:
         if self._pid != os.getpid() or not self._may_hold:
             return
         with suppress(CheckpointError):  # a lease that stays behind expires
             try:
                 if self.renew(unless_within=self.seconds / 3):
-                    self._turns.run(self._delete)
+                    with self._lock:
+                        self.is_lost = True
+                        self._bucket.delete([self._key])
             finally:
                 self.is_lost = True
                 with suppress(RuntimeError):
                     self._stop.release()
-
-    def _delete(self) -> None:
-        self.is_lost = True
-        self._bucket.delete([self._key])
 
     def _keep_alive(self) -> None:
         while not self.is_lost and not self._stop.acquire(timeout=self.seconds / _RENEWALS):

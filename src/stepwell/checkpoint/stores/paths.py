@@ -1,6 +1,7 @@
 """How readers see a store: as paths, with the part of `pathlib.Path` that reading needs."""
 
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal, NamedTuple, Protocol
 
 from stepwell.errors import CheckpointError
+
+_OUTSIDE = re.compile(r"^([/\\]|[^/\\]*:|$)|(^|[/\\])\.\.([/\\]|$)|[\0\ud800-\udfff]")
+
+
+class DamagedError(CheckpointError):
+    """A checkpoint that is not as it was written."""
 
 
 class StoreError(CheckpointError):
@@ -56,9 +63,6 @@ class Source(Protocol):
 
     def size(self, key: str) -> int | None:
         """None if there is no such file."""
-
-    def sizes(self, key: str) -> dict[str, int]:
-        """Of every file under the folder `key`, by its path from there."""
 
     def children(self, key: str) -> Listing: ...
 
@@ -203,11 +207,33 @@ def name_within(path: Location, folder: Location) -> str:
     return Path(str(path)).relative_to(str(folder)).as_posix()
 
 
-def streamed(path: Location) -> Iterator[bytes]:
-    """The file's bytes, 16 MiB at a time."""
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            yield block
+def check_name(name: object, index: object) -> None:
+    """Refuse a name from the file `index` unless it stays within its folder on every system."""
+    if not isinstance(name, str) or _OUTSIDE.search(name):
+        raise DamagedError(f"{index} lists {name!r:.200}, which is outside the checkpoint")
+
+
+def check_new_name(name: str) -> None:
+    """Refuse to write what a reader would refuse, or would look for elsewhere."""
+    if _OUTSIDE.search(name) or "\\" in name:
+        raise CheckpointError(f"{name!r} cannot name a file here; give a plain name")
+
+
+def inside(folder: Location, name: Any, index: object) -> Location:
+    """The file that `index` names. The Hub's cache links its files, so links are followed."""
+    check_name(name, index)
+    return folder.joinpath(*name.replace("\\", "/").split("/"))
+
+
+def check_link(path: Location, folder: Location) -> None:
+    """Before a file is copied unparsed: a stranger's link could lead to one of the user's own."""
+    source = path.source if isinstance(path, StorePath) else None
+    if source is not None and isinstance(top := source.top, Path):
+        path, folder = top / name_within(path, folder), top
+    if isinstance(path, Path) and isinstance(folder, Path):
+        caches = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
+        if not any(path.resolve().is_relative_to(each.resolve()) for each in (folder, *caches)):
+            raise CheckpointError(f"{path} links to a file outside {folder}; put a copy there")
 
 
 def matching(folder: Location, pattern: str) -> list[Location]:

@@ -1,103 +1,62 @@
 """One save of a stepwell checkpoint, as a folder that never shows the bytes of another save."""
 
-import dataclasses
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Self
+from tempfile import TemporaryDirectory
 
-from stepwell.checkpoint.stores.base import size_problems
-from stepwell.checkpoint.stores.bucket import is_committed
+import xxhash
+
 from stepwell.checkpoint.stores.chunks import SMALL, Chunks
-from stepwell.checkpoint.stores.client import Bucket
 from stepwell.checkpoint.stores.fetching import AHEAD, ChunkedFile, Fetcher
-from stepwell.checkpoint.stores.manifest import (
-    HASH_END,
-    NAME,
+from stepwell.checkpoint.stores.manifest import NAME, Manifest
+from stepwell.checkpoint.stores.paths import (
+    ChangedError,
     DamagedError,
-    Manifest,
-    check_file,
-    read_exactly,
+    Listing,
+    Location,
+    RangeFile,
+    StorePath,
+    files_in,
+    inside,
 )
-from stepwell.checkpoint.stores.paths import ChangedError, Listing, Location, RangeFile
+from stepwell.checkpoint.stores.reading import opened, read_exactly, streamed
 from stepwell.errors import CheckpointError
 
-
-def stamp(path: Location) -> object:
-    """A value that changes when the checkpoint at `path` is replaced. None if there is none."""
-    if isinstance(path, Path):
-        try:
-            with (path / NAME).open("rb", buffering=0) as file:
-                status = os.fstat(file.fileno())
-                return status.st_ino, status.st_mtime_ns, file.read(HASH_END)
-        except OSError:
-            with suppress(OSError):
-                return path.stat().st_ino
-            return None
-    assert isinstance(path.source, Bucket)
-    if (manifest := path.source.head((path / NAME).key)) is not None:
-        return manifest.e_tag
-    return is_committed(path.source.children(path.key)) or path.is_file() or None
-
-
-@contextmanager
-def unchanged(path: Location, since: object = None) -> Iterator[None]:
-    """What the block finds or raises does not count if a writer changed `path` meanwhile."""
-    if (before := since or stamp(path)) is None:
-        raise ChangedError.at(path)
-    try:
-        yield
-    except Exception:
-        if stamp(path) == before:
-            raise
-    else:
-        if stamp(path) == before:
-            return
-    raise ChangedError.at(path)
+Check = Callable[[], object]
+"""Reads some files, and raises `DamagedError` if they are not whole."""
 
 
 class Snapshot:
-    """A `Source` of the files that one manifest lists.
+    """A `Source` of the files that one manifest lists, on a disk.
 
-    On disk, each read is followed by a look at the manifest, which must still be the same one. In
-    a bucket, each chunk that is fetched must match its hash.
+    Each read is followed by a look at the manifest, which must still be the same one.
     """
 
-    def __init__(self, path: Location, manifest: Manifest, pinned: object = None) -> None:
-        """`pinned` is the checkpoint's stamp. A save that is not yet committed has none."""
-        self.top, self.manifest, self.pinned = path, manifest, pinned
-        self._folder = path / manifest.folder if manifest.folder else path
-        self._paths: dict[str, Location] = {}
-        self._chunked: dict[str, ChunkedFile] = {}
-        source = None if isinstance(path, Path) else path.source
-        self._fetcher = Fetcher(source) if isinstance(source, Bucket) else None
-        self._deferred: list[CheckpointError] | None = None
+    _HASH_BLOCK = 2**20
 
-    @classmethod
-    def of(cls, path: Location) -> Self:
-        pinned = stamp(path) or "absent"
-        return cls(path, Manifest.read(path), pinned)
+    def __init__(self, path: Location, manifest: Manifest, is_current: Callable[[], bool]) -> None:
+        self.top, self.manifest, self._is_current = path, manifest, is_current
+        self._folder = path / manifest.folder
+        self._paths: dict[str, Location] = {}
+        self._unchecked: set[str] = set()
+        self._deferred: list[CheckpointError] | None = None
 
     def size(self, key: str) -> int | None:
         if key in self.manifest.files:
             return self.manifest.files[key].size
         if key == NAME:
-            return len(self._plain_manifest())
-        return path.stat().st_size if (path := self._folder / key).is_file() else None
-
-    def sizes(self, key: str) -> dict[str, int]:
-        prefix = f"{key}/" if key else ""
-        files = self.manifest.files.items()
-        return {name[len(prefix) :]: each.size for name, each in files if name.startswith(prefix)}
+            return len(self.manifest.to_bytes())
+        return path.stat().st_size if (path := self._path(key)).is_file() else None
 
     def children(self, key: str) -> Listing:
-        """Files that someone has put beside the listed ones on disk show too."""
-        names = [*self.sizes(key), *([] if key else [NAME])]
+        """Files that someone has put beside the listed ones on a disk show too."""
+        prefix = f"{key}/" if key else ""
+        names = [n[len(prefix) :] for n in (*self.manifest.files, NAME) if n.startswith(prefix)]
         files = {name for name in names if "/" not in name}
-        if isinstance(folder := self._folder / key, Path):
-            files |= {path.name for path in folder.glob("*") if path.is_file()}
+        if isinstance(folder := self._folder / key, Path) and folder.is_dir():
+            files |= {path.name for path in files_in(folder)}
         return Listing(sorted({name.split("/")[0] for name in names if "/" in name}), sorted(files))
 
     def open(self, key: str) -> RangeFile:
@@ -107,25 +66,24 @@ class Snapshot:
 
     def check(self, name: str) -> None:
         """Read a whole file, and compare it with its hash."""
-        with self._telling_change_from_damage():
-            check_file(self._path(name), self.manifest.files[name])
+        path, record, digest = self._path(name), self.manifest.files[name], xxhash.xxh3_128()
+        with self._telling_change_from_damage(), opened(path, buffering=0) as file:
+            if (size := file.seek(0, 2)) != record.size:
+                raise DamagedError(f"{path} has {size:,} bytes, not {record.size:,}")
+            file.seek(0)
+            block = memoryview(bytearray(min(size + 1, self._HASH_BLOCK)))
+            while count := file.readinto(block):  # type: ignore[attr-defined]
+                digest.update(block[:count])
+            if digest.hexdigest() != record.xxh3_128:
+                raise DamagedError(f"{path} does not match its hash")
 
-    def checks_before_loading(self, *, alone: bool) -> list[Callable[[], object]]:
-        """In a bucket, a file that reading will check is not fetched a second time for this.
+    def check_as_read(self) -> None:
+        """From now on check each file when it is first read, so that no other has to be there."""
+        self._unchecked = set(self.manifest.files)
 
-        The files that fit in the buffers are fetched now and kept, so a small checkpoint is
-        checked whole before anything is loaded from it.
-        """
-        files = self.manifest.files
-        whole = [name for name in files if self._fetcher is None or not Chunks.cover(files[name])]
-        checks: list[Callable[[], object]] = [partial(self.check, name) for name in whole]
-        if self._fetcher is None:
-            return checks
-        fits = sum(record.size for record in files.values()) <= AHEAD
-        early = [
-            name for name in files if name not in whole and (fits or files[name].size <= SMALL)
-        ]
-        return [partial(self._preload, early if alone else []), *checks]
+    def checks_before_loading(self, names: Collection[str], rank: int, size: int) -> list[Check]:
+        """What rank `rank` of `size` does for its share of the files, `names`."""
+        return [partial(self.check, name) for name in names]
 
     @contextmanager
     def deferring_errors(self) -> Iterator[None]:
@@ -141,49 +99,47 @@ class Snapshot:
             if errors:
                 raise errors[0]
 
-    def _preload(self, names: list[str]) -> None:
-        assert self._fetcher is not None
-        with self._telling_change_from_damage():
-            problems = size_problems(self._folder, self.manifest.files)
-            if problems := problems or self._fetcher.preload(map(self._chunks, names)):
-                raise DamagedError(problems[0])
-
-    def _fill(self, name: str, offset: int, buffer: memoryview) -> None:
+    @contextmanager
+    def deferrable(self) -> Iterator[None]:
+        """Within `deferring_errors`, an error only ends this block."""
         try:
-            if not self._deferred:
-                with self._telling_change_from_damage():
-                    return self._read(name, offset, buffer)
+            yield
         except CheckpointError as error:
             if self._deferred is None:
                 raise
             self._deferred.append(error)
+
+    @contextmanager
+    def on_disk(self, wanted: Collection[str], named: Collection[str]) -> Iterator[Path]:
+        """A folder for a library that reads `wanted`, and only has to see that `named` exist."""
+        assert isinstance(self._folder, Path)
+        try:
+            yield self._folder
+        finally:
+            self._require_same()
+
+    def _fill(self, name: str, offset: int, buffer: memoryview) -> None:
+        if not self._deferred:
+            with self.deferrable(), self._telling_change_from_damage():
+                return self._read(name, offset, buffer)
         buffer[:] = bytes(len(buffer))
 
     def _read(self, name: str, offset: int, buffer: memoryview) -> None:
-        record = self.manifest.files.get(name)
-        if name == NAME:
-            buffer[:] = self._plain_manifest()[offset : offset + len(buffer)]
-        elif self._fetcher is not None and record is not None and Chunks.cover(record):
-            self._fetcher.fill(self._chunks(name), offset, buffer)
-        else:
-            read_exactly(self._path(name), offset, buffer)
-            if self._fetcher is None:
-                self._require_same()
+        if name == NAME:  # for a copy of this folder, in which the files lie beside the manifest
+            buffer[:] = self.manifest.to_bytes()[offset : offset + len(buffer)]
+            return
+        if name in self._unchecked:
+            self.check(name)
+            self._unchecked.remove(name)
+        read_exactly(path := self._path(name), offset, buffer)
+        if isinstance(path, Path):
+            self._require_same()
 
     def _path(self, name: str) -> Location:
         """The same object each time, which in a bucket stays with one version of the file."""
-        return self._paths.setdefault(name, self._folder / name)
-
-    def _chunks(self, name: str) -> ChunkedFile:
-        if name not in self._chunked:
-            path = self._path(name)
-            assert not isinstance(path, Path)
-            self._chunked[name] = ChunkedFile(path.key, Chunks(self.manifest.files[name]))
-        return self._chunked[name]
-
-    def _plain_manifest(self) -> bytes:
-        """For a copy of this folder, in which the files lie beside the manifest."""
-        return dataclasses.replace(self.manifest, folder="").to_bytes()
+        if name not in self._paths:
+            self._paths[name] = inside(self._folder, name, self.top)
+        return self._paths[name]
 
     @contextmanager
     def _telling_change_from_damage(self) -> Iterator[None]:
@@ -194,5 +150,61 @@ class Snapshot:
             raise
 
     def _require_same(self) -> None:
-        if self.pinned is not None and stamp(self.top) != self.pinned:
+        if not self._is_current():
             raise ChangedError.at(self.top)
+
+
+class BucketSnapshot(Snapshot):
+    """Each chunk that is fetched must match its hash, so no file is fetched only to be checked."""
+
+    _HASH_BLOCK = 2**25
+
+    def __init__(
+        self,
+        path: StorePath,
+        manifest: Manifest,
+        is_current: Callable[[], bool],
+        fetcher: Fetcher,
+        size_problems: Callable[[], list[str]],
+    ) -> None:
+        super().__init__(path, manifest, is_current)
+        self._fetcher, self._size_problems = fetcher, size_problems
+        self._chunked: dict[str, ChunkedFile] = {}
+
+    def checks_before_loading(self, names: Collection[str], rank: int, size: int) -> list[Check]:
+        """The files that fit in the buffers are fetched now and kept.
+
+        So a small checkpoint is checked whole before anything is loaded from it.
+        """
+        files = self.manifest.files
+        whole = [name for name in names if not Chunks.cover(files[name])]
+        checks = super().checks_before_loading(whole, rank, size)
+        fits = size == 1 and sum(record.size for record in files.values()) <= AHEAD
+        early = [n for n in names if n not in whole and (fits or files[n].size <= SMALL)]
+        return checks if rank else [partial(self._preload, early if size == 1 else []), *checks]
+
+    @contextmanager
+    def on_disk(self, wanted: Collection[str], named: Collection[str]) -> Iterator[Path]:
+        with TemporaryDirectory(prefix="stepwell-") as folder:
+            for name in named:
+                (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as copy:
+                    copy.writelines(streamed(StorePath(self, name)) if name in wanted else ())
+            yield Path(folder)
+
+    def _preload(self, names: list[str]) -> None:
+        with self._telling_change_from_damage():
+            if problems := self._size_problems() or self._fetcher.preload(map(self._chunks, names)):
+                raise DamagedError(problems[0])
+
+    def _read(self, name: str, offset: int, buffer: memoryview) -> None:
+        if (record := self.manifest.files.get(name)) is None or not Chunks.cover(record):
+            return super()._read(name, offset, buffer)
+        return self._fetcher.fill(self._chunks(name), offset, buffer)
+
+    def _chunks(self, name: str) -> ChunkedFile:
+        if name not in self._chunked:
+            path = self._path(name)
+            assert isinstance(path, StorePath)
+            self._chunked[name] = ChunkedFile(path.key, Chunks(self.manifest.files[name]))
+        return self._chunked[name]

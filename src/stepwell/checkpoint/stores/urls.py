@@ -9,12 +9,18 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from stepwell.checkpoint.stores.base import RunStore
-from stepwell.checkpoint.stores.bucket import SAVE, ObjectStore
+from stepwell.checkpoint.stores.base import SAVE, Store
+from stepwell.checkpoint.stores.bucket import BucketStore
 from stepwell.checkpoint.stores.client import Bucket
-from stepwell.checkpoint.stores.disk import PosixStore
+from stepwell.checkpoint.stores.disk import DiskStore, is_being_replaced
 from stepwell.checkpoint.stores.lease import SECONDS
-from stepwell.checkpoint.stores.paths import Location, StoreError, StorePath, file_system_errors
+from stepwell.checkpoint.stores.paths import (
+    ChangedError,
+    Location,
+    StoreError,
+    StorePath,
+    file_system_errors,
+)
 from stepwell.errors import CheckpointError
 
 Address = str | os.PathLike[str] | StorePath
@@ -55,8 +61,15 @@ def locate(address: Address, storage_options: StorageOptions | None = None) -> L
     return StorePath(source).joinpath(*parts)
 
 
-def run_store(root: Location, lease_seconds: float = SECONDS) -> RunStore:
-    return PosixStore(root) if isinstance(root, Path) else ObjectStore(root, lease_seconds)
+def store_at(root: Location, lease_seconds: float = SECONDS) -> Store:
+    return DiskStore(root) if isinstance(root, Path) else BucketStore(root, lease_seconds)
+
+
+def check_exists(path: Location) -> None:
+    if not path.exists():
+        if isinstance(path, Path) and is_being_replaced(path):
+            raise ChangedError.at(path)
+        raise CheckpointError(f"{path} is not a folder; name a checkpoint or a run's folder")
 
 
 def check_folder(root: Location) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer, plugins, strategies
 
-from stepwell.checkpoint.entries.generators import Generators
+from stepwell.checkpoint.host import LIGHTNING_NAMES, Generators
 from stepwell.errors import TrainingError, warn
 from stepwell.integrations.lightning.io import CheckpointIO
+from stepwell.names import names_of
 from stepwell.runtime.guarded import GuardedOptimizer
+from stepwell.runtime.named import group_names
 
 _BYPASSING = strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.ModelParallelStrategy
 _KEY = "stepwell_generators"
@@ -95,6 +97,11 @@ class Stepwell(Callback):
         if trainer.world_size > 1:
             dist.all_gather_object(states, states[0])
         checkpoint[_KEY] = {"between_epochs": self._between_epochs, "ranks": states}
+        names = names_of(pl_module)
+        checkpoint[LIGHTNING_NAMES] = [
+            [name for group in group_names(each, names) for name in group]
+            for each in trainer.optimizers
+        ]
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -4,34 +4,28 @@ Each of Lightning's paths, such as `last.ckpt`, is a run's folder with `checkpoi
 """
 
 import io
-import secrets
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, plugins
 from lightning.pytorch.utilities import move_data_to_device
 
-from stepwell.checkpoint.discovery import listed, named
-from stepwell.checkpoint.format.values import too_deep
-from stepwell.checkpoint.manager import Checkpoints
-from stepwell.checkpoint.native import NativeReader, is_native
-from stepwell.checkpoint.saved import Reader
-from stepwell.checkpoint.stores.disk import flush_folder
-from stepwell.checkpoint.stores.paths import Location
-from stepwell.checkpoint.stores.urls import Address, locate, run_store
-from stepwell.errors import CheckpointError, warn
-from stepwell.integrations.lightning.contents import from_reader, to_state
+from stepwell.checkpoint.host import (
+    LIGHTNING_ENTRY,
+    Address,
+    Location,
+    NativeRun,
+    candidates,
+    delete_run,
+    locate,
+    save_step,
+    untrusted,
+)
+from stepwell.errors import CheckpointError
+from stepwell.integrations.lightning.contents import from_saved, to_state
 
 Module = TypeVar("Module", LightningModule, LightningDataModule)
-
-
-class _OfOneProcess(Checkpoints):
-    """Lightning calls the plugin on the first rank only."""
-
-    _ALONE = True
 
 
 class CheckpointIO(plugins.CheckpointIO):
@@ -55,24 +49,8 @@ class CheckpointIO(plugins.CheckpointIO):
     ) -> None:
         """Commit Lightning's `checkpoint` dict to the folder `path`."""
         place = locate(path, storage_options or self._storage_options)
-        if not isinstance(place, Path) or (place.is_dir() and not place.is_symlink()):
-            self._write(checkpoint, place)
-            return
-        # Lightning takes any `last.ckpt` for a checkpoint, so a new folder appears only when whole.
-        for leftover in place.parent.glob(".*.ckpt.staging-*"):
-            if leftover.name.rpartition(".staging-")[0] == f".{place.name}":
-                _delete(leftover)
-        draft, displaced = _hidden(place), _hidden(place)
-        try:
-            self._write(checkpoint, draft)
-        except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
-        if place.is_symlink() or place.exists():  # a link, or a file of Lightning's own
-            place.rename(displaced)
-        draft.rename(place)
-        flush_folder(place.parent)
-        _delete(displaced)
+        step = checkpoint.get("global_step", 0)
+        save_step(place, to_state(checkpoint), step, alone=True, keep=self._keep)
 
     def load_checkpoint(
         self, path: Address, map_location: Any = None, weights_only: bool | None = None
@@ -82,52 +60,17 @@ class CheckpointIO(plugins.CheckpointIO):
         `weights_only` limits unpickling, so it affects only files that Lightning itself wrote.
         """
         place = locate(path, self._storage_options)
-        checkpoint: dict[str, Any] = {}
-
-        def load(saved: Reader) -> None:
-            if not isinstance(saved, NativeReader) or "lightning" not in saved.manifest.entries:
-                raise CheckpointError(
-                    f"{saved.folder} was not saved from Lightning; to start from its weights, "
-                    "use stepwell.Checkpoints(...).resume(path, weights_only=True)"
-                )
-            checkpoint.update(from_reader(saved))
-
         if place.is_file():
             stock = plugins.TorchCheckpointIO()
             checkpoint = stock.load_checkpoint(str(place), weights_only=weights_only)
         else:
-            named(place, weights_only=False, load=load)
+            checkpoint = _read(place)
         is_device = isinstance(map_location, str | torch.device)
         return move_data_to_device(checkpoint, map_location) if is_device else checkpoint
 
     def remove_checkpoint(self, path: Address) -> None:
         """Delete the checkpoint at `path`, with all its versions."""
-        place = locate(path, self._storage_options)
-        if not isinstance(place, Path):
-            store = run_store(place)
-            store.hold()
-            try:
-                for name in store.survey().committed.values():
-                    for leftover, reason in store.remove(name).items():
-                        warn(f"cannot delete {leftover}: {reason}")
-            finally:
-                store.release()
-        elif place.is_symlink() or place.is_file():
-            place.unlink()
-        elif place.exists():
-            if not any(map(is_native, listed(place))):
-                raise CheckpointError(f"{place} holds no checkpoint of stepwell's; check the path")
-            _delete(place.rename(_hidden(place)))  # so a kill leaves no half of a checkpoint
-
-    def _write(self, checkpoint: dict[str, Any], root: Location) -> None:
-        step = checkpoint.get("global_step", 0)
-        try:
-            state = to_state(checkpoint)
-        except RecursionError as cause:
-            raise too_deep("Lightning's checkpoint") from cause
-        with _OfOneProcess(root, state, keep=self._keep) as checkpoints:
-            checkpoints._go_on_from(step)
-            checkpoints.save(step)
+        delete_run(locate(path, self._storage_options))
 
 
 def load_from_checkpoint(
@@ -153,12 +96,15 @@ def load_from_checkpoint(
     return kind.load_from_checkpoint(buffer, weights_only=False, **options)  # our own pickle
 
 
-def _hidden(path: Path) -> Path:
-    return path.with_name(f".{path.name}.staging-{secrets.token_hex(4)}")
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _read(place: Location) -> dict[str, Any]:
+    for candidate in candidates(place, "resume"):
+        with candidate:
+            saved = candidate.open()
+            if not isinstance(saved, NativeRun) or LIGHTNING_ENTRY not in saved.entries:
+                raise CheckpointError(
+                    f"{saved.folder} was not saved from Lightning; to start from its weights, "
+                    "use stepwell.Checkpoints(...).resume(path, weights_only=True)"
+                )
+            with untrusted(saved.path, CheckpointError):
+                return from_saved(saved)
+    raise AssertionError("the search raises if no checkpoint serves")

@@ -6,8 +6,7 @@ from typing import Any
 
 from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 
-from stepwell.checkpoint.discovery import listed
-from stepwell.checkpoint.manager import Checkpoints
+from stepwell.checkpoint.host import Checkpoints, checkpoints_in, save_step
 from stepwell.errors import CheckpointError
 
 
@@ -32,16 +31,15 @@ class CheckpointManager(FSDPCheckpointManager):  # type: ignore[misc]
         """Commit a checkpoint in `local_path`. Old ones are deleted only after that."""
         if local_path is None:
             return
-        with Checkpoints(
+        # After a kill, verl may repeat a save that it had not yet recorded as finished.
+        save_step(
             local_path,
             self._state(self.checkpoint_save_contents),
+            global_step,
             keep=1,
             tokenizer=self.processing_class,
             consolidate=self.should_save_hf_model,
-        ) as checkpoints:
-            # After a kill, verl may repeat a save that it had not yet recorded as finished.
-            checkpoints._go_on_from(global_step)
-            checkpoints.save(global_step)
+        )
         self.previous_global_step = global_step
         if self.rank == 0 and local_path not in self.previous_saved_paths:
             self.register_checkpoint(local_path, max_ckpt_to_keep)
@@ -55,7 +53,7 @@ class CheckpointManager(FSDPCheckpointManager):  # type: ignore[misc]
         """Verify and restore the checkpoint in `local_path`."""
         if local_path is None:
             return
-        if not listed(folder := Path(local_path)) and any(folder.glob("*_world_size_*.pt")):
+        if not checkpoints_in(folder := Path(local_path)) and any(folder.glob("*_world_size_*.pt")):
             super().load_checkpoint(local_path, hdfs_path, del_local_after_load)
             return
         if not self.should_load_model:

@@ -1,8 +1,8 @@
 """Making the state that is there fit a layout: its precision, its strides and its device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -22,6 +22,22 @@ StateDict = dict[str, Any]
 _BITS = {torch.int8: 8, torch.uint8: 4, torch.bfloat16: 16}
 
 
+class Unread(Tensor):
+    """Stands for a saved tensor until its parameter's turn comes to be `fitted`."""
+
+    read: Callable[[], Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: torch.Size, dtype: torch.dtype, read: Callable[[], Tensor]) -> Self:
+        blank = torch.empty(shape, dtype=dtype, device="meta").as_subclass(cls)
+        blank.read = read
+        return blank
+
+
+def as_read(value: Any) -> Any:
+    return value.read() if isinstance(value, Unread) else value
+
+
 def misfit(layout: Layout, state: Mapping[str, Any]) -> str | None:
     """Why `state` cannot be made to fit, as the end of a sentence about the parameter."""
     shapes = {name: tuple(layout.shape) for name in layout.program.weights.hidden if name in state}
@@ -34,7 +50,7 @@ def misfit(layout: Layout, state: Mapping[str, Any]) -> str | None:
         if not isinstance(tensor := state.get(name), Tensor) or tensor.shape != shape:
             found_shape = list(tensor.shape) if isinstance(tensor, Tensor) else tensor
             return f"needs a {name} of shape {list(shape)}, but its {name} is {found_shape}"
-        if problem := check_state(tensor):
+        if not isinstance(tensor, Unread) and (problem := check_state(tensor)):
             return f"has a {name} that {problem}"
     return None
 
@@ -43,6 +59,7 @@ def fitted(
     layout: Layout, state: Mapping[str, Any], param: Tensor, slab: Slab, *, copy: bool
 ) -> StateDict:
     """`state` as `layout` has it, begun afresh where it lacks something. `slab` is for offload."""
+    state = {name: as_read(value) for name, value in state.items()}
     if (shard := layout.shard) is None:
         return _fitted(layout, {k: _whole(v) for k, v in state.items()}, param, slab, copy=copy)
     own = {*layout.program.weights.hidden, *layout.program.store.by_name}
