@@ -23,6 +23,8 @@ NAMES = (
     "data",
     "instructions",
     "checkpoints",
+    "pause",
+    "ranks",
     "buckets",
     "kills",
     "drift",

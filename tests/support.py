@@ -101,7 +101,9 @@ def llama(seed=0, **options):
 
     torch.manual_seed(seed)
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(num_hidden_layers=2, **{"vocab_size": 24, **sizes, **options})
+    config = transformers.LlamaConfig(
+        **{"num_hidden_layers": 2, "vocab_size": 24, **sizes, **options}
+    )
     return transformers.LlamaForCausalLM(config)
 
 

@@ -10,6 +10,7 @@ import torch
 from lightning_runs import DATA, KilledError, Net, fit, weights
 from omegaconf import OmegaConf
 from ranks import launch
+from safetensors.torch import load_file
 from support import assert_same_bits
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -164,3 +165,38 @@ def test_two_ranks_resume_exactly_and_give_the_stock_run(tmp_path):
     assert -9 in [code for code, _ in killed], killed
     launch(2, "-c", ON_RANKS, "resume", cwd=tmp_path, env=env)
     assert sorted(os.listdir(tmp_path / "run/last.ckpt")) == ["checkpoint-4", "checkpoint-6"]  # noqa: PTH208
+
+
+class Averaged(lightning.LightningModule):
+    def __init__(self, *, frozen):
+        super().__init__()
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        self.layers[1].requires_grad_(not frozen)
+
+    def training_step(self, batch):
+        return self.layers(batch).square().mean()
+
+    def configure_optimizers(self):
+        return stepwell.AdamW([p for p in self.parameters() if p.requires_grad], ema_decay=0.9)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("way", ["callback", "plugin", "stock"])
+def test_an_export_has_the_masters_and_the_ema_or_is_refused(tmp_path, way, frozen):
+    options = {"callback": {"callbacks": [Stepwell()]}, "plugin": {"plugins": [CheckpointIO()]}}
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
+    trainer = lightning.Trainer(
+        max_epochs=1, precision="bf16-true", **quiet, **options.get(way, {})
+    )
+    trainer.fit(module := Averaged(frozen=frozen), torch.utils.data.DataLoader(DATA, 4))
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    assert stepwell.inspect_checkpoints(path)[0].has_masters
+    for ema, value in enumerate([trainer.optimizers[0].master, trainer.optimizers[0].average]):
+        export = partial(stepwell.export_checkpoint, path, tmp_path / str(ema), dtype=torch.float32)
+        if frozen and way != "callback":  # two of three layers of one shape, by position
+            with pytest.raises(stepwell.CheckpointError, match="does not say which weights"):
+                export(ema=bool(ema))
+            continue
+        found = load_file(export(ema=bool(ema))[0])
+        for name, param in module.named_parameters():
+            assert_same_bits(found[name], value(param) if param.requires_grad else param.float())

@@ -37,6 +37,7 @@ Place = tuple[str, str, Corner]
 """A file, a key in it, and a block of that tensor. A file of bytes has no key and no corner."""
 Digests = dict[int, int] | None
 """By set of ranks. None from a rank whose list of tensors has changed."""
+_SMALL = 2**20
 
 
 class Form(NamedTuple):
@@ -212,12 +213,16 @@ class _Planner:
         return {r: {key: v and entry(v) for key, v in own.items()} for r, own in others.items()}
 
     def _assign(self, name: str, holders: Mapping[_Block, list[int]]) -> dict[_Block, Stack]:
-        """Each block goes to that one of its holders which has the least to write so far."""
+        """Each block goes to that one of its holders which has the least to write so far.
+
+        Small ones stay with the first, or a resume would open a file for each count of steps.
+        """
         places: dict[_Block, Stack] = {}
         counts: Counter[tuple[int, str]] = Counter()
         for block, ranks in sorted(holders.items(), key=lambda item: len(item[1])):
-            writer = min(ranks, key=self._load.__getitem__)
-            self._load[writer] += prod(block.shape) * DTYPES[block.dtype].itemsize
+            size = prod(block.shape) * DTYPES[block.dtype].itemsize
+            writer = ranks[0] if size <= _SMALL else min(ranks, key=self._load.__getitem__)
+            self._load[writer] += size
             count = counts[writer, block.key] = counts[writer, block.key] + 1
             alias = None if count == 1 else f"{block.key}#{count}"
             places[block] = Stack(writer, block.corner, block.shape, alias)

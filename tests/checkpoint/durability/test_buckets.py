@@ -25,6 +25,7 @@ import stepwell
 from stepwell import CheckpointError, Checkpoints, StepwellWarning
 from stepwell.checkpoint.stores import chunks, fetching, snapshot
 from stepwell.checkpoint.stores.chunks import LONGEST, Chunks, Recorder
+from stepwell.checkpoint.stores.client import Bucket
 
 
 @pytest.mark.parametrize(
@@ -354,3 +355,29 @@ def test_chunks_cover_a_file_whatever_its_blocks(lengths):
         assert stop - start <= LONGEST
         assert found.matches(index, data[start:stop])
         assert not found.matches(index, data[start:stop] + b"x")
+
+
+@pytest.mark.parametrize("bucket", ["moto"], indirect=True)
+@pytest.mark.parametrize("deletable", [False, True])
+def test_folders_that_outlast_their_files_count_as_none(bucket, monkeypatch, deletable):
+    """As under Azure's hierarchical namespace, which no emulator has."""
+    folders, real = set(), dict(vars(Bucket))
+
+    def write(self, key, *rest):
+        folders.update(map(str, Path(key).parents))
+        real["write"](self, key, *rest)
+
+    def delete(self, keys):
+        folders.difference_update(keys if deletable else ())
+        real["delete"](self, keys)
+
+    def children(self, key):
+        listing = real["children"](self, key)
+        kept = {Path(each).name for each in list(folders) if str(Path(each).parent) == key}
+        return listing._replace(folders=sorted({*listing.folders, *kept}))
+
+    for method in (write, delete, children):
+        monkeypatch.setattr(Bucket, method.__name__, method)
+    assert bucket.save(1, 2, 3, keep=1).resume() == (3, 3)
+    assert [info.step for info in bucket.call(stepwell.inspect_checkpoints)] == [3]
+    assert any("checkpoint-1" in each for each in folders) != deletable

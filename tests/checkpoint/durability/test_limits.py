@@ -232,3 +232,45 @@ def test_a_header_is_taken_exactly_when_the_safetensors_library_takes_it(
             read_tensors(path)
     else:
         assert all(tensor.read().equal(expected[k]) for k, tensor in read_tensors(path).items())
+
+
+@pytest.mark.parametrize(
+    ("value", "files", "message"),
+    [
+        ({"k" * 10_000: [torch.zeros(1)] * 10_100}, {}, "header would pass the limit"),
+        (10**5000, {}, "cannot save 'held'.*digits"),
+        (1, {"c:d": b""}, "cannot name a file"),
+        (1, {"a\\b": b""}, "cannot name a file"),
+        (1, {"generators.json": b""}, "cannot name a file"),
+    ],
+    ids=["header", "integer", "drive", "backslash", "generators"],
+)
+def test_what_a_reader_would_refuse_is_not_committed(tmp_path, value, files, message):
+    with Checkpoints(tmp_path, {"held": (holder := Holder(7))}, keep=1) as checkpoints:
+        checkpoints.save(1)
+        holder.value = value
+        with pytest.raises(CheckpointError, match=message):
+            checkpoints.save(2, files=files)
+        assert (checkpoints.resume(), holder.value) == (1, 7)
+
+
+def test_a_log_past_its_limit_loses_its_oldest_rows(disk, monkeypatch):
+    monkeypatch.setattr("stepwell.checkpoint.manager.STATE_BYTES", 20_000)
+    with disk.checkpoints(Filled()) as checkpoints:
+        for step in range(2000):
+            checkpoints.log(step, {"loss": 1})
+        with pytest.warns(StepwellWarning, match="leaves out the oldest rows"):
+            folder = checkpoints.save(2000)
+        checkpoints.resume()
+        steps = [row["step"] for row in checkpoints.log_history]
+    assert 10_000 < (folder / "trainer_state.json").stat().st_size <= 20_000
+    assert steps == list(range(steps[0], 2000))
+
+
+@pytest.mark.parametrize("log", [b"{", b"[]", b"[" * 100_000, b" " * 300_000], ids=len)
+def test_a_log_that_cannot_be_read_does_not_stop_a_resume(disk, monkeypatch, log):
+    monkeypatch.setattr("stepwell.checkpoint.resume.STATE_BYTES", 200_000)
+    with disk.checkpoints(Filled(4)) as checkpoints:
+        checkpoints.save(1, files={"trainer_state.json": log})
+    with pytest.warns(StepwellWarning, match="the log history starts afresh"):
+        assert disk.resume() == (1, 4)
