@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -41,6 +42,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrap(inner)
 
 
+@lru_cache(maxsize=2**16)
 def canonical(name: str) -> str:
     """`name` without the parts that compiling, FSDP1 or activation checkpointing adds."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_ATTRIBUTES)
@@ -74,4 +76,4 @@ def named_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def names_of(module: nn.Module) -> dict[Tensor, str]:
     """Each parameter's first canonical name."""
-    return {param: name for name, param in named_parameters(module)}
+    return {param: names[0] for param, names in all_names(module).items()}

@@ -56,19 +56,20 @@ def start(work: Callable[[], T], *, daemon: bool = False) -> Future[T]:
     save goes on after that.
     """
     future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:  # noqa: BLE001 (the future raises it)
-            future.set_exception(error)
-
+    run = partial(fulfil, future, work)
     with uninterrupted():
         try:
             threading.Thread(target=run, name="stepwell", daemon=daemon).start()
         except RuntimeError:  # the interpreter is ending, and starts no more threads
             run()
     return future
+
+
+def fulfil(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:  # noqa: BLE001 (the future raises it)
+        future.set_exception(error)
 
 
 def is_done(future: Future[Any], timeout: float = 0) -> bool:

@@ -15,8 +15,8 @@ from stepwell.checkpoint import background
 @pytest.fixture
 def copying(monkeypatch):
     """The thread's copy begins only once this event is set."""
-    event, real = threading.Event(), background._copy_lent
-    monkeypatch.setattr(background, "_copy_lent", lambda *given: (event.wait(30), real(*given))[1])
+    event, real = threading.Event(), background.Copy.finish
+    monkeypatch.setattr(background.Copy, "finish", lambda *given: (event.wait(30), real(*given))[1])
     yield event
     event.set()
 

@@ -61,7 +61,11 @@ def test_any_window_of_any_grid_reads_back_from_only_its_writers(sides, replicas
     ]
     expected = whole[*(slice(each.start, each.stop) for each in window)]
     assert tensor.window(window).equal(expected)
-    assert opened == {at for at, values in blocks.items() if torch.isin(values.flatten(), expected.flatten()).any()}
+    assert opened == {
+        at
+        for at, values in blocks.items()
+        if torch.isin(values.flatten(), expected.flatten()).any()
+    }
 
 
 def test_an_index_is_as_short_for_a_thousand_ranks_as_for_eight():

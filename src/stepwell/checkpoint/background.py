@@ -5,10 +5,9 @@ copied while training goes on, and stepwell's optimizers wait for the copy befor
 """
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from stepwell.distributed.shards import local
 from stepwell.errors import CheckpointError
 from stepwell.kernels.pinned import ALIGNMENT, Slab
 from stepwell.runtime.optimizer import Optimizer
-from stepwell.threads import finished, is_done, start, uninterrupted
+from stepwell.threads import finished, fulfil, is_done, start, uninterrupted
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
 """Buffers, each with its source."""
@@ -36,94 +35,109 @@ def allocate(sources: Sequence[Tensor]) -> list[Tensor]:
         ]
 
 
+class Copy:
+    """A copy of some files, in which the optimizers' state is still to be filled in."""
+
+    def __init__(self, files: Files, later: Pairs, lent: Mapping[Optimizer, list[Tensor]]) -> None:
+        self.files, self.lenders, self._later = files, list(lent), later
+        self._lent = [tensor for tensors in lent.values() for tensor in tensors]
+        self._versions = [tensor._version for tensor in self._lent]
+        self.done: Future[None] = Future()
+
+    def finish(self) -> None:
+        """On a GPU the copies have a stream of their own, so that they run beside the next pass."""
+        with ExitStack() as streams, torch.inference_mode():
+            for device in {source.device for _, source in self._later if source.is_cuda}:
+                streams.callback((stream := torch.cuda.Stream(device)).synchronize)
+                streams.enter_context(torch.cuda.stream(stream))
+            _copy(self._later)
+        # torch counts the writes to a tensor, which catches those through a reference kept earlier.
+        if [tensor._version for tensor in self._lent] != self._versions:
+            raise CheckpointError(
+                "a tensor of the optimizer's state was changed while a background save was copying "
+                "it, so that save is not committed; take the tensor from optimizer.state after "
+                "save(), which waits for the copy"
+            )
+
+
 class Background:
     """At most one save is under way, wherever an interrupt comes."""
 
     def __init__(self) -> None:
-        self._buffers: dict[tuple[object, ...], Tensor] = {}
-        self._copying: Future[None] | None = None
-        self._writing: Future[None] | None = None
+        self._buffers: dict[tuple[str, str], Tensor] = {}
+        self._job: Future[None] | None = None
 
     @property
     def has_finished(self) -> bool:
-        return self._writing is not None and is_done(self._writing)
+        return self._job is not None and is_done(self._job)
 
     @property
     def is_writing(self) -> bool:
-        return self._writing is not None and not is_done(self._writing)
+        return self._job is not None and not is_done(self._job)
 
-    def copy(self, files: Files, optimizers: Iterable[object]) -> tuple[Files, Future[None]]:
-        """`files` with buffers for their tensors, and the future at which those are all filled.
-
-        The next call reuses the buffers, because fresh memory is several times slower to fill.
-        """
+    def copy(self, files: Files, optimizers: Iterable[object]) -> Copy:
+        """Copy all but the state that stepwell's `optimizers` can lend."""
         sources = {
-            (name, key, tensor.shape, tensor.dtype): tensor
+            (name, key): tensor
             for name, content in files.items()
             if not isinstance(content, bytes)
             for key, tensor in content.items()
         }
-        buffers = self._buffers
-        if buffers.keys() != sources.keys():
-            buffers = self._buffers = {s: b for s, b in buffers.items() if s in sources}
-            new = [slot for slot in sources if slot not in buffers]
-            buffers.update(zip(new, allocate([sources[slot] for slot in new]), strict=True))
-        ours = [each for each in optimizers if isinstance(each, Optimizer)]
-        lent = [tensor for each in ours for tensor in each.lendable_state()]
-        memory = {local(tensor).untyped_storage().data_ptr() for tensor in lent}
+        buffers = self._buffers_for(sources)
+        lent = {each: each.lendable_state() for each in optimizers if isinstance(each, Optimizer)}
+        memory = {_memory(local(tensor)) for tensors in lent.values() for tensor in tensors}
         now, later = list[tuple[Tensor, Tensor]](), list[tuple[Tensor, Tensor]]()
         for slot, tensor in sources.items():
-            is_lent = tensor.untyped_storage().data_ptr() in memory
-            (later if is_lent else now).append((buffers[slot], tensor))
+            (later if _memory(tensor) in memory else now).append((buffers[slot], tensor))
         _copy(now)
         for device in {tensor.device for tensor in sources.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
-        copies, slots = dict(files), iter(sources)
+        copies = dict(files)
         for name, content in files.items():
             if not isinstance(content, bytes):
                 copies[name] = tensors = copy.copy(content)  # which keeps a TensorFile's metadata
-                tensors.update({key: buffers[next(slots)] for key in content})
-        with uninterrupted():
-            self._copying = start(partial(_copy_lent, later, lent, _versions(lent)))
-            for each in ours:
-                each.lend_state(until=self._copying)
-        return copies, self._copying
+                tensors.update({key: buffers[name, key] for key in content})
+        return Copy(copies, later, lent)
 
-    def write(self, work: Callable[[], None]) -> None:
+    def start(self, copied: Copy, write: Callable[[], None]) -> None:
+        """Finish the copy in a thread, and then `write` there, even if the copy has failed."""
+
+        def run() -> None:
+            fulfil(copied.done, copied.finish)
+            write()
+
         with uninterrupted():
-            self._writing = start(work)
+            self._job = start(run)
+            for optimizer in copied.lenders:
+                optimizer.lend_state(until=copied.done)
 
     def finish(self) -> None:
         """Wait for the save that is under way, and raise its error."""
-        if self._copying is not None:
-            finished(self._copying)
-        if (writing := self._writing) is not None:
-            finished(writing)
-            self._copying = self._writing = None
-            writing.result()
+        if (job := self._job) is not None:
+            finished(job)
+            self._job = None
+            job.result()
+
+    def _buffers_for(
+        self, sources: Mapping[tuple[str, str], Tensor]
+    ) -> dict[tuple[str, str], Tensor]:
+        """They are reused, because fresh memory is several times slower to fill."""
+        self._buffers = buffers = {
+            slot: buffer
+            for slot, buffer in self._buffers.items()
+            if (source := sources.get(slot)) is not None
+            if buffer.dtype is source.dtype and buffer.is_same_size(source)
+        }
+        if new := [slot for slot in sources if slot not in buffers]:
+            buffers.update(zip(new, allocate([sources[slot] for slot in new]), strict=True))
+        return buffers
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 @torch.no_grad()
 def _copy(pairs: Pairs) -> None:
     for buffer, source in pairs:
         as_copyable(buffer).copy_(as_copyable(source), source.is_cuda)
-
-
-def _copy_lent(pairs: Pairs, lent: Sequence[Tensor], versions: list[int]) -> None:
-    """On a GPU the copies have a stream of their own, so that they run beside the next pass."""
-    with ExitStack() as streams, torch.inference_mode():
-        for device in {source.device for _, source in pairs if source.is_cuda}:
-            streams.callback((stream := torch.cuda.Stream(device)).synchronize)
-            streams.enter_context(torch.cuda.stream(stream))
-        _copy(pairs)
-    if _versions(lent) != versions:
-        raise CheckpointError(
-            "a tensor of the optimizer's state was changed while a background save was copying "
-            "it, so that save is not committed; take the tensor from optimizer.state after "
-            "save(), which waits for the copy"
-        )
-
-
-def _versions(tensors: Iterable[Tensor]) -> list[int]:
-    """torch counts the writes to a tensor. This catches those through a reference kept earlier."""
-    return [tensor._version for tensor in tensors]

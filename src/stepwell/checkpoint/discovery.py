@@ -233,7 +233,7 @@ def _named(path: Location, use: Use, ranks: Ranks) -> Iterator[Candidate]:
             return here is None or (use != "weights" and here.why_weights_only() is not None)
 
     problem: CheckpointError | None = None
-    if ranks.decide(partial(bool, read_on_each(ranks, may_be_a_run)), any):
+    if ranks.decide(read_on_each(ranks, may_be_a_run), any):
         yield from _newest_first(path, use, ranks, archives=True)
         try:  # a run's folder without a checkpoint, perhaps
             read_on_each(ranks, partial(open_checkpoint, path))

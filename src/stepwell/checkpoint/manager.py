@@ -208,9 +208,9 @@ class Checkpoints:
             else:
                 self._writing_ranks.connect()
                 trained = [e.optimizer for e in entries.values() if isinstance(e, OptimizerEntry)]
-                copies, copied = ranks.each(partial(self._background.copy, draft.files, trained))
-                draft = replace(draft, files=copies, copied=copied)
-                self._background.write(partial(self._commit_and_prune, draft))
+                copy = ranks.each(partial(self._background.copy, draft.files, trained))
+                draft = replace(draft, files=copy.files, copied=copy.done)
+                self._background.start(copy, partial(self._commit_and_prune, draft))
             if divergence is not None:
                 self._finish_write()
                 raise TrainingError(
@@ -238,9 +238,8 @@ class Checkpoints:
         self._boundary = None if policy.stepper is None else (step, policy.stepper.step_count)
         late, received = False, set[int]()
         if signals or policy.seconds or policy.epochs:
-            late, received = self._ranks.decide(
-                lambda: (policy.by_clocks(), signals.take() if signals else set()), _tally
-            )
+            vote = policy.by_clocks(), signals.take() if signals else set()
+            late, received = self._ranks.decide(vote, _tally)
         if not (policy.by_progress(step) or late or received):
             return None
         self._finish_write()
@@ -375,7 +374,7 @@ class Checkpoints:
 
     def _agree_on_root(self) -> None:
         if not self._agreed:
-            self._ranks.decide(lambda: str(self.root), _require_one_root)
+            self._ranks.decide(str(self.root), _require_one_root)
             self._agreed = True
 
     def _claim(self) -> None:

@@ -94,9 +94,9 @@ def divide(
     Also the error that ends the run once it is saved, if trained parameters differ between ranks.
     """
     description = ranks.each(partial(describe, shared, ranks.topology, alone=ranks.size == 1))
-    if ranks.decide(lambda: (step, earlier.digests(description)), _agree):
+    if ranks.decide((step, earlier.digests(description)), _agree):
         return earlier, None
-    plan, error = ranks.exchange(lambda: description, plans_for), None
+    plan, error = ranks.exchange(description, plans_for), None
     if plan.has_differences:
         record, error = _differences(entries, ranks)
         plan.indices |= {} if ranks.rank else {DIFFERENCES: dump_json(record, DIFFERENCES)}
@@ -112,7 +112,7 @@ def commit(draft: Draft, writer: Writer, ranks: Ranks) -> None:
         records = ranks.each(partial(_write_draft, store, key, draft))
         if draft.engine is not None:
             records |= ranks.each(partial(draft.engine.write, store, key, step))
-        ranks.decide(lambda: (key, records), partial(_publish, draft, writer, key))
+        ranks.decide((key, records), partial(_publish, draft, writer, key))
     except Exception as cause:
         if key is not None and not ranks.rank:
             writer.abandon()
@@ -150,7 +150,7 @@ def _differences(
 
     diverged, error = ranks.each(compared)
     kinds = {name: topology.kind(param) for param, name in names.items()}
-    own = ranks.decide(lambda: (topology.stage, kinds), _meant_to_differ)
+    own = ranks.decide((topology.stage, kinds), _meant_to_differ)
     return {"stages": topology.stages, "own": own, "diverged": list(diverged)}, error
 
 

@@ -146,7 +146,7 @@ def read_on_each(ranks: Ranks, read: Callable[[], T]) -> T:
             return type(error)(str(error))
         return None
 
-    if (error := ranks.decide(outcome, partial(min, key=_urgency))) is not None:
+    if (error := ranks.decide(ranks.each(outcome), partial(min, key=_urgency))) is not None:
         raise error
     return results[0]
 

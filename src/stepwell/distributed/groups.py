@@ -19,6 +19,8 @@ from stepwell.errors import TrainingError, listing
 T = TypeVar("T")
 U = TypeVar("U")
 _REMEMBERED = 16
+_FRAME = 1024
+"""A message begins with so many bytes, which hold its length. Most need no more."""
 
 _PATIENCE = timedelta(days=7)
 _MADE: Counter[tuple[int, ...]] = Counter()
@@ -137,15 +139,16 @@ class SideGroup:
 
         This raises if another rank's value is a `Failure`, or if `reply` raises.
 
-        With `patient`, the timeout does not apply: use that to wait for long work that every rank
-        is known to have begun. A rank that dies still ends the wait, as its sockets close.
+        The timeout applies only to the ranks' arrival, and not at all with `patient`: use that to
+        wait for long work that every rank is known to have begun. A rank that dies still ends the
+        wait, as its sockets close.
         """
         if self.size == 1:
             return reply([value])[0]
         timeout, others = _PATIENCE if patient else self.timeout, range(1, self.size)
         if self.rank:
             self._send({0: value}, timeout)
-            (answer,) = self._receive([0], timeout)
+            (answer,) = self._receive([0], _PATIENCE)
         else:
             values = [value, *self._receive(others, timeout)]
             failed = [(rank, v.message) for rank, v in enumerate(values) if isinstance(v, Failure)]
@@ -160,9 +163,9 @@ class SideGroup:
             raise PeerError(answer.message)
         return cast(U, answer)
 
-    def decide(self, value: T, combine: Callable[[list[T]], U], *, patient: bool = False) -> U:
+    def decide(self, value: T, combine: Callable[[list[T]], U]) -> U:
         """As `exchange`, with one reply for all."""
-        return self.exchange(value, lambda values: [combine(values)] * self.size, patient=patient)
+        return self.exchange(value, lambda values: [combine(values)] * self.size)
 
     def gather_objects(self, value: T) -> list[T]:
         """Each rank's `value`."""
@@ -174,7 +177,7 @@ class SideGroup:
         known = self._replies.pop(key, None)
         if not self.decide(known and known[0], lambda numbers: all(numbers) and _agree(numbers)):
             self._exchanges += 1
-            known = self._exchanges, self.exchange(value, reply, patient=True)
+            known = self._exchanges, self.exchange(value, reply)
         assert known is not None
         self._replies = dict([*self._replies.items(), (key, known)][-_REMEMBERED:])
         return cast(U, known[1])
@@ -187,26 +190,23 @@ class SideGroup:
 
     def _send(self, values: Mapping[int, object], timeout: timedelta) -> None:
         distinct = {id(value): value for value in values.values()}
-        data = {key: bytearray(pickle.dumps(value)) for key, value in distinct.items()}
+        messages = {key: _framed(pickle.dumps(value)) for key, value in distinct.items()}
         with self._connected() as gloo:
-            sent = []
-            for rank, value in values.items():
-                payload = torch.frombuffer(data[id(value)], dtype=torch.uint8)
-                sent.append(gloo.send([torch.tensor([len(payload)], device="cpu")], rank, 0))
-                sent.append(gloo.send([payload], rank, 1))
-            for each in sent:
+            parts = ((r, *part) for r, v in values.items() for part in enumerate(messages[id(v)]))
+            for each in [gloo.send([part], rank, tag) for rank, tag, part in parts]:
                 each.wait(timeout)
 
     def _receive(self, ranks: Iterable[int], timeout: timedelta) -> list[Any]:
-        def fill(buffers: Mapping[int, Tensor], tag: int) -> None:
+        def fill(buffers: Mapping[int, bytearray], tag: int) -> None:
             with self._connected() as gloo:
-                for each in [gloo.recv([buffer], rank, tag) for rank, buffer in buffers.items()]:
+                parts = {r: torch.frombuffer(b, dtype=torch.uint8) for r, b in buffers.items() if b}
+                for each in [gloo.recv([part], rank, tag) for rank, part in parts.items()]:
                     each.wait(timeout)
 
-        fill(lengths := {r: torch.empty(1, dtype=torch.int64, device="cpu") for r in ranks}, 0)
-        data = {rank: bytearray(int(length)) for rank, length in lengths.items()}
-        fill({rank: torch.frombuffer(each, dtype=torch.uint8) for rank, each in data.items()}, 1)
-        return [pickle.loads(each) for each in data.values()]
+        fill(heads := {rank: bytearray(_FRAME) for rank in ranks}, 0)
+        rests = {rank: bytearray(int.from_bytes(head[:8])) for rank, head in heads.items()}
+        fill(rests, 1)
+        return [pickle.loads(heads[rank][8:] + rests[rank]) for rank in heads]
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
@@ -216,6 +216,13 @@ class SideGroup:
             yield self._gloo
         except RuntimeError as cause:
             raise TrainingError(f"lost contact with another rank ({cause})") from cause
+
+
+def _framed(data: bytes) -> list[Tensor]:
+    """pickle ignores what follows its end."""
+    head, rest = data[: _FRAME - 8].ljust(_FRAME - 8), data[_FRAME - 8 :]
+    parts = len(rest).to_bytes(8) + head, rest
+    return [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts if part]
 
 
 def _blame(rank: int, message: str) -> Failure:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from stepwell.distributed.groups import Failure, PeerError, SideGroup
 from stepwell.distributed.topology import Topology
@@ -50,38 +49,38 @@ class Ranks:
             self._group.close()
             self._group = None
 
-    def exchange(self, work: Callable[[], T], reply: Callable[[list[T]], Sequence[U]]) -> U:
-        """Every rank does `work`. From all the results, rank 0 works out a `reply` for each."""
-        if self.size == 1:
-            return reply([work()])[0]
-        self.connect()
-        assert self._group is not None
-        with _contact():
-            self._group.decide(None, itemgetter(0))
-        try:
-            result: Any = work()
-        except PeerError as cause:  # the work had an exchange of its own, which brought the news
-            raise CheckpointError(str(cause)) from None
-        except BaseException as error:
-            with _contact():
-                self._group.decide(Failure.of(error), itemgetter(0), patient=True)
-            raise
-        with _contact():
-            return self._group.exchange(result, reply, patient=True)
+    def exchange(self, value: T, reply: Callable[[list[T]], Sequence[U]]) -> U:
+        """From every rank's `value`, rank 0 works out a `reply` for each."""
+        return self._exchange(value, reply, patient=False)
 
-    def decide(self, work: Callable[[], T], combine: Callable[[list[T]], U]) -> U:
+    def decide(self, value: T, combine: Callable[[list[T]], U]) -> U:
         """As `exchange`, with one reply for all."""
-        return self.exchange(work, lambda results: [combine(results)] * self.size)
-
-    def each(self, work: Callable[[], T]) -> T:
-        """Every rank does the work, and keeps its result to itself."""
-        results: list[T] = []
-        self.decide(lambda: results.append(work()), itemgetter(0))
-        return results[0]
+        return self.exchange(value, lambda values: [combine(values)] * self.size)
 
     def first(self, work: Callable[[], T]) -> T:
         """Only rank 0 does the work, and every rank gets its result."""
-        return self.decide(lambda: None, lambda _: work())
+        return self.decide(None, lambda _: work())
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Every rank does the work, and keeps its result to itself."""
+        self.exchange(None, list)
+        try:
+            result = work()
+        except PeerError as cause:  # the work had an exchange of its own, which brought the news
+            raise CheckpointError(str(cause)) from None
+        except BaseException as error:
+            self._exchange(Failure.of(error), list, patient=True)
+            raise
+        self._exchange(None, list, patient=True)
+        return result
+
+    def _exchange(self, value: T, reply: Callable[[list[T]], Sequence[U]], *, patient: bool) -> U:
+        if self.size == 1:
+            return reply([value])[0]
+        self.connect()
+        assert self._group is not None
+        with _contact():
+            return self._group.exchange(value, reply, patient=patient)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeGuard
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import Parameter
 
 from stepwell.compat import fsdp1
 from stepwell.errors import TrainingError
@@ -77,6 +78,8 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, which shares its memory."""
+    if type(tensor) is Tensor or type(tensor) is Parameter:
+        return tensor
     if not is_dtensor(tensor):
         return tensor.run if type(tensor) is FlatShard else tensor
     part: Tensor = tensor._local_tensor

@@ -109,10 +109,13 @@ def check_state(tensor: Tensor) -> str | None:
 
 def check_memory(tensor: Tensor) -> str | None:
     tensor = local(tensor)
-    if not (tensor.is_meta or tensor.numel()):
+    if not ((span := tensor.numel()) or tensor.is_meta):
         return None
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if not tensor.is_contiguous():
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    needed = (tensor.storage_offset() + span) * tensor.element_size()
     if tensor.is_meta or tensor.untyped_storage().nbytes() < needed:
         return "has no memory (it is on the meta device, or was freed); materialise it first"
     return None

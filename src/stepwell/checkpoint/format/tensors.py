@@ -74,9 +74,9 @@ def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
             problem = f"safetensors has no {tensor.dtype}; keep it in another dtype"
         elif tensor.dtype is torch.float4_e2m1fn_x2 and not tensor.dim():
             problem = "safetensors has no scalar of packed fp4; give it a dimension"
-        elif tensor.layout != torch.strided or not is_plain(local(tensor)):
+        elif tensor.layout is not torch.strided or not is_plain(part := local(tensor)):
             problem = "it is sparse or wrapped; keep it as a plain tensor"
-        elif lack := check_memory(tensor):
+        elif lack := check_memory(part):
             problem = f"it {lack}"
         else:
             continue

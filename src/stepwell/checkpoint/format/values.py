@@ -28,6 +28,7 @@ _SEQUENCES: dict[str, type] = {
 }
 _MAPPINGS: dict[str, type] = {"$dict": dict, "$ordered_dict": OrderedDict, "$counter": Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_PLAIN = frozenset({type(None), bool, int, str})
 _EAGER = "$wrapper", "$sparse", "$quantized", "$namespace", "$attributes"
 _LIGHTNING = "lightning.fabric.utilities.data"
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -55,13 +56,19 @@ class _Encoder:
         if len(path) > NESTING:
             raise too_deep(f"{self._place(path[:4])}...")
         kind = type(value)  # exactly: a subclass would come back as something else
-        if value is None or kind in (bool, int, str):
+        if kind in _PLAIN:
             return value
         if kind is float:
             return value if math.isfinite(value) else {"$float": str(value)}
+        if kind is Tensor and value.layout is torch.strided and not value.is_quantized:
+            return {"$tensor": self._keep(value, path)}
         if kind is list:
+            if len(path) < NESTING and _PLAIN.issuperset(map(type, value)):
+                return value.copy()
             return [self.encode(item, (*path, index)) for index, item in enumerate(value)]
-        if kind is dict and all(type(key) is str and not key.startswith("$") for key in value):
+        if kind is dict and _has_plain_keys(value):
+            if len(path) < NESTING and _PLAIN.issuperset(map(type, value.values())):
+                return value.copy()
             return {key: self.encode(item, (*path, key)) for key, item in value.items()}
         if kind in _MAPPINGS.values():
             pairs = [
@@ -105,6 +112,10 @@ class _Encoder:
             key += "~"
         self.tensors[key] = tensor
         return key
+
+
+def _has_plain_keys(mapping: dict[Any, Any]) -> bool:
+    return {str}.issuperset(map(type, mapping)) and "\0$" not in "\0".join(("", *mapping))
 
 
 def _taken_apart(value: Any) -> tuple[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -50,14 +51,12 @@ class ModuleState:
             else:
                 self.tensors.update(plain_parts(canonical(key), value))
         self._names: dict[object, str] = {}
-        for name, tensor in self.tensors.items():
-            self._names.setdefault(identity(tensor), name)
-        firsts = {name: self._names[identity(tensor)] for name, tensor in self.tensors.items()}
+        firsts = {n: self._names.setdefault(identity(t), n) for n, t in self.tensors.items()}
         self.aliases = {name: first for name, first in firsts.items() if first != name}
         """For each name but the first of a tied tensor, that first name."""
         self.computed: dict[str, Tensor] = {}
 
-    @property
+    @cached_property
     def hollow(self) -> list[str]:
         """The names of ZeRO-3's empty placeholders."""
         return [name for name, tensor in self.tensors.items() if shape_of(tensor) != tensor.shape]
@@ -111,6 +110,9 @@ def plain_parts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     torchao's int8 `weight` gives `weight.qdata` and `weight.scale`, for example. A subclass that
     only wraps one tensor of its own shape and dtype keeps the name.
     """
+    if type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in DTYPE_CODES:
+        yield name, tensor
+        return
     parts, shard = inner_tensors(local(tensor)), shard_of(tensor)
     forms = [(part.shape, part.dtype) for part in parts.values()]
     if forms == [(local(tensor).shape, tensor.dtype)]:
