@@ -31,4 +31,6 @@ def new_run(tmp_path):
 
 @pytest.fixture
 def on_disk(tmp_path):
-    return lambda root=tmp_path: sorted(path.name for path in root.iterdir())
+    return lambda root=tmp_path: sorted(
+        path.name for path in root.iterdir() if path.name != ".lock"
+    )

@@ -23,6 +23,7 @@ class Handler(BaseHTTPRequestHandler):
         server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         status, answer = 200, {}
         if self.path == "/api/repos/create":
+            status = 409 if server.created or server.is_public else 200
             server.created.append(json.loads(body))
             answer = {"url": f"{server.url}/me/model"}
         elif self.path == "/api/validate-yaml":  # the Trainer's model card
@@ -32,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
         elif "/preupload/" in self.path:
             files = json.loads(body)["files"]
             answer["files"] = [{**f, "uploadMode": "regular", "shouldIgnore": False} for f in files]
-        elif server.gate.wait(60) and server.failures:
+        elif (server.arrived.set() or server.gate.wait(60)) and server.failures:
             server.failures -= 1
             status, answer = 400, {"error": "try again"}
         else:
@@ -40,11 +41,19 @@ class Handler(BaseHTTPRequestHandler):
             files = [line["value"] for line in lines if line["key"] == "file"]
             contents = {file["path"]: base64.b64decode(file["content"]) for file in files}
             server.commits.append((self.path.rpartition("/")[2], contents))
+            server.files -= {
+                each["value"]["path"] for each in lines if each["key"] == "deletedFile"
+            }
+            server.files |= contents.keys()
             answer = {"commitUrl": f"{server.url}/me/model/commit/0", "commitOid": "0" * 40}
         self.answer(status, answer)
 
     def do_GET(self):
-        self.answer(200, {"id": "me/model", "private": not self.server.is_public})
+        if "/tree/" in self.path:
+            listed = [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in self.server.files]
+            self.answer(200, listed)
+        else:
+            self.answer(200, {"id": "me/model", "private": not self.server.is_public})
 
     def answer(self, status, answer):
         content = json.dumps(answer).encode()
@@ -63,6 +72,7 @@ def server(monkeypatch):
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.created, server.branches, server.commits, server.failures = [], set(), [], 0
         server.is_public, server.gate = False, threading.Event()
+        server.files, server.arrived = set(), threading.Event()
         server.gate.set()
         server.hub = lambda **more: Hub(
             "me/model", token="t", endpoint=server.url, backoff=0, **more
@@ -76,26 +86,48 @@ def server(monkeypatch):
         server.shutdown()
 
 
-def test_uploads_queue_and_retry_and_pruning_waits_for_them(server, new_run, tmp_path, on_disk):
+def test_uploads_retry_and_slow_ones_keep_only_the_newest_waiting(
+    server, new_run, tmp_path, on_disk
+):
     server.gate.clear()
     server.failures = 1
-    run = new_run(keep=1, hub=server.hub(revision="run-1")).save_at(1, 2, 3)
-    assert len(on_disk()) == 3
+    run = new_run(keep=1, hub=server.hub(revision="run-1")).save_at(1)
+    assert server.arrived.wait(60)
+    run.save_at(2, 3, 4, 5)
+    assert on_disk() == ["checkpoint-1", "checkpoint-5"]
     weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in on_disk()]
     server.gate.set()
     run.checkpoints.close()
     assert server.commits == [("run-1", {"model.safetensors": each}) for each in weights]
-    assert (on_disk(), server.branches) == (["checkpoint-3"], {"run-1"})
+    assert (on_disk(), server.branches) == (["checkpoint-5"], {"run-1"})
     assert all(each.get("private") or each["visibility"] == "private" for each in server.created)
 
 
-def test_an_upload_that_keeps_failing_is_only_a_warning(server, new_run):
+def test_an_upload_that_keeps_failing_is_a_warning_unless_it_is_the_last(server, new_run):
     server.failures = 2
     run = new_run(hub=server.hub(attempts=2), background=True).save_at(1)
     with pytest.warns(StepwellWarning, match="checkpoint-1 is saved, but not uploaded"):
         run.checkpoints.wait()
     run.save_at(2).checkpoints.close()
     assert len(server.commits) == 1
+    server.failures = 99
+    with (
+        pytest.warns(StepwellWarning),
+        pytest.raises(CheckpointError, match="checkpoint-3 is saved"),
+    ):
+        run.save_at(3).checkpoints.close()
+
+
+def test_an_upload_replaces_older_weights_and_nothing_else(server, new_run):
+    theirs = {"README.md", "onnx/model.safetensors", "checkpoint-1/model.safetensors"}
+    older = {
+        "model-00001-of-00002.safetensors",
+        "model.safetensors.index.json",
+        "pytorch_model.bin",
+    }
+    server.files = theirs | older | {"adapter_config.json"}
+    new_run(hub=server.hub()).save_at(1).checkpoints.close()
+    assert server.files == theirs | {"model.safetensors"}
 
 
 def test_at_the_end_only_the_last_goes_up(server, new_run):
@@ -133,7 +165,8 @@ def test_placeholders_are_not_uploaded(server, tmp_path):
     model = torch.nn.Linear(2, 2)
     model.weight.data = torch.empty(0)
     with (
-        pytest.warns(StepwellWarning, match="placeholders for weight"),
+        pytest.warns(StepwellWarning),
+        pytest.raises(CheckpointError, match="placeholders for weight"),
         Checkpoints(tmp_path, {"model": model}, hub=server.hub()) as checkpoints,
     ):
         checkpoints.save(1)
@@ -142,7 +175,7 @@ def test_placeholders_are_not_uploaded(server, tmp_path):
 
 def test_a_public_repository_gets_nothing_unless_that_was_asked_for(server, new_run, tmp_path):
     server.is_public = True
-    with pytest.warns(StepwellWarning, match="me/model is public"):
+    with pytest.warns(StepwellWarning), pytest.raises(CheckpointError, match="me/model is public"):
         new_run(tmp_path / "a", hub=server.hub()).save_at(1).checkpoints.close()
     with pytest.raises(CheckpointError, match="hub_private_repo=False"):
         trainer(Trainer, tmp_path / "b", arguments=PUSHING)

@@ -1,5 +1,6 @@
 """When to save, who may write, and what a checkpoint tells of its run."""
 
+import gc
 import signal
 import subprocess
 import sys
@@ -33,11 +34,11 @@ def loop(make, total=10):
 @pytest.mark.parametrize(
     ("options", "saved", "kept"),
     [
-        ({"every": 4, "at_end": True}, [4, 8, 10], [4, 8, 10]),
-        ({"every_epochs": 1, "keep": 1}, [2, 3, 5, 6, 8, 9], [9]),
-        ({"every_epochs": 2}, [3, 6, 9], [3, 6, 9]),
+        ({"every": 4}, [4, 8, 10], [4, 8, 10]),
+        ({"every_epochs": 1, "keep": 1}, [2, 3, 5, 6, 8, 9, 10], [10]),
+        ({"every_epochs": 2, "at_end": False}, [3, 6, 9], [3, 6, 9]),
         ({"every": 1, "keep": 2, "keep_every": 4}, list(range(1, 11)), [4, 8, 9, 10]),
-        ({"every_seconds": 1e6}, [], []),
+        ({"every_seconds": 1e6}, [10], [10]),
     ],
 )
 def test_when_to_save_and_what_to_keep(tmp_path, on_disk, options, saved, kept):
@@ -57,6 +58,7 @@ def test_the_clock_starts_again_after_a_save(new_run, monkeypatch):
 
 
 def test_signals_save_at_the_next_step_and_sigterm_then_exits(new_run, on_disk):
+    gc.collect()  # a Checkpoints that an earlier test left open would still be watching
     before, run = signal.getsignal(signal.SIGTERM), new_run(on_signal=True, background=True)
     with run.checkpoints as checkpoints:
         signal.raise_signal(signal.SIGUSR1)
@@ -100,8 +102,8 @@ def test_arguments_say_where_to_start(tmp_path):
     with pytest.raises(CheckpointError, match="overwrite=True"):
         run("c", resume_from_checkpoint=False)
     assert run("c", resume_from_checkpoint="true", overwrite_output_dir=True) == 6
-    assert run("c", overwrite_output_dir=True) == 0
-    assert run("a", overwrite_output_dir=True, init_from_checkpoint=source) == 0
+    assert run("c", overwrite_output_dir=True) == 6
+    assert run("a", overwrite_output_dir=True, init_from_checkpoint=source) == 6
     with pytest.raises(CheckpointError, match="save_strategy is 'often'"):
         run("d", save_strategy="often")
 

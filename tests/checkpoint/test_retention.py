@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwell import Best, CheckpointError, StepwellWarning
-from stepwell.checkpoint.policy import Retention
+from stepwell.checkpoint.policy import Facts, Retention
 
 
 def test_save_if_due_obeys_every_and_keep(new_run, on_disk):
@@ -43,8 +43,8 @@ def test_a_misspelt_metric_is_warned_of(new_run):
 )
 def test_the_newest_and_the_best_never_expire(losses, keep):
     retention = Retention(keep, Best("m", "max"), None)
-    gone = retention.outranked({step: {"m": loss} for step, loss in losses.items()})
-    kept = {step: loss for step, loss in losses.items() if step not in gone}
+    reasons = retention.reasons({step: Facts({"m": loss}) for step, loss in losses.items()})
+    kept = {step: loss for step, loss in losses.items() if reasons[step]}
     assert set(sorted(losses)[-(keep or 1) :]) <= kept.keys()
     assert len(kept) <= (keep or 1) + 1
     assert max(set(losses.values()) - {None}, default=None) in kept.values()

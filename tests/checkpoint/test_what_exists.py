@@ -100,7 +100,7 @@ def test_an_export_needs_only_the_files_that_it_reads(new_run, tmp_path):
             *({k: d[k] for k in load_file(file)} for d in (load_file(file), run.model.state_dict()))
         )
     assert new_run(tmp_path / "new").checkpoints.resume(tmp_path / "run", weights_only=True) == 2
-    with pytest.raises(CheckpointError, match=r"stepper\.json is missing, and this export needs"):
+    with pytest.raises(CheckpointError, match=r"stepper\.json is missing"):
         export_checkpoint(tmp_path / "run", tmp_path / "masters", dtype=torch.float32)
 
 

@@ -1,5 +1,6 @@
 """What people do after a run: the best checkpoint, averages, and merged adapters."""
 
+import itertools
 import json
 import shutil
 
@@ -66,7 +67,7 @@ def test_the_ema_is_exported_in_the_librarys_layout(published, tmp_path, case):
     torch.testing.assert_close({name: opened[name] for name in expected}, expected)
 
 
-def test_a_schedule_free_run_exports_its_average_and_warns_without_it(tmp_path):
+def test_a_schedule_free_run_exports_its_average_from_either_mode(tmp_path):
     model = TinyModel(torch.bfloat16)
     optimizer = stepwell.ScheduleFreeAdamW(model.parameters(), lr=0.1, backend="reference")
     for _ in range(3):
@@ -77,11 +78,9 @@ def test_a_schedule_free_run_exports_its_average_and_warns_without_it(tmp_path):
         training = checkpoints.save(1)
         optimizer.eval()
         evaluating = checkpoints.save(2)
-    for folder, ema in [(training, True), (evaluating, True), (evaluating, False)]:
+    for folder, ema in itertools.product([training, evaluating], [False, True]):
         tensors = exported(tmp_path, folder, ema=ema, dtype=torch.float32)
         torch.testing.assert_close({name: tensors[name] for name in expected}, expected)
-    with pytest.warns(stepwell.StepwellWarning, match="train mode; export with --ema"):
-        exported(tmp_path, training)
 
 
 def test_the_commands_show_metrics_and_take_the_options(run, tmp_path):
@@ -304,7 +303,7 @@ def test_a_merge_checks_its_base(published, tmp_path):
     llama().save_pretrained(base)
     with pytest.raises(CheckpointError, match="trained on another base"):
         exported(tmp_path, tmp_path / "run", merge_lora=True)
-    with pytest.warns(stepwell.StepwellWarning, match="trained on another base"):
+    with pytest.raises(CheckpointError, match="merge_and_unload"):
         exported(tmp_path, tmp_path / "run", merge_lora=True, base=base)
     shutil.rmtree(base)
     with pytest.raises(CheckpointError, match=r"not on this machine.*--base"):

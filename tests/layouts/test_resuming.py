@@ -109,7 +109,7 @@ def test_a_base_that_an_adapter_was_merged_into_resumes_and_its_export_says_so(p
         checkpoints.save(2)
     Checkpoints(tmp_path / "run", {"model": (other := case.build(published, 1))}).resume()
     assert_same_bits(other.state_dict(), model.state_dict())
-    with pytest.warns(UserWarning, match=r"q_proj.base_layer.weight changed.*--merge-lora"):
+    with pytest.raises(CheckpointError, match=r"q_proj.base_layer.weight changed.*--merge-lora"):
         export_checkpoint(tmp_path / "run", tmp_path / "adapter")
     export_checkpoint(tmp_path / "run", tmp_path / "merged", merge_lora=True)
     merged = Case("dense").open(published, tmp_path / "merged")

@@ -114,7 +114,7 @@ def test_what_the_trainer_cannot_go_on_with_is_named(tmp_path):
 
     with pytest.raises(CheckpointError, match="trained with lion"):
         export("lion", {"optimizer": {"name": "lion", "lr": 1e-4}})
-    with pytest.warns(stepwell.StepwellWarning, match="another initial_lr and lr"):
+    with pytest.raises(CheckpointError, match="another initial_lr and lr"):
         export(
             "groups",
             {"optimizer": {"lr": 1e-3}, "groups": [{"match": ["embed.weight"], "lr_scale": 0.1}]},

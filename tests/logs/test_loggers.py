@@ -12,7 +12,8 @@ from stepwell import CheckpointError, Checkpoints, JSONLinesLogger, LogEvent, St
 
 
 def job(root, until, *loggers, resume=True, **options):
-    """Saves every 4 steps, monitors every 3, and has a NaN at step 5."""
+    """Saves every 4 steps, monitors every 3, and has a NaN at step 5. It ends as if killed."""
+    options["at_end"] = False
     model = TinyModel()
     stepper = stepwell.Stepper(model, {"monitor": {"every": 3}})
     state, reports = {"model": model, "stepper": stepper}, []

@@ -19,7 +19,6 @@ from stepwell.stepper.stepper import Stepper
 
 class SaveArguments(BaseModel):
     output_dir: Path
-    overwrite_output_dir: bool = False
     save_strategy: Annotated[Literal["no", "steps", "epoch", False], AnyCase] = "steps"
     """YAML reads a bare no as false."""
     save_steps: Positive = 500
@@ -58,8 +57,8 @@ class SaveArguments(BaseModel):
             "keep": self.save_total_limit if self.save_total_limit > 0 else None,
             "keep_every": None if self.save_total_limit > 0 else 1,  # all, best or not
             "keep_best": self._best(),
-            "overwrite": self.overwrite_output_dir and not self.resume_from_checkpoint,
-            "at_end": stepper is not None and (self._saves or self.push_to_hub),
+            "at_end": self._saves or self.push_to_hub,
+            **({} if self._saves else {"every_seconds": math.inf, "on_signal": False}),
             "hub": self._hub() if self.push_to_hub else None,
         }
         if self.save_strategy == "steps":

@@ -5,6 +5,9 @@ copied while training goes on, and stepwell's optimizers wait for the copy befor
 """
 
 import copy
+import sys
+import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -66,10 +69,18 @@ class Background:
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, str], Tensor] = {}
         self._job: Future[None] | None = None
+        self._unreported: list[BaseException] = []
+        weakref.finalize(self, _report, self._unreported)
 
     @property
-    def has_finished(self) -> bool:
-        return self._job is not None and is_done(self._job)
+    def has_failed(self) -> bool:
+        return bool(self._unreported)
+
+    def ends_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.is_writing and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return not self.is_writing
 
     @property
     def is_writing(self) -> bool:
@@ -104,7 +115,11 @@ class Background:
 
         def run() -> None:
             fulfil(copied.done, copied.finish)
-            write()
+            try:
+                write()
+            except BaseException as error:
+                self._unreported.append(error)
+                raise
 
         with uninterrupted():
             self._job = start(run)
@@ -116,6 +131,7 @@ class Background:
         if (job := self._job) is not None:
             finished(job)
             self._job = None
+            self._unreported.clear()
             job.result()
 
     def _buffers_for(
@@ -131,6 +147,12 @@ class Background:
         if new := [slot for slot in sources if slot not in buffers]:
             buffers.update(zip(new, allocate([sources[slot] for slot in new]), strict=True))
         return buffers
+
+
+def _report(errors: list[BaseException]) -> None:
+    """For a script that ends without `close`. Nothing can be raised any more."""
+    for error in errors:
+        print(f"stepwell: the last background save failed: {error}", file=sys.stderr)
 
 
 def _memory(tensor: Tensor) -> int:

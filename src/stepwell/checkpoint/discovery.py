@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Literal, Self, TypeVar
@@ -14,8 +15,10 @@ from stepwell.checkpoint.foreign.lightning import Lightning
 from stepwell.checkpoint.foreign.states import Progress
 from stepwell.checkpoint.foreign.trainer import TrainerFolder
 from stepwell.checkpoint.native import NativeRun, is_native
+from stepwell.checkpoint.policy import Best
 from stepwell.checkpoint.saved import SavedRun, read_on_each
 from stepwell.checkpoint.stores.base import COMMITTED
+from stepwell.checkpoint.stores.manifest import Manifest
 from stepwell.checkpoint.stores.paths import (
     ChangedError,
     DamagedError,
@@ -62,20 +65,31 @@ def checkpoints_in(root: Location) -> list[Location]:
     return [root / name for name in _survey(root, archives=True)[0]]
 
 
+def ranking_of(manifests: Mapping[int, Manifest]) -> Best | None:
+    """The run's `keep_best`, as the newest checkpoint that has one records it."""
+    rules = (manifests[step].keep_best for step in sorted(manifests, reverse=True))
+    return next((Best(rule.metric, rule.mode, rule.count) for rule in rules if rule), None)
+
+
 def best_of(root: Location) -> Location | None:
-    """The run's best checkpoint, as the newest readable one records it. None if that is gone."""
+    """The run's best checkpoint, by its checkpoints' own metrics, as retention finds it.
+
+    Another tool's run, or one that records no rule, has only a note in its newest checkpoint.
+    """
 
     def find() -> Location | None:
-        paths = checkpoints_in(root)
-        for path in reversed(paths):
-            try:
-                with store_at(path).unchanged(), untrusted(path):
-                    if isinstance(saved := open_checkpoint(path), Lightning):
-                        return saved.best if saved.best in paths else None
-                    step = Progress.read(saved.folder).best_step
-            except DamagedError:
-                continue
-            return next((each for each in paths if each.name == f"checkpoint-{step}"), None)
+        paths = {path.name: path for path in checkpoints_in(root)}
+        manifests = {
+            m.step: m for p in paths.values() if p.is_dir() and (m := Manifest.read_if_whole(p))
+        }
+        if (best := ranking_of(manifests)) is not None:
+            steps = best.among({step: each.metrics for step, each in manifests.items()})
+            return paths.get(f"checkpoint-{steps[0]}") if steps else None
+        for path in reversed(paths.values()):
+            with suppress(DamagedError), store_at(path).unchanged(), untrusted(path):
+                if isinstance(saved := open_checkpoint(path), Lightning):
+                    return saved.best if saved.best in paths.values() else None
+                return paths.get(f"checkpoint-{Progress.read(saved.folder).best_step}")
         return None
 
     return retry_read(find)
@@ -172,6 +186,16 @@ def candidates(
             time.sleep(0.002 * attempt)
 
 
+def newest_of(path: Location) -> Location:
+    """`path`, or if that is a run's folder, its newest checkpoint, whether whole or not."""
+    with file_system_errors():
+        check_exists(path)
+        is_run = not (path.is_file() or is_native(path))
+        with untrusted(path):
+            is_run = is_run and bool(store_at(path).survey().committed or reader_of(path) is None)
+        return (checkpoints_in(path) or [path])[-1] if is_run else path
+
+
 def find_checkpoint(
     path: Location, use: Use, ranks: Ranks = ALONE, *, is_root: bool = False
 ) -> SavedRun | None:
@@ -228,9 +252,10 @@ def _named(path: Location, use: Use, ranks: Ranks) -> Iterator[Candidate]:
         check_exists(path)
         if path.is_file() or is_native(path):
             return False
-        with untrusted(path):
-            here = reader_of(path)  # Trainer leaves its last weights in the run's folder too
-            return here is None or (use != "weights" and here.why_weights_only() is not None)
+        with untrusted(path):  # the Trainer leaves weights in the run's folder, which may be stale
+            if (here := reader_of(path)) is None or store_at(path).survey().committed:
+                return True
+            return use != "weights" and here.why_weights_only() is not None
 
     problem: CheckpointError | None = None
     if ranks.decide(read_on_each(ranks, may_be_a_run), any):

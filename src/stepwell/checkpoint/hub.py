@@ -1,7 +1,9 @@
 """Uploading committed checkpoints to the Hugging Face Hub, while training goes on."""
 
+import re
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,28 +11,37 @@ from typing import TYPE_CHECKING, BinaryIO, Literal, get_args
 
 from stepwell.checkpoint.layouts.base import is_model_file
 from stepwell.checkpoint.native import NativeRun
+from stepwell.checkpoint.policy import check_count
 from stepwell.checkpoint.stores.paths import Location, name_within
 from stepwell.checkpoint.stores.urls import store_at
 from stepwell.errors import CheckpointError, suggestion, warn
+from stepwell.threads import finished
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
 Strategy = Literal["end", "every_save", "checkpoint", "all_checkpoints"]
+_WHOLE = re.compile(
+    r"(diffusion_)?(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)
+_ADAPTER = re.compile(
+    r"(adapter_model|pytorch_lora_weights)\.(safetensors|bin)|adapter_config\.json"
+)
 
 
 @dataclass(frozen=True)
 class Hub:
     """A repository on the Hugging Face Hub, to which `Checkpoints` uploads while training goes on.
 
-    A failed upload is a warning, and never ends the run.
+    A failed upload is a warning while the run goes on. If the last one fails, closing raises.
 
     Args:
         repo_id: The repository, such as "me/model". It is created if need be.
         revision: The branch to commit to.
         strategy: As transformers' `hub_strategy`. "end" uploads the model's files when the run
-            ends, and "every_save" after each save. "checkpoint" also uploads each whole checkpoint
-            to `last-checkpoint/`, and "all_checkpoints" to a folder of its own.
+            ends, and "every_save" after each save, or the newest if uploads lag. "checkpoint" also
+            uploads the whole checkpoint to `last-checkpoint/`, and "all_checkpoints" each one to a
+            folder of its own.
         private: Whether the repository must be private. False allows a public one, and makes one.
         token: The access token. By default, the one that huggingface_hub finds.
         endpoint: The address of another Hub than huggingface_hub's default.
@@ -51,6 +62,7 @@ class Hub:
         if self.strategy not in get_args(Strategy):
             hint = suggestion(str(self.strategy), get_args(Strategy))
             raise CheckpointError(f"the Hub strategy {self.strategy!r} is unknown; {hint}")
+        check_count("attempts", self.attempts)
         if find_spec("huggingface_hub") is None:
             raise CheckpointError(
                 "uploading needs huggingface_hub; run: pip install huggingface_hub"
@@ -70,6 +82,7 @@ class Uploads:
         self.hub = hub
         self._executor = ThreadPoolExecutor(1, "stepwell-upload")
         self._queue: list[tuple[int, Future[None]]] = []
+        self._uploaded: int | None = None
 
     @property
     def busy(self) -> set[int]:
@@ -77,37 +90,55 @@ class Uploads:
         return {step for step, upload in list(self._queue) if not upload.done()}
 
     def add(self, step: int, folder: Location) -> None:
-        try:
-            upload = self._executor.submit(self._upload, folder)
-        except RuntimeError:  # the interpreter is ending, and starts no more threads
-            self._upload(folder)
-        else:
-            self._queue.append((step, upload))
+        """It takes the place of any that has not begun, unless all checkpoints are wanted."""
+        for _, waiting in list(self._queue) if self.hub.strategy != "all_checkpoints" else ():
+            waiting.cancel()
+        self._uploaded = None
+        with suppress(RuntimeError):  # the interpreter is ending, and starts no more threads
+            return self._queue.append((step, self._executor.submit(self._upload, step, folder)))
+        return self._upload(step, folder)
 
-    def report(self, *, wait: bool) -> None:
-        while self._queue and (wait or self._queue[0][1].done()):
-            error = self._queue[0][1].exception()
-            step, _ = self._queue.pop(0)
+    def report(self, *, leave: float) -> None:
+        """Warn of those that have failed, and wait until no more than `leave` are left."""
+        while self._queue and (len(self.busy) > leave or self._queue[0][1].done()):
+            step, upload = self._queue[0]
+            error = None if upload.cancelled() else finished(upload).exception()
+            del self._queue[0]
             if error is not None:
-                reason = str(error).strip().partition("\n")[0]
-                warn(
-                    f"checkpoint-{step} is saved, but not uploaded to {self.hub.repo_id}: {reason}"
-                )
+                warn(self._failure(step, error))
 
-    def _upload(self, folder: Location) -> None:
-        saved = NativeRun.at(folder)
-        if "model" in saved.manifest.entries:
+    def finish(self, step: int, folder: Location) -> None:
+        """Upload the run's last checkpoint, unless that is done. This raises if it cannot."""
+        self.report(leave=0)
+        try:
+            if self._uploaded != step:
+                self._upload(step, folder)
+        except Exception as error:
+            raise CheckpointError(
+                f"{self._failure(step, error)}. Run the script again, or export it and upload that"
+            ) from error
+
+    def _failure(self, step: int, error: BaseException) -> str:
+        reason = str(error).strip().partition("\n")[0]
+        return f"checkpoint-{step} is saved, but not uploaded to {self.hub.repo_id}: {reason}"
+
+    def _upload(self, step: int, folder: Location) -> None:
+        if "model" in (saved := NativeRun.at(folder)).entries:
             saved.check_placeholders()
-        for attempt in range(self.hub.attempts - 1):
+        for attempt in range(self.hub.attempts):
             try:
-                return self._commit(saved)
-            except Exception:  # noqa: BLE001 (the client has no one base; the last is reported)
+                self._commit(NativeRun.at(folder))
+                self._uploaded = step
+                return
+            except Exception:  # the client's errors have no one base
+                if attempt == self.hub.attempts - 1:
+                    raise
                 time.sleep(self.hub.backoff * 2**attempt)
-        return self._commit(saved)
 
     def _commit(self, saved: NativeRun) -> None:
         """One commit, so that the repository never holds a mix of two checkpoints."""
-        from huggingface_hub import CommitOperationAdd, HfApi
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+        from huggingface_hub.errors import HfHubHTTPError
 
         hub, names = self.hub, [name_within(path, saved.folder) for path in saved.files()]
         targets = {name: name for name in names if is_model_file(name)}
@@ -115,17 +146,27 @@ class Uploads:
         if hub.strategy in within:
             targets |= {f"{within[hub.strategy]}/{name}": name for name in names}
         api = HfApi(endpoint=hub.endpoint, token=hub.token)
-        repo = api.create_repo(hub.repo_id, private=hub.private, exist_ok=True).repo_id
-        if hub.private:
-            check_private(api, repo, "private=False")
+        try:
+            repo = api.create_repo(hub.repo_id, private=hub.private).repo_id
+        except HfHubHTTPError:  # it exists, or the second call raises the cause
+            repo = api.create_repo(hub.repo_id, private=hub.private, exist_ok=True).repo_id
+            if hub.private:
+                check_private(api, repo, "private=False")
         if hub.revision != "main":
             api.create_branch(repo, branch=hub.revision, exist_ok=True)
-        api.create_commit(
-            repo,
-            [CommitOperationAdd(target, _content(saved, name)) for target, name in targets.items()],
-            commit_message=f"Step {saved.step}",
-            revision=hub.revision,
-        )
+        # from_pretrained would prefer an older model.safetensors to new shards, or apply an older
+        # adapter. A base may stay beside an adapter.
+        outdated = [_ADAPTER] if any(map(_ADAPTER.fullmatch, targets)) else []
+        outdated += [_WHOLE, _ADAPTER] if any(map(_WHOLE.fullmatch, targets)) else []
+        outdated += [re.compile(f"{within[hub.strategy]}/.*")] if hub.strategy in within else []
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
+            CommitOperationDelete(name)
+            for name in api.list_repo_files(repo, revision=hub.revision)
+            if name not in targets and any(each.fullmatch(name) for each in outdated)
+        ]
+        operations += [CommitOperationAdd(to, _content(saved, n)) for to, n in targets.items()]
+        message = f"Step {saved.step}"
+        api.create_commit(repo, operations, commit_message=message, revision=hub.revision)
 
 
 def check_private(api: "HfApi", repo: str, way_out: str) -> None:

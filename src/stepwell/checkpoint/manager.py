@@ -1,8 +1,11 @@
 """`Checkpoints`: saving a run so that it survives a kill, and resuming it."""
 
+import math
 import signal
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,15 +22,19 @@ from stepwell.checkpoint.entries.state import ENGINE, entries_of, half_loaded, t
 from stepwell.checkpoint.format.text import STATE_BYTES
 from stepwell.checkpoint.hub import Hub, Uploads
 from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
+from stepwell.checkpoint.loop import LastCall, Outage, Poll, Vote
+from stepwell.checkpoint.native import is_native
 from stepwell.checkpoint.plan import SavePlan
-from stepwell.checkpoint.policy import Best, BestSoFar, Retention, SavePolicy
+from stepwell.checkpoint.policy import Best, Retention, SavePolicy
 from stepwell.checkpoint.resume import resume
 from stepwell.checkpoint.roll_back import RollBack, Trouble, Watch
 from stepwell.checkpoint.save import Draft, checked_step, collect, commit, divide
 from stepwell.checkpoint.signals import Signals
 from stepwell.checkpoint.stores import lease
-from stepwell.checkpoint.stores.manifest import Manifest
-from stepwell.checkpoint.stores.paths import Location
+from stepwell.checkpoint.stores.base import COMMITTED
+from stepwell.checkpoint.stores.manifest import NAME as MANIFEST
+from stepwell.checkpoint.stores.manifest import Manifest, Ranking
+from stepwell.checkpoint.stores.paths import Location, StoreError, file_system_errors
 from stepwell.checkpoint.stores.urls import (
     Address,
     StorageOptions,
@@ -39,14 +46,26 @@ from stepwell.checkpoint.stores.urls import (
 )
 from stepwell.checkpoint.writer import Writer
 from stepwell.distributed.ranks import Ranks
+from stepwell.distributed.shards import world_size
 from stepwell.distributed.topology import Topology
-from stepwell.errors import CheckpointError, StepwellError, TrainingError, suggestion, warn
+from stepwell.errors import (
+    CheckpointError,
+    OptimizerError,
+    StepwellError,
+    TrainingError,
+    listing,
+    suggestion,
+    warn,
+)
 from stepwell.logs import history
 from stepwell.logs.journal import Journal, Metrics
 from stepwell.logs.protocol import LogEvent, Logger
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.stepper import Stepper
 from stepwell.threads import alone
+
+_PATIENCE = 5.0
+"""The seconds that a save which is due waits for the one before, in a bucket."""
 
 
 class Checkpoints:
@@ -57,12 +76,16 @@ class Checkpoints:
     Args:
         root: The run's folder, or an s3://, gs:// or az:// URL.
         state: Names for objects with `state_dict` and `load_state_dict`. The one called "model"
-            is written in Hugging Face layout. The global random generators are always included.
+            is written in Hugging Face layout. The global random generators are always included,
+            and so is whatever an optimizer trains. None stands for an entry that is given up.
         every: The steps between the saves of `save_if_due`; likewise `every_epochs` and
-            `every_seconds`. With `at_end` it also saves once the state's Stepper is done.
-        on_signal: It also saves after SIGUSR1 or SIGTERM, and after SIGTERM then exits.
+            `every_seconds`. With none of them, it saves every half hour.
+        at_end: A loop that calls `save_if_due` saves its last step: once the state's Stepper is
+            done, or else at `close`.
+        on_signal: `save_if_due` also saves after SIGUSR1 or SIGTERM, and after SIGTERM then
+            exits. By default signals are watched from its first call, and with True from now.
         keep: How many of the newest checkpoints to keep. With no limit at all, all are kept.
-        keep_best: Which to keep besides; likewise the multiples of `keep_every`.
+        keep_best: Which to keep besides; likewise one for each multiple of `keep_every`.
         overwrite: Delete the checkpoints that are in `root`, and start afresh.
         background: Copy the state, and write the copy while training goes on.
         tokenizer: A transformers tokenizer, to be saved beside the model.
@@ -73,6 +96,7 @@ class Checkpoints:
         roll_back: When `save_if_due` goes back to an earlier checkpoint.
         storage_options: obstore's options for a URL, such as `endpoint` and `access_key_id`.
         lease_seconds: In a bucket, how long after a writer's death the next one may begin.
+        outage_seconds: How long a background run trains on while its store takes no commit.
         topology: The run's ranks, where they cannot be inferred from the state.
     """
 
@@ -87,8 +111,8 @@ class Checkpoints:
         every: int | None = None,
         every_epochs: float | None = None,
         every_seconds: float | None = None,
-        at_end: bool = False,
-        on_signal: bool = False,
+        at_end: bool = True,
+        on_signal: bool | None = None,
         keep: int | None = None,
         keep_best: Best | None = None,
         keep_every: int | None = None,
@@ -102,6 +126,7 @@ class Checkpoints:
         roll_back: RollBack | None = None,
         storage_options: StorageOptions | None = None,
         lease_seconds: float = lease.SECONDS,
+        outage_seconds: float = 3600.0,
         topology: Topology | None = None,
     ) -> None:
         state = cast(Mapping[str, Stateful], state)  # entries_of checks each object
@@ -112,32 +137,41 @@ class Checkpoints:
             )
         if not (isinstance(lease_seconds, int | float) and 0 < lease_seconds <= lease.LONGEST_TERM):
             raise CheckpointError(f"lease_seconds={lease_seconds!r}; give up to an hour's seconds")
+        if not (isinstance(outage_seconds, int | float) and outage_seconds >= 0):
+            raise CheckpointError(f"outage_seconds={outage_seconds!r}; give a number from 0 up")
         self.root = locate(root, storage_options)
         self._storage_options = storage_options
         check_folder(self.root)
         self._policy = SavePolicy(every, every_epochs, every_seconds, at_end, _stepper_in(state))
-        self._history, self._best_so_far = history.History(), BestSoFar(keep_best)
+        self._history = history.History()
         retention = Retention(keep, keep_best, keep_every)
         self._writer = Writer(store_at(self.root, lease_seconds), retention)
         self._overwrite = overwrite
         topology = topology_of(state, topology)
         self._ranks = Ranks(topology, alone=self._ALONE, shared=True)
         self._watch = None if roll_back is None else Watch(roll_back, state)
+        self._signals = None if on_signal is False else Signals(at_once=bool(on_signal))
+        if self._signals is not None:
+            weakref.finalize(self, self._signals.close).atexit = False
+        root_name, rank = str(self.root), self._ranks.rank
         self._journal = Journal(
-            self._history, loggers, str(self.root), self._claim_alone, rank=self._ranks.rank
+            self._history, loggers, root_name, self._claim_alone, self._is_ending, rank=rank
         )
+        self._journal.score = None if keep_best is None or rank else keep_best.metric
         watch(self._entries(state))
         self._beside = {} if tokenizer is None else tokenizer_files(tokenizer)
         self._consolidate, self._plan = consolidate or hub is not None, SavePlan()
         self._background = Background() if background else None
         self._writing_ranks = Ranks(topology, alone=self._ALONE) if background else self._ranks
         self._uploads = Uploads(hub) if hub is not None and not self._ranks.rank else None
-        self._signals = Signals() if on_signal else None
+        self._poll = Poll(self._ranks, always=every_epochs is not None)
+        self._outage = Outage(outage_seconds if background else 0)
         self._calls = threading.RLock()
         self._step: int | None = None
         """The step that this run last saved, or resumed from its own folder."""
-        self._boundary: tuple[int, int] | None = None
-        """The last step that `save_if_due` was given, and the Stepper's count at that time."""
+        self._last_call: LastCall | None = None
+        self._unloaded: set[str] = set()
+        """The entries of this run's checkpoint that its resume did not load."""
         self._agreed = self._claimed = self._saved = self._uploading = False
         self._arguments: SaveArguments | None = None
 
@@ -172,7 +206,7 @@ class Checkpoints:
             self._close(ended=kind is None)
 
     def close(self) -> None:
-        """Finish all background work, and let another writer have the folder."""
+        """Save the loop's last step, finish all background work, and unlock the folder."""
         self._close(ended=True)
 
     def save(
@@ -185,32 +219,40 @@ class Checkpoints:
         ranks, metrics, extra = self._ranks, metrics or {}, files or {}
         with alone(self._calls):
             self._finish_write()
-            numbers, entries = self._checked_metrics(metrics), self._entries(self._state)
+            numbers, entries = history.as_numbers(metrics), self._entries(self._state)
+            self._check_complete()
             step, (shared, own) = ranks.each(
                 lambda: (checked_step(step, self._step or 0), collect(entries, self._beside, extra))
             )
             self._plan, divergence = divide(step, shared, self._plan, entries, ranks)
-            self._journal.add(step, metrics, in_history=False)
             self._clear_once()
-            self._uploading = ranks.first(partial(self._make_room, step))
-            log = self._log_file(step, numbers)
+            self._journal.add(step, metrics, in_history=False)
+            self._uploading = ranks.first(partial(self._catch_up, step))
             draft = Draft(
-                Manifest(step, numbers, _kinds_of(entries), {}, ranks.size),
+                self._manifest(step, numbers, entries),
                 self._plan.files(shared) | own | ({} if ranks.rank else dict(extra)),
-                () if history.NAME in extra else log,
+                self._progress(step),
+                None if ranks.rank or history.NAME in extra else self._history.rows(STATE_BYTES),
                 next((each for each in entries.values() if isinstance(each, ZeroEntry)), None),
                 self._consolidate,
+                went_on_from=self._step or 0,
             )
+            scores, self._journal.scores = self._journal.scores, {}
             self._policy.restart(step)
+            self._outage.begin()
             if self._background is None:
-                self._commit_and_prune(draft)
-                self._writer.report()
+                try:
+                    self._commit_and_prune(draft, scores)
+                finally:
+                    self._writer.report()
             else:
                 self._writing_ranks.connect()
+                if not self._saved:  # a refusal must not wait for the next save
+                    self._claim()
                 trained = [e.optimizer for e in entries.values() if isinstance(e, OptimizerEntry)]
                 copy = ranks.each(partial(self._background.copy, draft.files, trained))
                 draft = replace(draft, files=copy.files, copied=copy.done)
-                self._background.start(copy, partial(self._commit_and_prune, draft))
+                self._background.start(copy, partial(self._commit_and_prune, draft, scores))
             if divergence is not None:
                 self._finish_write()
                 raise TrainingError(
@@ -223,39 +265,59 @@ class Checkpoints:
 
         With `roll_back`, it may instead restore an earlier step, and `stepper.step_count` with it.
         """
-        if self._ranks.size == 1 and self._background and self._background.has_finished:
-            self._finish_write()  # with several ranks, all must meet an error at the same call
+        policy, signals = self._policy, self._signals
         if not self._claimed:
+            self._check_complete()
             self._claim()  # better now than after `every` steps of work
+            watch(self._entries(self._state))
             self._claimed = True
+            if signals is not None:
+                signals.watch()
+        if signals is not None:
+            signals.take_turn()
         if self._uploads is not None:
-            self._uploads.report(wait=False)
+            self._uploads.report(leave=math.inf)
         if self._watch is not None and (trouble := self._watch.trouble(step)):
             with alone(self._calls):
                 self._roll_back(self._watch, trouble)
             return None
-        policy, signals = self._policy, self._signals
-        self._boundary = None if policy.stepper is None else (step, policy.stepper.step_count)
-        late, received = False, set[int]()
-        if signals or policy.seconds or policy.epochs:
-            vote = policy.by_clocks(), signals.take() if signals else set()
-            late, received = self._ranks.decide(vote, _tally)
-        if not (policy.by_progress(step) or late or received):
+        self._last_call = LastCall.after(self._last_call, step, metrics, self._state)
+        is_due = policy.by_progress(step)
+        late, received, failed = self._poll.take(self._vote, now=is_due)
+        if not (is_due or late or received or failed):
             return None
-        self._finish_write()
-        path = None if step == self._step else self.save(step, metrics)
-        if signals and received:
+        if signals is not None:
+            signals.is_ending |= signal.SIGTERM in received
+        is_last = bool(received) or policy.has_ended
+        if not self._await_write(
+            is_due=is_due or late or is_last, is_last=is_last, forgives=bool(received)
+        ):
+            return None
+        path = self.save(step, metrics) if step != self._step else None
+        if signals is not None and received:
             self._finish_write()
-            signals.pass_on(received)
+            signals.pass_on(set(received))
+        elif signals is not None and is_last and not self._writer.in_use:
+            self._finish_write()
+            signals.close()  # no `with` block will, and the script may go on for hours
+            signals.pass_on(signals.take())
         return path
 
     def log(self, step: int, metrics: Metrics | StepReport, *, in_history: bool = True) -> None:
         """Give a step's report, or any numbers, to the loggers. This involves no other rank.
 
         With `in_history` they also join the log history in each checkpoint's `trainer_state.json`,
-        as a save's metrics do. A report is read once it has left the device, so nothing waits.
+        as a save's metrics do, and count for `keep_best`. A report is read once it has left the
+        device, so nothing waits.
         """
         self._journal.add(step, metrics, in_history=in_history)
+        if scores := self._journal.scores:
+            saved = {self._step, self._policy.last_saved, *self._writer.facts}
+            scores = self._journal.scores = {
+                s: scores[s] for s in scores if s in saved or s >= step
+            }
+            if self._background is None and self._saved:
+                self._add_scores({s: scores.pop(s) for s in list(scores) if s in saved})
 
     @property
     def log_history(self) -> list[dict[str, Any]]:
@@ -272,9 +334,11 @@ class Checkpoints:
         if self._uploading:
             self._ranks.first(self._finish_uploads)
 
-    def _finish_uploads(self) -> None:
+    def _finish_uploads(self, *, is_last: bool = False) -> None:
         if self._uploads is not None:
-            self._uploads.report(wait=True)
+            self._uploads.report(leave=0)
+            if is_last and self._step is not None:
+                self._uploads.finish(self._step, self._path(self._step))
             if self._saved:
                 self._writer.prune_again()
                 self._writer.report()
@@ -317,7 +381,7 @@ class Checkpoints:
 
     def _resume(self, path: Address | None, *, weights_only: bool) -> int | None:
         source = None if path is None else self._locate(path)
-        self._agree_on_root()
+        self._agree_on_root(is_used=source is None)
         if source is None and self._overwrite:
             self._claim()
             return None
@@ -329,7 +393,9 @@ class Checkpoints:
     def _roll_back(self, watcher: Watch, trouble: Trouble) -> None:
         self._finish_write()
         self._journal.settle()
-        saved = self._ranks.first(lambda: self._writer.store.survey().committed)
+        found = self._ranks.first(lambda: self._writer.store.survey().committed)
+        saved = [step for step in found if step <= (self._step or 0)]  # the rest were abandoned
+        saved = self._policy.regular(saved)
 
         def load(step: int, state: Mapping[str, Stateful]) -> None:
             self._restore(self._path(step), state, weights_only=False)
@@ -346,12 +412,13 @@ class Checkpoints:
             found := resume(source, store, entries, self._ranks, weights_only=weights_only)
         ) is None:
             return None
-        step, progress, present = found
+        step, progress, present, unloaded = found
+        self._last_call = None
         if not weights_only:
             self._history.restore(progress.get("log_history"))
-            self._best_so_far.restore({} if present is None else progress)
+            self._journal.scores = {}
+            self._unloaded = set() if present is None else unloaded - {ENGINE}
             self._policy.restart(step)
-            self._boundary = None
             self._journal.go_on_from(0 if present is None else step)
             if present is not None:
                 self._writer.adopt(present)
@@ -372,10 +439,18 @@ class Checkpoints:
         is_for_it = scheme_of(self.root) in (None, scheme_of(path))
         return locate(path, self._storage_options if is_for_it else None)
 
-    def _agree_on_root(self) -> None:
+    def _agree_on_root(self, *, is_used: bool = True) -> None:
         if not self._agreed:
-            self._ranks.decide(str(self.root), _require_one_root)
-            self._agreed = True
+            self._ranks.decide(str(self.root), partial(_check_root, self.root, is_used=is_used))
+            self._agreed = is_used
+
+    def _check_complete(self) -> None:
+        if dropped := sorted(self._unloaded - self._state.keys()):
+            raise CheckpointError(
+                f"the run's checkpoint also holds {listing(map(repr, dropped))}, which a save "
+                f"would drop; resume with it in the state, or give it up with "
+                f"state[{dropped[0]!r}] = None"
+            )
 
     def _claim(self) -> None:
         self._clear_once()
@@ -394,86 +469,151 @@ class Checkpoints:
             self._ranks.first(self._writer.clear)
             self._overwrite = False
 
-    def _checked_metrics(self, metrics: Metrics) -> history.Numbers:
-        numbers = history.as_numbers(metrics)
-        if numbers and (best := self._best) and best.metric not in numbers:
-            warn(
-                f"keep_best's metric {best.metric!r} is absent; {suggestion(best.metric, numbers)}"
-            )
-        return numbers
-
-    def _make_room(self, step: int) -> bool:
+    def _catch_up(self, step: int) -> bool:
         """On rank 0. Gives whether there are uploads, for which the other ranks must then wait."""
-        if self._uploads is not None:
-            self._uploads.report(wait=step in self._uploads.busy)
-        self._writer.make_room(step, went_on_from=self._step or 0)
+        if (uploads := self._uploads) is not None:
+            uploads.report(leave=0 if step in uploads.busy else 2)
         self._journal.flush()
-        return self._uploads is not None
+        return uploads is not None
 
-    def _log_file(self, step: int, numbers: history.Numbers) -> list[bytes]:
-        """The blocks of `trainer_state.json`, on rank 0."""
-        self._history.add(step, numbers)
+    def _manifest(
+        self, step: int, given: history.Numbers, entries: Mapping[str, Entry]
+    ) -> Manifest:
+        """A checkpoint's metrics are all that were logged or saved for its step."""
+        self._history.add(step, given)
+        metrics, ranking = self._history.numbers_at(step) | given, None
+        if (best := self._best) is not None:
+            ranking = Ranking(best.metric, best.mode, best.count)
+            if step in self._journal.scores:
+                metrics[best.metric] = self._journal.scores.pop(step)
+            if given and best.metric not in metrics:
+                hint = suggestion(best.metric, given)
+                warn(f"keep_best's metric {best.metric!r} is absent; {hint}")
+        kinds = {name: entry.kind for name, entry in entries.items() if name != GENERATORS}
+        return Manifest(step, metrics, kinds, {}, self._ranks.size, keep_best=ranking)
+
+    def _progress(self, step: int) -> dict[str, object]:
         progress: dict[str, object] = {"global_step": step}
         if (stepper := self._policy.stepper) is not None:
             progress |= {"epoch": stepper.epoch or 0, "num_input_tokens_seen": stepper.tokens_seen}
             progress["max_steps"] = stepper.recipe.schedule.total_steps or 0
-        progress |= self._best_so_far.after(step, numbers)
-        return [] if self._ranks.rank else self._history.blocks(progress, STATE_BYTES)
+        return progress
 
-    def _commit_and_prune(self, draft: Draft) -> None:
+    def _commit_and_prune(self, draft: Draft, scores: Mapping[int, float | None]) -> None:
         """The part of a save during which training may go on."""
         step, uploads, ranks = draft.manifest.step, self._uploads, self._writing_ranks
+        try:
+            ranks.first(partial(self._add_scores, scores))
+        except CheckpointError:
+            self._journal.scores = {**scores, **self._journal.scores}
+            raise
         with alone(self._writer.lock):
             commit(draft, self._writer, ranks)
-            self._step, self._saved = step, True
+            self._step, self._saved, self._outage.since = step, True, None
             self._journal.mark(LogEvent("save", step))
             if uploads is not None and uploads.hub.strategy != "end":
                 uploads.add(step, self._path(step))
             ranks.first(lambda: self._writer.prune(uploads.busy if uploads else ()))
+
+    def _add_scores(self, scores: Mapping[int, float | None]) -> None:
+        """Those that were logged for a step after its save."""
+        for step, score in scores.items():
+            if self._best is not None and (step == self._step or step in self._writer.facts):
+                self._writer.add_metrics(step, {self._best.metric: score})
+
+    def _vote(self) -> Vote:
+        received = frozenset(self._signals.take() if self._signals else ())
+        failed = self._background is not None and self._background.has_failed
+        return Vote(self._policy.by_clocks(), received, failed)
+
+    def _is_ending(self) -> bool:
+        return self._signals is not None and self._signals.is_ending
+
+    def _await_write(self, *, is_due: bool, is_last: bool, forgives: bool) -> bool:
+        """Whether a save may begin. While the store is slow or down, training goes on instead.
+
+        If it `forgives`, no failure of the save before keeps this one from being tried.
+        """
+        ranks, outage = self._ranks, self._outage
+        if outage.limit and self._background and self._writer.store.is_remote and not is_last:
+            patience, outage.is_waiting = (0 if outage.is_waiting else _PATIENCE), True
+            if not ranks.decide(self._background.ends_within(patience), all):
+                self._policy.postpone(0)
+                return False
+        outage.is_waiting = False
+        try:
+            self._finish_write()
+        except CheckpointError as error:
+            is_outage = any(isinstance(e, StoreError | OSError) for e in (error, error.__cause__))
+            if not (forgives or ranks.decide(is_outage, outage.is_bearable)):
+                raise
+            warn(f"the run goes on, and will try again after this failure: {error}")
+            self._policy.postpone(min(60, outage.limit / 10))
+            return is_due
+        return True
 
     def _path(self, step: int) -> Location:
         return self.root / f"checkpoint-{step}"
 
     def _finish_write(self) -> None:
         if self._background is not None:
-            self._background.finish()
-            self._writer.report()
+            try:
+                self._background.finish()
+            finally:
+                self._writer.report()
+
+    def _save_last_step(self) -> None:
+        """Raises `TrainingError` or `OptimizerError` if the state is not that of a whole step."""
+        if (last := self._last_call) is None:
+            return
+        self._last_call = None
+        if self._ranks.size > world_size():
+            raise TrainingError("the process group was destroyed first")
+        self._await_write(is_due=True, is_last=True, forgives=self._is_ending())
+        if (step := self._ranks.decide(last.step_of(self._state), _common)) is None:
+            if last.step != self._step:
+                raise TrainingError("the state has changed since the last save_if_due")
+        elif step > (self._step or 0):
+            self.save(step, last.metrics if step == last.step else None)
+            self._finish_write()
 
     def _save_what_is_left(self, error: Exception, signals: Signals) -> None:
         """SIGTERM came, and the loop failed before its next `save_if_due`."""
-        stepper, cause = self._policy.stepper, f"after SIGTERM, the run failed with {error!r}"
+        cause = f"after SIGTERM, the run failed with {error!r}"
         try:
-            self._finish_write()
             if self._ranks.size > 1:
                 raise CheckpointError("the other ranks may be waiting in the middle of a step")
-            if not (stepper and self._boundary and self._boundary[1] == stepper.step_count):
-                raise CheckpointError("no Stepper shows that the state is that of a whole step")
-            if self._boundary[0] != self._step:
-                self.save(self._boundary[0])
-                self._finish_write()
+            if self._last_call is None:
+                raise CheckpointError("it had not finished a step")
+            self._save_last_step()
         except StepwellError as refusal:
             newest = "none" if self._step is None else self._path(self._step)
             warn(f"{cause}, and is not saved: {refusal}. Its newest checkpoint is {newest}")
             return
         warn(
-            f"{cause}. Its last whole step is saved as {self._path(self._boundary[0])}; any batch "
-            "or random numbers that it drew after that step count as used"
+            f"{cause}. Its last whole step is saved as {self._path(self._step or 0)}; any batch or "
+            "random numbers that it drew after that step count as used"
         )
         signals.pass_on(signals.take() | {signal.SIGTERM})
 
     def _close(self, *, ended: bool) -> None:
         try:
-            try:
+            with ExitStack() as closing:
+                closing.callback(self._journal.close)
+                try:
+                    if ended and (self._policy.saves_at_end or self._is_ending()):
+                        self._save_last_step()
+                except (TrainingError, OptimizerError) as refusal:
+                    warn(f"the run's last step is not saved: {refusal}; call save() yourself")
                 self._finish_write()
-            finally:
-                self._journal.close()
-            uploads, step = self._uploads, self._step
-            if ended and uploads and uploads.hub.strategy == "end" and step is not None:
-                uploads.add(step, self._path(step))
+                self._journal.read(wait=True)
+                if self._saved or self._claimed:
+                    scores, self._journal.scores = self._journal.scores, {}
+                    self._add_scores(scores)
             if ended and self._uploading:
-                self.wait()
+                self._ranks.first(partial(self._finish_uploads, is_last=True))
             else:  # after an error, the other ranks may never get here
-                self._finish_uploads()
+                self._finish_uploads(is_last=ended)
         finally:
             if not (self._background and self._background.is_writing):  # a second Ctrl-C
                 self._writer.in_use = self._claimed = self._saved = self._uploading = False
@@ -486,22 +626,24 @@ class Checkpoints:
             self._signals.pass_on(self._signals.take())
 
 
-def _kinds_of(entries: Mapping[str, Entry]) -> dict[str, str]:
-    return {name: entry.kind for name, entry in entries.items() if name != GENERATORS}
+def _common(steps: list[int | None]) -> int | None:
+    return steps[0] if len(set(steps)) == 1 else None
 
 
-def _tally(votes: list[tuple[bool, set[int]]]) -> tuple[bool, set[int]]:
-    """Whether a save is due by any rank's clock, and the signals that any rank has had."""
-    return any(late for late, _ in votes), {number for _, numbers in votes for number in numbers}
-
-
-def _require_one_root(roots: list[str]) -> None:
+def _check_root(root: Location, roots: list[str], *, is_used: bool) -> None:
     if (other := next((r for r, each in enumerate(roots) if each != roots[0]), None)) is not None:
         raise CheckpointError(
             f"rank 0 saves to {roots[0]} and rank {other} to {roots[other]}, but they are one run; "
             "give all the same folder, or state separate runs with "
             "topology=stepwell.Topology(group)"
         )
+    with file_system_errors():
+        is_trainers = COMMITTED.fullmatch(root.name) and (root / history.NAME).is_file()
+        if is_used and (is_trainers or ((root / MANIFEST).is_file() and is_native(root))):
+            raise CheckpointError(
+                f"{root} is a checkpoint, not a run's folder; give {root.parent}, and pass this "
+                "path to resume()"
+            )
 
 
 def _stepper_in(state: Mapping[str, object]) -> Stepper | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, Self
 
@@ -249,7 +250,10 @@ class NativeRun(SavedRun):
         stem = entry.stem(rank % self.manifest.ranks)
         match entry:
             case ModuleEntry():
-                return self.module(entry.name).weights(resumes=resumes)
+                weights = self.module(entry.name).weights(resumes=resumes)
+                if not self.has(f"{stem}/buffers.json"):
+                    return weights
+                return replace(weights, unlisted=self.state(f"{stem}/buffers", lazily=True))
             case ZeroEntry():
                 return EngineFiles(self._snapshot, f"global_step{self.step}")
             case LoaderEntry():

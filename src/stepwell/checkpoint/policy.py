@@ -4,7 +4,8 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 from stepwell.errors import CheckpointError
 from stepwell.stepper.stepper import Stepper
@@ -15,12 +16,22 @@ IS_BEST = "is_best"
 """Not a user's metric: with it a trainer that picks the best checkpoint itself tells retention."""
 
 
+HALF_AN_HOUR = 1800.0
+
+
+class Facts(NamedTuple):
+    """What retention needs of a manifest."""
+
+    metrics: Metrics
+    not_finite: int = 0
+
+
 @dataclass(frozen=True)
 class Best:
     """Which checkpoints `keep_best` keeps, as in `Best("eval_loss", "min")`.
 
     Args:
-        metric: The name of one of the metrics that are given to `save` or `save_if_due`.
+        metric: The name of a metric that is given to `save`, `save_if_due` or `log`.
         mode: "min" if a lower value is better, or "max" if a higher one is.
         count: How many of the best checkpoints to keep.
     """
@@ -45,55 +56,41 @@ class Best:
         return [step for _, step in ranked[: self.count]]
 
 
-class BestSoFar:
-    """What `trainer_state.json` says of the best checkpoint. Its name is relative."""
-
-    def __init__(self, best: Best | None) -> None:
-        self._best = best
-        self._leader: dict[int, Metrics] = {}
-
-    def after(self, step: int, metrics: Metrics) -> dict[str, object]:
-        candidates = {**self._leader, step: metrics}
-        if self._best is None or not (ranked := self._best.among(candidates)):
-            return {}
-        self._leader = {(step := ranked[0]): candidates[step]}
-        return {
-            "best_metric": candidates[step][self._best.metric],
-            "best_global_step": step,
-            "best_model_checkpoint": f"checkpoint-{step}",
-        }
-
-    def restore(self, progress: Mapping[str, object]) -> None:
-        step, value = progress.get("best_global_step"), progress.get("best_metric")
-        self._leader = {}
-        if self._best is not None and isinstance(step, int) and isinstance(value, int | float):
-            self._leader = {step: {self._best.metric: value}}
-
-
 @dataclass(frozen=True)
 class Retention:
+    """What a run keeps, and what `prune` does. It goes by the committed manifests alone."""
+
     keep: int | None
     best: Best | None
     every: int | None
-    """Multiples of this are milestones."""
 
     def __post_init__(self) -> None:
         for name, value in (("keep", self.keep), ("keep_every", self.every)):
             if value is not None:
                 check_count(name, value)
+        if not isinstance(self.best, Best | None):
+            raise CheckpointError(f"keep_best={self.best!r}; give a stepwell.Best")
 
     @property
     def keeps_all(self) -> bool:
         return self.every == 1 or (self.keep, self.best, self.every) == (None, None, None)
 
-    def outranked(self, checkpoints: Mapping[int, Metrics]) -> list[int]:
-        """The steps that are neither among the newest nor the best, and never will be again."""
-        steps = sorted(checkpoints)
-        kept = {*steps[-(self.keep or 1) :], *(self.best.among(checkpoints) if self.best else ())}
-        return [step for step in steps if step not in kept]
-
-    def is_milestone(self, step: int) -> bool:
-        return self.keeps_all or (self.every is not None and step % self.every == 0)
+    def reasons(self, checkpoints: Mapping[int, Facts]) -> dict[int, str | None]:
+        """Why each step stays, or None if it may go."""
+        steps, reasons = sorted(checkpoints), dict[int, str]()
+        metrics = {step: each.metrics for step, each in checkpoints.items()}
+        if self.keeps_all:
+            return dict.fromkeys(steps, "milestone")
+        if self.best and not any(self.best.metric in each for each in metrics.values()):
+            reasons = dict.fromkeys(steps, f"none has {self.best.metric} yet, so any may be best")
+        if steps:  # a mask of -inf is in every checkpoint, so it is the fewest that count
+            reasons[min(reversed(steps), key=lambda s: checkpoints[s].not_finite)] = "last finite"
+        for before, step in pairwise([0, *steps]) if self.every else ():
+            if self.every and (step % self.every == 0 or step // self.every > before // self.every):
+                reasons[step] = "milestone"
+        reasons |= dict.fromkeys(self.best.among(metrics) if self.best else (), "best")
+        reasons |= dict.fromkeys(steps[-(self.keep or 1) :], "newest")
+        return {step: reasons.get(step) for step in steps}
 
 
 @dataclass
@@ -107,34 +104,51 @@ class SavePolicy:
     def __post_init__(self) -> None:
         if self.steps is not None:
             check_count("every", self.steps)
+        if (self.steps, self.epochs, self.seconds) == (None, None, None):
+            self.seconds = HALF_AN_HOUR
         for name, value in (("every_epochs", self.epochs), ("every_seconds", self.seconds)):
-            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            if value is not None and not (isinstance(value, int | float) and value > 0):
                 raise CheckpointError(f"{name}={value!r} is not a length; give a number above 0")
         if self.epochs and (self.stepper is None or self.stepper.epoch is None):
             raise CheckpointError(
                 "saving by epochs needs a Stepper with batches_per_epoch= in the state; add one"
             )
-        if self.at_end and self.stepper is None:
-            raise CheckpointError("at_end needs a Stepper in the state; add one, or call save()")
         self.restart()
 
     def restart(self, step: int = 0) -> None:
         """After a save or a resume."""
-        self._last_step = step
+        self._last_step, self.last_saved, self._retry = step, step, math.inf
         self._since, self._period = time.monotonic(), self._epoch_period()
+
+    def postpone(self, seconds: float) -> None:
+        """A save was due and could not be made. It is due again after so long."""
+        self._retry = time.monotonic() + seconds
+        self._since, self._period = time.monotonic(), self._epoch_period()
+
+    @property
+    def saves_at_end(self) -> bool:
+        return self.at_end or self._retry < math.inf
+
+    @property
+    def has_ended(self) -> bool:
+        return self.at_end and self.stepper is not None and self.stepper.done
 
     def by_progress(self, step: int) -> bool:
         """Whether `step` is at a multiple, or has jumped past one. The same on every rank."""
         last, self._last_step = self._last_step, step
         passed = max(0, min(last, step - 1))
         by_steps = self.steps is not None and step // self.steps > passed // self.steps
-        ended = self.at_end and self.stepper is not None and self.stepper.done
-        return by_steps or ended
+        return by_steps or self.has_ended
+
+    def regular(self, saved: list[int]) -> list[int]:
+        """Without those that an unbroken run would lack, unless there is no other before them."""
+        due = [step for step in saved if self.steps is not None and step % self.steps == 0]
+        return [step for step in saved if not due or step in due or step < due[0]]
 
     def by_clocks(self) -> bool:
         """Ranks may differ on this, as their clocks and their epochs' lengths do."""
         late = self.seconds is not None and time.monotonic() - self._since >= self.seconds
-        return late or self._epoch_period() > self._period
+        return late or time.monotonic() >= self._retry or self._epoch_period() > self._period
 
     def _epoch_period(self) -> int:
         if self.epochs is None or self.stepper is None:

@@ -28,6 +28,8 @@ class Resumed(NamedTuple):
     """The checkpoint's `trainer_state.json`."""
     present: set[int] | None
     """The steps that the run's folder held then. None if the checkpoint is another run's."""
+    unloaded: set[str]
+    """The checkpoint's entries that the state lacks."""
 
 
 def resume(
@@ -58,7 +60,9 @@ def resume(
             mark_half_loaded(entries)
             read_on_each(ranks, partial(_apply, saved, steps, ranks))
             mark_loaded(entries)
-            return Resumed(saved.step or 0, progress, present)
+            return Resumed(
+                saved.step or 0, progress, present, saved.entries.keys() - entries.keys()
+            )
     return None
 
 

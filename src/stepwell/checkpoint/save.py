@@ -1,6 +1,8 @@
 """The steps of a save, which `Checkpoints.save` takes in turn. All ranks take each of them."""
 
+import math
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -9,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from stepwell.checkpoint.entries.base import Entry
@@ -16,7 +19,7 @@ from stepwell.checkpoint.entries.deepspeed import ZeroEntry
 from stepwell.checkpoint.entries.optimizer import OptimizerEntry, StepperEntry
 from stepwell.checkpoint.entries.state import check_loaded, parameter_names
 from stepwell.checkpoint.format.shards import DIFFERENCES
-from stepwell.checkpoint.format.tensors import Files, serialised
+from stepwell.checkpoint.format.tensors import Files, stream_of
 from stepwell.checkpoint.format.text import dump_json
 from stepwell.checkpoint.format.values import too_deep
 from stepwell.checkpoint.native import NativeRun
@@ -33,6 +36,7 @@ from stepwell.errors import CheckpointError, TrainingError
 from stepwell.logs import history
 from stepwell.runtime.state.placement import wait_for_kernels
 
+_NOT_WEIGHTS = re.compile(r"(^|/)(state/|generators\.)")
 _RESERVED = "", ".", "..", NAME, "generators.json", "generators.safetensors"
 
 
@@ -43,10 +47,13 @@ class Draft:
     manifest: Manifest
     """Its list of files is still empty."""
     files: Files
-    history: Sequence[bytes]
-    """The blocks of `trainer_state.json`, if this rank is to write it."""
+    progress: Mapping[str, object]
+    rows: list[bytes] | None
+    """With `progress` these make `trainer_state.json`, if this rank is to write it."""
     engine: ZeroEntry | None
     consolidate: bool
+    went_on_from: int
+    """The step that the run last saved or resumed."""
     copied: Future[None] | None = None
     """In a background save, the tensors of `files` have their values once this is done."""
 
@@ -108,11 +115,11 @@ def commit(draft: Draft, writer: Writer, ranks: Ranks) -> None:
     """Each rank writes its files where no reader looks, and rank 0 publishes them."""
     step, store, key = draft.manifest.step, writer.store, None
     try:
-        key = ranks.first(partial(writer.begin, step))
-        records = ranks.each(partial(_write_draft, store, key, draft))
+        key = ranks.first(partial(writer.begin, step, draft.went_on_from))
+        records, not_finite = ranks.each(partial(_write_draft, writer, key, draft))
         if draft.engine is not None:
             records |= ranks.each(partial(draft.engine.write, store, key, step))
-        ranks.decide((key, records), partial(_publish, draft, writer, key))
+        ranks.decide((key, records, not_finite), partial(_publish, draft, writer, key))
     except Exception as cause:
         if key is not None and not ranks.rank:
             writer.abandon()
@@ -164,36 +171,39 @@ def _meant_to_differ(reports: Sequence[tuple[int, Mapping[str, str]]]) -> list[s
     return sorted(own)
 
 
-def _write_draft(store: Store, key: str, draft: Draft) -> Records:
+def _write_draft(writer: Writer, key: str, draft: Draft) -> tuple[Records, int]:
+    """Also how many of the modules' tensors are not finite."""
     if draft.copied is not None:
         draft.copied.result()
-    records = _write(store, key, draft.files)
-    if draft.history:
-        records[history.NAME] = store.write(key, history.NAME, draft.history)
-    return records
+    records = _write(writer.store, key, draft.files)
+    if draft.rows is not None:
+        blocks = history.file_of({**draft.progress, **writer.best_with(draft.manifest)}, draft.rows)
+        records[history.NAME] = writer.store.write(key, history.NAME, blocks)
+    files = (each for name, each in draft.files.items() if not _NOT_WEIGHTS.search(name))
+    weights = (t for each in files if not isinstance(each, bytes) for t in each.values())
+    ends = [
+        torch.stack(torch.aminmax(tensor.detach()))
+        for tensor in weights
+        if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()
+    ]
+    return records, sum(not all(map(math.isfinite, each.tolist())) for each in ends)
 
 
 def _write(store: Store, key: str, files: Files | LazyFiles) -> Records:
-    records = {}
-    for name, content in files.items():
-        if isinstance(content, bytes):
-            records[name] = store.write(key, name, [content], len(content))
-        else:
-            size = sum(tensor.nbytes for tensor in content.values())
-            records[name] = store.write(key, name, serialised(content), size)
-    return records
+    return {name: store.write(key, name, *stream_of(content)) for name, content in files.items()}
 
 
-def _publish(draft: Draft, writer: Writer, key: str, parts: list[tuple[str, Records]]) -> None:
+def _publish(draft: Draft, writer: Writer, key: str, parts: list[tuple[str, Records, int]]) -> None:
     if not all(isinstance(part, tuple) and part[0] == key for part in parts):
         raise CheckpointError(
             "the ranks are not in the same save, as when some were interrupted. Committed "
             "checkpoints are whole; restart the run"
         )
-    records = {name: record for _, theirs in parts for name, record in theirs.items()}
+    records = {name: record for _, theirs, _ in parts for name, record in theirs.items()}
     if draft.consolidate:  # streamed from the shards in the store, so no rank gathers the weights
         staged = store_at(writer.store.root / key)
         saved = NativeRun(staged.snapshot(replace(draft.manifest, files=records), lambda: True))
         for name in saved.modules:
             records = records | _write(writer.store, key, saved.module(name).consolidated())
-    writer.publish(key, replace(draft.manifest, files=records))
+    not_finite = sum(count for _, _, count in parts)
+    writer.publish(key, replace(draft.manifest, files=records, not_finite=not_finite))

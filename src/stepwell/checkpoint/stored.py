@@ -1,6 +1,7 @@
 """A module as a checkpoint holds it: its tensors by name, and the files that its library opens."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,12 @@ class StoredModule:
         tensors = {name: t for name, t in self.tensors.items() if not name.startswith(COMPUTED)}
         notes = self.notes
         frozen, hidden = notes.get("frozen", {}), notes.get("adapter", {})
-        return Weights(tensors, notes["aliases"], notes["extra"], frozen, hidden, resumes=resumes)
+        weights = Weights(tensors, notes["aliases"], notes["extra"], frozen, hidden)
+        return (
+            replace(weights, trainable=notes.get("trainable", {}), resumes=True)
+            if resumes
+            else weights
+        )
 
     def optimizers(self, *, tensors: bool = True) -> Iterator[Trained]:
         for stepper, optimizer, names in self._trainers(tensors=tensors):

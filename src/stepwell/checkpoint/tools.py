@@ -1,5 +1,6 @@
 """Looking at, checking and thinning out checkpoints: ours or another tool's, one or a run's."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,16 +13,17 @@ from stepwell.checkpoint.discovery import (
     best_of,
     checkpoints_in,
     open_checkpoint,
+    ranking_of,
     reader_of,
     retry_read,
 )
-from stepwell.checkpoint.foreign.states import Progress
 from stepwell.checkpoint.format.lazy import LazyTensor, is_castable
 from stepwell.checkpoint.format.text import read_object
 from stepwell.checkpoint.native import NativeRun, is_native
-from stepwell.checkpoint.policy import Retention, check_count
+from stepwell.checkpoint.policy import Facts, Retention, check_count
 from stepwell.checkpoint.saved import HIDDEN, SavedRun
 from stepwell.checkpoint.stores.base import COMMITTED
+from stepwell.checkpoint.stores.manifest import Manifest
 from stepwell.checkpoint.stores.paths import (
     ChangedError,
     DamagedError,
@@ -63,7 +65,7 @@ class CheckpointInfo:
     metrics: dict[str, float | None] = field(default_factory=dict)
     """The metrics that it was saved with. None stands for a value that is not finite."""
     best: bool = False
-    """Whether the run's newest checkpoint names this one as the best."""
+    """Whether it is the run's best, by the metric that the run had in `keep_best`."""
 
 
 def inspect_checkpoints(
@@ -113,7 +115,7 @@ def prune_checkpoints(
     Args:
         root: The run's folder, or its URL.
         keep: How many of the newest whole checkpoints stay.
-        keep_every: The checkpoints whose step is a multiple of this stay too.
+        keep_every: The first checkpoint at or after each multiple of this step stays too.
         foreign: Also delete the checkpoints that other tools wrote.
         dry_run: Delete nothing, and only say what would go.
         storage_options: The endpoint and credentials for a URL, as `Checkpoints` takes them.
@@ -186,21 +188,29 @@ def _verdicts(
     folder: Location, retention: Retention, *, foreign: bool
 ) -> dict[Location, str | None]:
     verdicts: dict[Location, str | None] = {}
-    whole, best, keep = 0, None, retention.keep or 1
-    for path in reversed(checkpoints_in(folder)):
+    whole: dict[int, Location] = {}
+    manifests: dict[int, Manifest] = {}
+    for number, path in reversed(list(enumerate(checkpoints_in(folder)))):
         with store_at(path).unchanged():
             if not (foreign or is_native(path)):
                 verdicts[path] = "not written by stepwell"
             elif path.is_file():
                 verdicts[path] = "one of Lightning's files, which its own save_top_k prunes"
-            elif problems := _problems(path, finite=False, by_sizes=whole >= keep):
+            elif problems := _problems(
+                path, finite=False, by_sizes=len(whole) >= (retention.keep or 1)
+            ):
                 verdicts[path] = f"damaged: {problems[0]}"
             else:
-                best = best if whole else Progress.read(open_checkpoint(path).folder).best_step
-                whole, step = whole + 1, _info(path).step
-                reasons = {"newest": whole <= keep, "best": best is not None and step == best}
-                reasons["milestone"] = bool(step and retention.is_milestone(step))
-                verdicts[path] = next((reason for reason, holds in reasons.items() if holds), None)
+                step = int(found[0]) if (found := re.search(r"\d+$", path.name)) else number
+                verdicts[path], whole[step] = None, path
+                manifests |= {step: m} if (m := Manifest.read_if_whole(path)) else {}
+    facts = dict.fromkeys(whole, Facts({})) | {
+        s: Facts(m.metrics, m.not_finite) for s, m in manifests.items()
+    }
+    reasons = replace(retention, best=ranking_of(manifests)).reasons(facts)
+    noted = None if ranking_of(manifests) else best_of(folder)
+    for step, path in whole.items():
+        verdicts[path] = "best" if path == noted and reasons[step] != "newest" else reasons[step]
     return dict(reversed(verdicts.items()))
 
 

@@ -8,10 +8,11 @@ import threading
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace as replaced
 
 from stepwell.checkpoint.foreign.states import CONTROLLER
 from stepwell.checkpoint.native import is_native
-from stepwell.checkpoint.policy import Metrics, Retention
+from stepwell.checkpoint.policy import Facts, Metrics, Retention
 from stepwell.checkpoint.stores.base import Store, Undeleted
 from stepwell.checkpoint.stores.manifest import Manifest
 from stepwell.checkpoint.stores.paths import StoreError
@@ -48,9 +49,8 @@ class Writer:
         """Those that it has begun to save since then, while no other writer has had a turn."""
         self._present: dict[int, None] = {}
         """The steps in the folder, in order."""
-        self._ranked: dict[int, Metrics] = {}
-        """Those that retention has yet to decide on."""
-        self._metrics: dict[int, Metrics] = {}
+        self.facts: dict[int, Facts] = {}
+        """Of those whose manifests are whole, if retention deletes any or ranks them."""
         self._hold: object = None
         self._token = object()
         self._seen: tuple[int, object] | None = None
@@ -85,6 +85,8 @@ class Writer:
         """Become the folder's writer, or refuse if it holds another run's checkpoints."""
         with alone(self.lock):
             self._begin_turn()
+            with self._errors("commit a checkpoint in"):
+                self.store.probe()
             self._end_turn()
 
     def release(self) -> None:
@@ -105,37 +107,43 @@ class Writer:
                         warn(f"{path} is not stepwell's, and is now {self.store.set_aside(step)}")
                 self.store.delete_file(CONTROLLER)
 
-    def make_room(self, step: int, went_on_from: int) -> None:
-        """Before `step` is saved, set aside the checkpoints that stand in its way.
+    def begin(self, step: int, went_on_from: int) -> str:
+        """Make a staging folder. `publish` and `prune` follow, or else `abandon`.
 
-        Those are the ones later than `went_on_from`, which a resume would wrongly prefer, and
-        another tool's checkpoint of the same step.
+        First set aside the checkpoints later than `went_on_from`, which a resume would wrongly
+        prefer, and another tool's checkpoint of the same step.
         """
-        with alone(self.lock):
-            self._begin_turn()
-            doomed = {}
-            for other in reversed(self._present):
-                if other <= went_on_from:
-                    break
-                if other > step or other not in self._attempted:
-                    doomed[other] = "went on from before"
-            if step in self._present and not is_native(self.store.root / f"checkpoint-{step}"):
-                doomed.setdefault(step, "cannot replace")
-            for other, why in sorted(doomed.items()):
-                with self._errors(f"set checkpoint-{other} aside in"):
-                    target = self.store.set_aside(other)
-                self._forget(other)
-                warn(f"this run {why} checkpoint-{other}, which is now {target}")
-            self._end_turn()
-
-    def begin(self, step: int) -> str:
-        """Make a staging folder. `publish` and `prune` follow, or else `abandon`."""
         self._begin_turn()
+        doomed = {}
+        for other in reversed(self._present):
+            if other <= went_on_from:
+                break
+            if other > step or other not in self._attempted:
+                doomed[other] = "went on from before"
+        if step in self._present and not is_native(self.store.root / f"checkpoint-{step}"):
+            doomed.setdefault(step, "cannot replace")
+        for other, why in sorted(doomed.items()):
+            with self._errors(f"set checkpoint-{other} aside in"):
+                target = self.store.set_aside(other)
+            self._forget(other)
+            self._warnings.append(f"this run {why} checkpoint-{other}, which is now {target}")
         self._attempted.add(step)
         if self._stuck:
             self._stuck = False
             self._note(self.store.sweep())
         return self.store.begin(f"checkpoint-{step}")
+
+    def best_with(self, manifest: Manifest) -> dict[str, object]:
+        """What transformers reads of the best checkpoint. It is named from the run's folder."""
+        metrics = {step: each.metrics for step, each in self.facts.items()}
+        metrics[manifest.step] = manifest.metrics
+        if (best := self._retention.best) is None or not (ranked := best.among(metrics)):
+            return {}
+        return {
+            "best_metric": metrics[ranked[0]][best.metric],
+            "best_global_step": ranked[0],
+            "best_model_checkpoint": f"checkpoint-{ranked[0]}",
+        }
 
     def publish(self, staged: str, manifest: Manifest) -> None:
         """Commit, and look at the result as a reader would, before anything is deleted."""
@@ -145,8 +153,7 @@ class Writer:
         self.store.check_written(f"{name}/{folder}".rstrip("/"), manifest.files)
         self._own.add(manifest.step)
         self._present[manifest.step] = None
-        if not self._retention.keeps_all:
-            self._ranked[manifest.step] = self._metrics[manifest.step] = manifest.metrics
+        self.facts[manifest.step] = Facts(manifest.metrics, manifest.not_finite)
         if replace:
             self._note(self.store.sweep(only=name))
 
@@ -157,12 +164,22 @@ class Writer:
 
     def prune(self, busy: Collection[int]) -> None:
         """Only what this run owns, and can read the manifest of, is counted or deleted."""
-        for step in self._retention.outranked(self._ranked):
-            if self._retention.is_milestone(step):
-                del self._ranked[step]
-            elif step not in busy:
+        reasons = {} if self._retention.keeps_all else self._retention.reasons(self.facts)
+        for step, reason in reasons.items():
+            if reason is None and step not in busy:
                 self._delete(step)
         self._end_turn()
+
+    def add_metrics(self, step: int, metrics: Metrics) -> None:
+        """To a checkpoint that is committed, as when its step is evaluated after its save."""
+        with alone(self.lock):
+            self._begin_turn()
+            name = f"checkpoint-{step}"
+            if step in self.facts and (old := Manifest.read_if_whole(self.store.root / name)):
+                with self._errors("write to"):
+                    self.store.amend(name, new := replaced(old, metrics={**old.metrics, **metrics}))
+                self.facts[step] = Facts(new.metrics, new.not_finite)
+            self._end_turn()
 
     def prune_again(self) -> None:
         """Once the uploads that kept some checkpoints have ended."""
@@ -188,7 +205,7 @@ class Writer:
 
     def _survey(self) -> None:
         if self._seen is None or self._seen[0] != self._folder.changes - 1:
-            self._metrics = {}  # another writer may have saved a step again
+            self.facts = {}  # another writer may have saved a step again
         self._seen = None
         found = self.store.survey().committed
         self._own |= found.keys() & self._attempted  # an interrupt may have followed the commit
@@ -200,16 +217,18 @@ class Writer:
             )
         self._note(self.store.sweep())
         self._present = dict.fromkeys(found)
-        for step in () if self._retention.keeps_all else found.keys() - self._metrics.keys():
+        facts = {step: self.facts[step] for step in found if step in self.facts}
+        is_wanted = self._retention.best is not None or not self._retention.keeps_all
+        for step in found.keys() - facts.keys() if is_wanted else ():
             if manifest := Manifest.read_if_whole(self.store.root / f"checkpoint-{step}"):
-                self._metrics[step] = manifest.metrics
-        self._ranked = {step: self._metrics[step] for step in found if step in self._metrics}
+                facts[step] = Facts(manifest.metrics, manifest.not_finite)
+        self.facts = facts
 
     def _delete(self, step: int) -> None:
         path = self.store.root / f"checkpoint-{step}"
         try:
             if Manifest.read_if_whole(path) is None:  # damaged since, or deleted in part
-                del self._ranked[step], self._metrics[step]
+                del self.facts[step]
                 return
         except StoreError as error:
             return self._note({str(path): str(error)})
@@ -218,7 +237,7 @@ class Writer:
             self._forget(step)
 
     def _forget(self, step: int) -> None:
-        for known in (self._present, self._ranked, self._metrics):
+        for known in (self._present, self.facts):
             known.pop(step, None)
         self._own.discard(step)
         self._attempted.discard(step)

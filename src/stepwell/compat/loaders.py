@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -22,15 +23,18 @@ _LOOPS = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.state
 
 
 class WorkerShield:
-    """Until it is closed, workers that start from now on ignore SIGTERM and SIGUSR1.
+    """Workers that start while this lives ignore SIGTERM and SIGUSR1, as long as it covers them.
 
     Args:
         excuses: Says whether a worker's death is no error, as when the run has been told to end.
     """
 
     def __init__(self, excuses: Callable[[RuntimeError], bool]) -> None:
-        self._is_up = multiprocessing.RawValue("b", 1)
+        self._is_up, self._pid = multiprocessing.RawValue("b", 0), os.getpid()
         self._originals: list[tuple[dict[str, Any], str, Any]] = []
+        weakref.finalize(self, _restore, self._originals)
+        if os.name != "posix":
+            return
         for name in filter(sys.modules.__contains__, _LOOPS):
             self._replace(name, "_worker_loop", lambda _, n=name: partial(_loop, n, self._is_up))
         self._replace(
@@ -39,16 +43,12 @@ class WorkerShield:
             lambda check: partial(_check_unless_excused, check, excuses),
         )
         # As a process exits, multiprocessing sends SIGTERM to its workers and waits for them.
-        self._at_exit = multiprocessing.util.Finalize(None, self._lower, exitpriority=0)
+        multiprocessing.util.Finalize(self, setattr, (self._is_up, "value", 0), exitpriority=0)
 
-    def close(self) -> None:
-        self._at_exit()
-        while self._originals:
-            namespace, name, original = self._originals.pop()
-            namespace[name] = original
-
-    def _lower(self) -> None:
-        self._is_up.value = 0
+    def cover(self, is_up: bool) -> None:
+        if os.getpid() != self._pid:  # a forked child shares the flag with its parent
+            return
+        self._is_up.value = is_up
 
     def _replace(self, module: str, name: str, wrap: Callable[..., Any]) -> None:
         namespace = vars(sys.modules[module])
@@ -59,6 +59,18 @@ class WorkerShield:
 
 _FIRST: dict[tuple[str, str], Any] = {}
 """torch's own functions. In a spawned worker this is empty, and nothing has been replaced."""
+
+
+def _restore(originals: list[tuple[dict[str, Any], str, Any]]) -> None:
+    for namespace, name, original in originals:
+        namespace[name] = original
+
+
+class _Watchdog:
+    """torch's ends a worker with its parent, which may be a fork server that SIGTERM has ended."""
+
+    def is_alive(self) -> bool:
+        return (main := multiprocessing.parent_process()) is not None and main.is_alive()
 
 
 def _check_unless_excused(
@@ -84,6 +96,8 @@ def _loop(module: str, is_up: Any, *arguments: Any) -> None:
 
     namespace["_set_worker_signal_handlers"] = set_shielding_handlers
     loop = _FIRST.get((module, "_worker_loop")) or vars(import_module(module))["_worker_loop"]
+    if (main := multiprocessing.parent_process()) is not None and main.pid != os.getppid():
+        loop.__globals__["ManagerWatchdog"] = _Watchdog
     loop(*arguments)
 
 

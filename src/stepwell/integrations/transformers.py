@@ -292,7 +292,9 @@ class _Core(transformers.Trainer):
             entries |= extra
         run = self._run
         run.entries.clear()
-        run.entries.update({name: each for name, each in entries.items() if each is not None})
+        run.entries.update(
+            {n: each for n, each in entries.items() if each is not None or n in extra}
+        )
         run.checkpoints = run.checkpoints or run.open(run.entries)
         return run.checkpoints
 
@@ -453,6 +455,8 @@ class TrainerMixin(_Trainer):
                 overwrite=(self._overwrite or overwrite) and not resume_from_checkpoint,
                 tokenizer=self.processing_class,
                 consolidate=self.args.push_to_hub,
+                at_end=False,
+                on_signal=False,
                 storage_options=self._storage_options,
             )
             return stack.enter_context(checkpoints)

@@ -12,6 +12,8 @@ ROLL_BACKS = "roll_backs"
 """The key for how many there have been. So the count is saved, and resumed."""
 Numbers = dict[str, float | None]
 _ROWS = 256
+_AROUND = 1024
+"""More than the rest of the file takes."""
 
 
 class History:
@@ -29,11 +31,15 @@ class History:
             self.log.append({**metrics, "step": step})
             self._encode_full_blocks()
 
-    def blocks(self, progress: Mapping[str, Any], limit: int) -> list[bytes]:
-        """The file, without as many of the oldest rows as it takes to fit in `limit` bytes."""
-        opening = json.dumps(progress, indent=1).removesuffix("\n}") + ',\n "log_history": ['
+    def numbers_at(self, step: int) -> Numbers:
+        """What was logged for `step`, if that is the latest."""
+        row = self.log[-1] if self.log and self.log[-1].get("step") == step else {}
+        return as_numbers({k: v for k, v in row.items() if k != "step" and type(v) in (int, float)})
+
+    def rows(self, limit: int) -> list[bytes]:
+        """In blocks, without as many of the oldest as it takes for a file of `limit` bytes."""
         rows = [*self._encoded, _rows(self.log[len(self._encoded) * _ROWS :]).removesuffix(b",")]
-        excess, first = len(opening) + sum(map(len, rows)) + len(_END) - limit, 0
+        excess, first = _AROUND + sum(map(len, rows)) - limit, 0
         while excess > 0 and first < len(rows):
             excess, first = excess - len(rows[first]), first + 1
         if first:
@@ -41,7 +47,7 @@ class History:
                 f"{NAME} would pass its limit of {limit:,} bytes, and leaves out the oldest rows; "
                 "log with in_history=False, and to a JSONLinesLogger"
             )
-        return [opening.encode(), *rows[first:], _END]
+        return rows[first:]
 
     def restore(self, rows: object) -> None:
         self.log = [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else []
@@ -53,7 +59,9 @@ class History:
             self._encoded += tuple(_rows(self.log[start : start + _ROWS]) for start in starts)
 
 
-_END = b"\n ]\n}\n"
+def file_of(progress: Mapping[str, Any], rows: list[bytes]) -> list[bytes]:
+    opening = json.dumps(progress, indent=1).removesuffix("\n}") + ',\n "log_history": ['
+    return [opening.encode(), *rows, b"\n ]\n}\n"]
 
 
 def _rows(rows: list[dict[str, Any]]) -> bytes:

@@ -4,15 +4,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
+from operator import methodcaller
 from typing import NamedTuple, SupportsFloat
 
-from stepwell.errors import CheckpointError
+from stepwell.errors import CheckpointError, warn
 from stepwell.logs.history import History, as_numbers
 from stepwell.logs.protocol import LogEvent, Logger, Row
 from stepwell.stepper.report import StepReport
+from stepwell.threads import is_done, start
 
 Metrics = Mapping[str, SupportsFloat | None]
 _MAX_LAG = 8
+_PATIENCE = 3
 
 
 class _Entry(NamedTuple):
@@ -27,6 +31,8 @@ class Journal:
     Args:
         claim: Makes this process the folder's writer. No logger is started before that, so a run
             that is refused leaves the other run's log alone.
+        is_ending: Whether the run has been told to end. A logger that then fails or hangs is left
+            behind, so that the run can still save.
     """
 
     def __init__(
@@ -35,6 +41,7 @@ class Journal:
         loggers: Iterable[Logger],
         root: str,
         claim: Callable[[], object],
+        is_ending: Callable[[], bool],
         *,
         rank: int,
     ) -> None:
@@ -44,7 +51,10 @@ class Journal:
                 f"loggers={loggers!r}; give a list, such as [stepwell.JSONLinesLogger()]"
             )
         self.history, self._loggers = history, [] if rank else given
-        self._root, self._claim = root, claim
+        self._root, self._claim, self._is_ending = root, claim, is_ending
+        self.score: str | None = None
+        self.scores: dict[int, float | None] = {}
+        """By step, the logged values of the metric `score`, until they are taken."""
         self._entries: deque[_Entry] = deque()
         self._events: deque[LogEvent] = deque()
         self._row: dict[str, float | str | None] = {}
@@ -67,8 +77,11 @@ class Journal:
         while entries and (wait or len(entries) > _MAX_LAG or _is_ready(entries[0].metrics)):
             step, metrics, in_history = entries.popleft()
             row = metrics.to_dict() if isinstance(metrics, StepReport) else metrics
+            numbers = as_numbers(row) if in_history or self.score in row else {}  # type: ignore[arg-type]
             if in_history:
-                self.history.add(step, as_numbers(row))  # type: ignore[arg-type]
+                self.history.add(step, numbers)
+            if self.score in numbers:
+                self.scores[step] = numbers[self.score]
             if self._loggers and row:
                 self._begin_row(step)
                 self._row.update(row)
@@ -79,8 +92,7 @@ class Journal:
         self.read(wait=True)
         if self._loggers:
             self._begin_row(None)
-            for logger in self._loggers:
-                logger.flush()
+            self._tell(lambda logger: logger.flush())
 
     def go_on_from(self, step: int) -> None:
         """After a resume or a roll-back. What was logged after `step` no longer counts."""
@@ -88,8 +100,8 @@ class Journal:
 
     def close(self) -> None:
         with ExitStack() as closing:
-            for logger in self._loggers:
-                closing.callback(logger.close)
+            for each in self._loggers:
+                closing.callback(self._tell, lambda logger: logger.close(), only=each)
             closing.callback(lambda: self.go_on_from(self._step))
             self.settle()
 
@@ -102,19 +114,30 @@ class Journal:
     def _begin_row(self, step: int | None) -> None:
         if not self._is_started:
             self._claim()
-            for logger in self._loggers:
-                logger.start(self._root, self._step)
+            self._tell(lambda logger: logger.start(self._root, self._step))
             self._is_started = True
         if step != self._step and self._row:
             row, self._row = self._row, {}
             row.pop("step", None)
-            for logger in self._loggers:
-                logger.write(self._step, row)
+            self._tell(lambda logger: logger.write(self._step, row))
         while self._events:
-            event = self._events.popleft()
-            for logger in self._loggers:
-                logger.mark(event)
+            self._tell(methodcaller("mark", self._events.popleft()))
         self._step = self._step if step is None else step
+
+    def _tell(self, call: Callable[[Logger], object], only: Logger | None = None) -> None:
+        for logger in [each for each in self._loggers if only in (None, each)]:
+            try:
+                if not self._is_ending():
+                    call(logger)
+                elif is_done(job := start(partial(call, logger), daemon=True), _PATIENCE):
+                    job.result()
+                else:
+                    raise TimeoutError(f"it did not answer in {_PATIENCE} seconds")
+            except Exception as error:
+                if not self._is_ending():
+                    raise
+                self._loggers = [each for each in self._loggers if each is not logger]
+                warn(f"after SIGTERM, {type(logger).__name__} failed with {error!r}")
 
 
 def _is_ready(metrics: Row | StepReport) -> bool:

@@ -20,7 +20,8 @@ class JSONLinesLogger(Logger):
     """Writes a JSON object for each step. NaN and infinity become null.
 
     Saves, resumes and roll-backs go to a second file, such as `metrics.events.jsonl`, so that a
-    run has the same rows whether or not it was killed.
+    run has the same rows whether or not it was killed. Rows that a resume or a roll-back leaves
+    behind move to a third, such as `metrics.abandoned.jsonl`.
 
     Args:
         path: By default, `metrics.jsonl` in the run's folder.
@@ -36,7 +37,7 @@ class JSONLinesLogger(Logger):
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             last = step or -1  # a new run keeps nothing
-            _cut(path, last, is_ours=events_beside(path).exists())
+            _cut(path, last, is_ours=events_beside(path).exists(), keeps=True)
             _cut(events_beside(path), last, is_ours=True)
 
     def write(self, step: int, row: Row) -> None:
@@ -78,7 +79,7 @@ def _row(line: str | bytes) -> dict[str, Any] | None:
         return None
 
 
-def _cut(path: Path, step: int, *, is_ours: bool) -> None:
+def _cut(path: Path, step: int, *, is_ours: bool, keeps: bool = False) -> None:
     """Drop the lines after `step`. `is_ours` says whether an events file vouches for the log."""
     with path.open("a+b") as file:
         file.seek(0)
@@ -95,6 +96,12 @@ def _cut(path: Path, step: int, *, is_ours: bool) -> None:
             if row["step"] > step:
                 break
             end += len(line)
+        file.seek(end)
+        if keeps and (rest := [line for line in file if line.endswith(b"\n") and _row(line)]):
+            with path.with_suffix(".abandoned.jsonl").open("ab") as abandoned:
+                abandoned.writelines(rest)
+                abandoned.flush()
+                os.fsync(abandoned.fileno())
         file.truncate(end)
 
 

@@ -173,7 +173,7 @@ class Parameters:
             flags |= dict.fromkeys(names, True)
         for name, flag in (flags | state["requires_grad"]).items():
             if name in by_name:
-                _set_trainable(by_name[name], flag)
+                set_trainable(by_name[name], flag)
         self._watch = self._new_watch()
 
     def _kept_groups(self, state: Mapping[str, Any]) -> set[int]:
@@ -233,7 +233,7 @@ def _flag_holder(param: Tensor) -> Tensor:
     return fsdp1.flat_of(param) if fsdp1.is_stand_in(param) else param
 
 
-def _set_trainable(param: Tensor, flag: bool) -> None:
+def set_trainable(param: Tensor, flag: bool) -> None:
     param.requires_grad = _flag_holder(param).requires_grad = flag
 
 

@@ -62,13 +62,13 @@ class Disk(Place):
         self.root, self.options = str(folder / secrets.token_hex(4)), {}
 
     def folders(self):
-        return sorted(path.name for path in Path(self.root).iterdir())
+        return sorted({path.name for path in Path(self.root).iterdir()} - {".lock"})
 
     def another(self):
         return Disk(Path(self.root).parent)
 
     def names(self):
-        paths = Path(self.root).rglob("*")
+        paths = set(Path(self.root).rglob("*")) - {Path(self.root, ".lock")}
         return sorted(path.relative_to(self.root).as_posix() for path in paths if path.is_file())
 
     def read(self, name):

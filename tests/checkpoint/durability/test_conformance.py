@@ -23,6 +23,7 @@ def test_a_run_resumes_bit_for_bit_and_keeps_the_newest_and_the_best(place, back
     def run(place, until):
         stepper = stepwell.Stepper(model := TinyModel(torch.bfloat16, dropout=0.2), {})
         options = {"every": 2, "keep": 1, "keep_best": Best("loss"), "background": background}
+        options["at_end"] = False
         state = {"model": model, "stepper": stepper}
         with stepwell.Checkpoints(place.root, state, **options, **place.options) as checkpoints:
             for step in range(checkpoints.resume() + 1, until + 1):
@@ -160,8 +161,10 @@ def test_inspect_verify_export_and_prune(place):
     assert list(map(bool, problems)) == [False, False, False, True]
     out = place.another()
     place.flip(place.find(4, "model.safetensors"), -1)  # an export checks only what it reads
-    with pytest.warns(StepwellWarning, match="does not match its hash"):
+    with pytest.raises(CheckpointError, match="does not match its hash"):
         place.call(stepwell.export_checkpoint, out.root)
+    storage = place.options.get("storage_options")
+    stepwell.export_checkpoint(f"{place.root}/checkpoint-3", out.root, storage_options=storage)
     assert_same_bits(load(out.read("model.safetensors")), dict(Filled(3).state_dict()))
     assert out.checkpoints(model := Filled()).resume(out.root, weights_only=True) == 0
     assert model.value == 3

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from stepwell.checkpoint.entries.base import Entry, Restore, state_files
-from stepwell.checkpoint.entries.weights import prepare_weights
+from stepwell.checkpoint.entries.weights import place, prepare_weights
 from stepwell.checkpoint.format.tensors import Files, check_storable
 from stepwell.checkpoint.format.text import dump_json
-from stepwell.checkpoint.layouts import base, peft
+from stepwell.checkpoint.layouts import base, peft, transformers
 from stepwell.checkpoint.layouts.base import WEIGHTS, Layout, Weights, layout_file, own_file
-from stepwell.checkpoint.layouts.frozen import UNCHECKED, Frozen, examine, is_watched
+from stepwell.checkpoint.layouts.frozen import UNCHECKED, Frozen, examine, is_watched, toggled
 from stepwell.checkpoint.layouts.libraries import layout_of
 from stepwell.checkpoint.layouts.module_state import ModuleState
 from stepwell.checkpoint.layouts.pieces import Arrangement, arranged, inverse, names_in
@@ -24,6 +24,7 @@ from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import names_of, unwrap
 from stepwell.recipe.roles import not_decayed
+from stepwell.stepper.parameters import set_trainable
 
 _RESERVED = re.compile(r"state|weights|shards|ranks|layouts|modules|latest|global_step\d+")
 """The names at the top of a checkpoint that are not free for a module's folder."""
@@ -45,6 +46,7 @@ class ModuleEntry(Entry):
 
     def watch(self, *, has_begun: bool) -> None:
         """Note the frozen tensors as they are now, so that a save can tell which have changed."""
+        toggled(self.target)
         if not is_watched(self.target) and self._leaves_out:
             with unflattened(self.target):
                 state = ModuleState(self.target)
@@ -86,6 +88,8 @@ class ModuleEntry(Entry):
         kept = {n: t for n, t in state.tensors.items() if n not in left_out and n not in aliases}
 
         notes = {"aliases": aliases, "extra": state.extra, **self._about_training()}
+        if trainable := toggled(self.target):
+            notes["trainable"] = trainable
         if left_out:
             notes["frozen"] = left_out
         if adapters:
@@ -105,6 +109,12 @@ class ModuleEntry(Entry):
             files[WEIGHTS] = kept
         elif kept:
             files[own_file(self.name)] = kept
+        if buffers := state.unlisted_buffers():
+            unlisted = {
+                "buffers": buffers,
+                "settings": transformers.position_settings(state.module),
+            }
+            files |= state_files(f"{self.stem(0)}/buffers", unlisted)
         return files | state_files(self.stem(0), notes)
 
     def prepare(self, state: Weights) -> Restore:
@@ -119,8 +129,27 @@ class ModuleEntry(Entry):
                 load_hidden_state(unwrap(self.target), state.hidden, resumed=state.resumes)
             for name, tensors in state.for_peft.items():
                 peft.load_adapter(unwrap(self.target), name, tensors)
+            self._load_unlisted(state)
+            for param, name in names_of(self.target).items() if state.trainable else ():
+                set_trainable(param, state.trainable.get(name, param.requires_grad))
+            toggled(self.target, also=state.trainable)
 
         return restore
+
+    def _load_unlisted(self, state: Weights) -> None:
+        """A model built on the meta device has no values in the buffers that its state dict lacks.
+
+        They follow from its settings, so those of a model with other settings stay as they are.
+        Without a config, only a run that goes on is taken to have the same.
+        """
+        if not state.unlisted:
+            return
+        settings = transformers.position_settings(unwrap(self.target))
+        if settings == state.unlisted["settings"] and (state.resumes or settings is not None):
+            saved = state.unlisted["buffers"]
+            for name, buffer in ModuleState(self.target).unlisted_buffers().items():
+                if name in saved and saved[name].shape == buffer.shape:
+                    place(saved[name], buffer)
 
     def _about_training(self) -> dict[str, Any]:
         """What an export needs to match the module with its optimizer, without either at hand."""

@@ -1,22 +1,25 @@
 """An optimizer's state, keyed by the names of its parameters: alone, or within a Stepper's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from stepwell.checkpoint.entries.base import Entry, Restore, state_files
 from stepwell.checkpoint.entries.flat import by_model_names, for_holders
+from stepwell.checkpoint.entries.weights import place
 from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.format.values import read_all
-from stepwell.distributed.shards import Shard, is_dtensor, is_plain, local, shard_of
+from stepwell.compat import fsdp1
+from stepwell.distributed.shards import Shard, by_own_shape, is_dtensor, is_plain, local, shard_of
 from stepwell.distributed.topology import Topology
-from stepwell.errors import CheckpointError
+from stepwell.errors import CheckpointError, listing, warn
+from stepwell.names import canonical, names_of, unwrap
 from stepwell.precision.fields import field_shard
 from stepwell.runtime.named import (
     Names,
@@ -33,6 +36,7 @@ from stepwell.stepper.stepper import Stepper
 
 _OWN_LAYOUT = "own_layout"
 """The key for a state dict of another shape than torch's, as a container of optimizers has."""
+_LOOSE = "loose_tensors"
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class OptimizerEntry(Entry):
 
     names: Names
     topology: Topology
+    modules: Sequence[nn.Module]
+    """The state's. Whatever the optimizer trains outside them is saved in this entry."""
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -59,9 +65,50 @@ class OptimizerEntry(Entry):
             state = self._by_model_names(by_names(self.optimizer, state, self.names))
         else:
             state = {"state": {}, "param_groups": [], _OWN_LAYOUT: state}
-        return state_files(self.stem(0), state)
+        return self._files(state)
 
     def prepare(self, state: Any) -> Restore:
+        live, saved = self._loose(), state.pop(_LOOSE, {})
+        if unsaved := [name for name in live if name not in saved]:
+            warn(
+                f"{self.name!r} trains {listing(unsaved)}, which the checkpoint does not have; "
+                "it keeps its present values"
+            )
+        pairs = {name: (saved[name], tensor) for name, tensor in live.items() if name in saved}
+        if other := [n for n, (a, b) in pairs.items() if (a.shape, a.dtype) != (b.shape, b.dtype)]:
+            raise CheckpointError(
+                f"{listing(other)} had another shape or dtype; build it as it was"
+            )
+        load = self._prepare(state)
+
+        def restore() -> None:
+            for value, tensor in pairs.values():
+                place(value, tensor)
+            load()
+
+        return restore
+
+    def _files(self, state: Mapping[str, Any]) -> Files:
+        return state_files(
+            self.stem(0), {**state, _LOOSE: loose} if (loose := self._loose()) else state
+        )
+
+    def _loose(self) -> dict[str, Tensor]:
+        """The trained parameters that none of the state's modules has."""
+        held = {param for module in self.modules for param in names_of(module)}
+        held |= {flat for module in self.modules for flat in fsdp1.flat_parameters(module)}
+        loose, optimizer = dict[str, Tensor](), self.optimizer
+        for group, names in zip(
+            optimizer.param_groups, group_names(optimizer, self.names), strict=True
+        ):
+            for param, name in zip(group["params"], names, strict=True):
+                if param not in held and (param.requires_grad or optimizer.state.get(param)):
+                    views = fsdp1.views_of(param) if fsdp1.is_flat_parameter(param) else []
+                    parts = {self.names.get(v, f"{name}.{i}"): v for i, v in enumerate(views)}
+                    loose |= parts or {name: param}
+        return {name: by_own_shape(param) for name, param in loose.items()}
+
+    def _prepare(self, state: Any) -> Restore:
         optimizer, names = self.optimizer, self.names
         if _OWN_LAYOUT in state:
             if has_torchs_layout(optimizer, live := optimizer.state_dict()):
@@ -123,9 +170,19 @@ class StepperEntry(OptimizerEntry):
     def collect(self) -> Files:
         state = self.target.state_dict()
         state["optimizer"] = state["optimizer"] and self._by_model_names(state["optimizer"])
-        return state_files(self.stem(0), state)
+        return self._files(state)
 
-    def prepare(self, state: Any) -> Restore:
+    def _loose(self) -> dict[str, Tensor]:
+        """With the buffers that go with them. DeepSpeed saves its model itself."""
+        if (model := unwrap(self.target.model)) in map(
+            unwrap, self.modules
+        ) or self.target.engine == "deepspeed":
+            return {}
+        held = {buffer for module in self.modules for buffer in module.buffers()}
+        buffers = {canonical(n): each for n, each in model.named_buffers() if each not in held}
+        return loose | buffers if (loose := super()._loose()) else {}
+
+    def _prepare(self, state: Any) -> Restore:
         if state.get("optimizer") is not None:
             state["optimizer"] = for_holders(state["optimizer"], self.optimizer, self.names)
         self.target.check_state_dict(state)

@@ -46,18 +46,18 @@ def entries_of(
     Modules come first, so that the rest meets the right weights. The generators come last, since
     asking an object for its state may draw from them.
     """
-    targets = {name: _checked(name, target) for name, target in state.items()}
+    targets = {name: _checked(name, target) for name, target in state.items() if target is not None}
     modules = {name: each for name, each in targets.items() if isinstance(each, nn.Module)}
     called = [*modules.values(), *(t.model for t in targets.values() if isinstance(t, Stepper))]
     engines = list(dict.fromkeys(filter(is_deepspeed, called)))
     if len(engines) > 1:
         raise CheckpointError("the state has several DeepSpeed engines; give each its own folder")
-    topology, rest = ranks.topology, dict[str, Entry]()
+    topology, rest, saved = ranks.topology, dict[str, Entry](), list(modules.values())
     for name, target in targets.items():
         if isinstance(target, Stepper):
-            rest[name] = StepperEntry(name, target, names_of(target.model), topology)
+            rest[name] = StepperEntry(name, target, names_of(target.model), topology, saved)
         elif isinstance(target, torch.optim.Optimizer):
-            rest[name] = OptimizerEntry(name, target, parameter_names(modules), topology)
+            rest[name] = OptimizerEntry(name, target, parameter_names(modules), topology, saved)
         elif name not in modules:
             kind = LoaderEntry if isinstance(target, DataLoader) else ObjectEntry
             rest[name] = kind(name, target, ranks.rank)

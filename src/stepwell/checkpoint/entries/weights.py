@@ -56,7 +56,7 @@ def prepare_weights(
             if name in recast:
                 live[name].data = torch.empty_like(live[name], dtype=tensor.dtype)
             if state.aliases.get(name) not in fitting or tensor is not fitting[state.aliases[name]]:
-                _place(tensor, live[name])
+                place(tensor, live[name])
         handed = {name: saved[name].read() for name in misfits if name in saved}
         _load_state_dict(state, handed | dict(weights.extra), misfits)
 
@@ -155,7 +155,8 @@ def _overrides_loading(module: nn.Module) -> bool:
     return type(module).load_state_dict is not nn.Module.load_state_dict
 
 
-def _place(saved: LazyTensor, target: Tensor) -> None:
+@torch.no_grad()
+def place(saved: LazyTensor, target: Tensor) -> None:
     """Under ZeRO the engine's master must be set too, or it would overwrite the weight."""
     if isinstance(target, FlatShard):
         fsdp1.forget_whole_copy(fsdp1.flat_of(target.holder))

@@ -1,29 +1,34 @@
 """`export_checkpoint`: its options, which checkpoints it reads, and writing the result."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
 
-from stepwell.checkpoint.discovery import best_of, candidates, checkpoints_in, find_checkpoint
+from stepwell.checkpoint.discovery import (
+    best_of,
+    checkpoints_in,
+    find_checkpoint,
+    newest_of,
+    retry_read,
+)
 from stepwell.checkpoint.export.merge import merged
 from stepwell.checkpoint.export.model import (
     Model,
     averaged,
-    holds_training_point,
+    for_evaluation,
     read_model,
     with_ema,
 )
 from stepwell.checkpoint.export.trainer import trainer_files
 from stepwell.checkpoint.format.lazy import is_castable
+from stepwell.checkpoint.format.tensors import Stream
 from stepwell.checkpoint.layouts.base import MAX_SHARD_SIZE
 from stepwell.checkpoint.saved import SavedRun
-from stepwell.checkpoint.stores.paths import DamagedError, Location
+from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.reading import untrusted
 from stepwell.checkpoint.stores.urls import Address, StorageOptions, locate, store_at
-from stepwell.errors import CheckpointError, listing, suggestion, warn
+from stepwell.errors import CheckpointError, listing, suggestion
 
 _TARGETS = ("pretrained", "trainer")
 
@@ -47,7 +52,7 @@ def export_checkpoint(
     """Write a checkpoint's model to a new folder, in the form that its own library saves.
 
     Args:
-        path: A checkpoint, or a run's folder, from which the newest whole checkpoint is taken.
+        path: A checkpoint, or a run's folder, from which the newest checkpoint is taken.
         out: A new or empty folder, or its URL.
         dtype: The dtype to write, cast from the master weights. By default, the model's own.
         max_shard_size: The most bytes in one file of weights. A larger tensor gets its own file.
@@ -55,7 +60,7 @@ def export_checkpoint(
             moments, the schedule and the random generators, so that the stock Trainer can resume.
         entry: The name in the state of the module to export. By default "model", or the only one.
         best: Take the run's best checkpoint in place of the newest.
-        ema: Take the optimizer's EMA of the weights, or a schedule-free optimizer's average.
+        ema: Take the optimizer's EMA of the weights. A schedule-free average is taken unasked.
         average: Take the mean of this many checkpoints, ending with the one that `path` gives.
         merge_lora: Write the base model with the adapter merged into it.
         base: The base model's folder for `merge_lora`. By default, the adapter's config names it.
@@ -82,44 +87,25 @@ def export_checkpoint(
         raise CheckpointError("a base is needed only to merge an adapter; add --merge-lora")
     source, target = locate(path, storage_options), locate(out, storage_options)
     store_at(target).check_vacant()
-    for candidate in candidates(_best(source) if best else source, "weights"):
-        with candidate:
-            saved = candidate.open()
-            read = partial(read_model, entry=entry, weights_only=to != "trainer")
-            with untrusted(saved.path):
-                newest = read(saved)
-            with _without_fall_back(saved):
-                models = [*map(read, _before(saved, (average or 1) - 1)), newest]
-                if ema:
-                    models = list(map(with_ema, models))
-                elif to != "trainer" and holds_training_point(models[-1]):
-                    warn(
-                        f"{saved.path} was saved while its schedule-free optimizer was in train "
-                        "mode; export with --ema to get the averaged weights, which are the ones "
-                        "to evaluate"
-                    )
-                model = averaged(models) if len(models) > 1 else models[0]
-                if merge_lora:
-                    place = None if base is None else locate(base, storage_options)
-                    model = merged(model, place, trust_remote_code=trust_remote_code)
-                if to == "trainer":
-                    files = trainer_files(model, dtype, max_shard_size)
-                else:
-                    _warn_if_partial(model)
-                    files = model.files(dtype, max_shard_size)
-                _write(target, files)
-                return [target / name for name in sorted(files)]
-    raise AssertionError("the search raises if no checkpoint serves")
 
-
-@contextmanager
-def _without_fall_back(saved: SavedRun) -> Iterator[None]:
-    """Damage to a base, an earlier checkpoint or the masters is no reason to take other weights."""
-    try:
+    def export() -> list[Location]:
+        saved = find_checkpoint(_best(source) if best else newest_of(source), "weights")
+        assert saved is not None
         with untrusted(saved.path):
-            yield
-    except DamagedError as damage:
-        raise CheckpointError(f"{damage}, and this export needs it") from damage
+            runs = [*_before(saved, (average or 1) - 1), saved]
+            models = [read_model(each, entry, weights_only=to != "trainer") for each in runs]
+            if to != "trainer":
+                models = [with_ema(each) if ema else for_evaluation(each) for each in models]
+            model = averaged(models) if len(models) > 1 else models[0]
+            if merge_lora:
+                place = None if base is None else locate(base, storage_options)
+                model = merged(model, place, trust_remote_code=trust_remote_code)
+            _check_complete(model)
+            write = trainer_files if to == "trainer" else Model.files
+            _write(target, files := write(model, dtype, max_shard_size))
+        return [target / name for name in sorted(files)]
+
+    return retry_read(export)
 
 
 def _best(run: Location) -> Location:
@@ -145,20 +131,23 @@ def _before(saved: SavedRun, count: int) -> list[SavedRun]:
     return [each for path in earlier[-count:] if (each := find_checkpoint(path, "weights"))]
 
 
-def _warn_if_partial(model: Model) -> None:
+def _check_complete(model: Model) -> None:
     if model.notes.get("frozen") and not model.layout.is_adapter:
-        warn(f"{model.saved.folder} holds only the trained weights, so the export does too")
+        raise CheckpointError(
+            f"{model.saved.folder} holds only the trained weights; resume it into the model, and "
+            "save that with trainable_only=False"
+        )
     if beyond := model.notes.get("beyond_adapter"):
-        warn(
+        raise CheckpointError(
             f"the base's {listing(beyond)} changed in training, and an adapter's file has no place "
-            "for that; export with --merge-lora to keep the change"
+            "for that; export with --merge-lora"
         )
 
 
-def _write(target: Location, files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
+def _write(target: Location, files: Mapping[str, Stream]) -> None:
     """Files may appear one by one, so those that readers look for first come last."""
     store = store_at(target)
     store.check_vacant()
     with store.staged() as draft:
         for name in sorted(files, key=lambda name: (name.endswith(".json"), "config" in name)):
-            draft.write("", name, files[name])
+            draft.write("", name, *files[name])

@@ -29,12 +29,13 @@ from stepwell.checkpoint.layouts.module_state import COMPUTED, ModuleState, owne
 from stepwell.checkpoint.layouts.pieces import arranged_lazily
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.compat.adapters import merged_layer
-from stepwell.errors import CheckpointError, listing, warn
+from stepwell.errors import CheckpointError, listing
 
 Tensors = dict[str, LazyTensor]
 
 _METHODS = ("LORA", "LOHA", "LOKR", "IA3")
 _ALTERS_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings)\.weight$")
 _WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
@@ -52,7 +53,7 @@ def merged(adapter: Model, place: Location | None, *, trust_remote_code: bool) -
             f"{base.saved.folder} is not a whole, unquantised model with a {CONFIG}; give the "
             "folder of one with --base"
         )
-    config = adapter.layout.base_config or config
+    config = adapter.layout.base_config or _with_vocabulary(config, keyed)
     state = ModuleState(skeleton(config, base.saved.folder, trust_remote_code=trust_remote_code))
     fitted = fitted_model(state, _file_tensors(base, precise=False), is_published=True)
     values = {
@@ -60,7 +61,7 @@ def merged(adapter: Model, place: Location | None, *, trust_remote_code: bool) -
         **{name: fitted.tensors[key] for name, key in fitted.aliases.items()},
     }
     if "quantization_config" not in config:
-        _check_base(adapter, values, base.saved.folder, is_chosen=place is not None)
+        _check_base(adapter, values, base.saved.folder)
     dtypes = {name: tensor.dtype for name, tensor in values.items()}
     usual = max(values.values(), key=lambda tensor: tensor.nbytes).dtype
 
@@ -165,6 +166,12 @@ def _adapter_in(model: Model) -> tuple[dict[str, Any], Tensors]:
     )
 
 
+def _with_vocabulary(config: dict[str, Any], keyed: Tensors) -> dict[str, Any]:
+    """PEFT records no config. If tokens were added, it saves the embeddings with the adapter."""
+    rows = [tensor.shape[0] for key, tensor in keyed.items() if _EMBEDDINGS.search(_plain(key))]
+    return config | {"vocab_size": rows[0]} if rows and "vocab_size" in config else config
+
+
 def _file_tensors(model: Model, *, precise: bool) -> Tensors:
     values = {**model.tensors, **(model.precise if precise else {})}
     (file,) = model.layout.files.values()
@@ -198,8 +205,8 @@ def _stored_base(adapter: Model, state: ModuleState) -> Tensors:
     return {name: each for name, each in named.items() if each.shape == shapes.get(name)}
 
 
-def _check_base(adapter: Model, values: Tensors, folder: Location, *, is_chosen: bool) -> None:
-    """Refuse a base that the adapter was not trained on; only warn if the user chose that base.
+def _check_base(adapter: Model, values: Tensors, folder: Location) -> None:
+    """Refuse a base that the adapter was not trained on.
 
     A fingerprint depends on the dtype in which the run loaded the base, so each dtype is tried.
     """
@@ -213,10 +220,10 @@ def _check_base(adapter: Model, values: Tensors, folder: Location, *, is_chosen:
         if all(differing({name: cast}, {name: mark}) for cast in casts):
             other.append(_plain(name))
     if other:
-        problem = f"the adapter was trained on another base than {folder}: {listing(other)} differ"
-        if not is_chosen:
-            raise CheckpointError(f"{problem}; give the right one, or this one, with --base")
-        warn(problem)
+        raise CheckpointError(
+            f"the adapter was trained on another base than {folder}: {listing(other)} differ; give "
+            "the right one with --base, or merge into this one with PEFT's merge_and_unload"
+        )
 
 
 def _merged_tensors(
@@ -231,7 +238,11 @@ def _merged_tensors(
     with torch.device("meta"):
         config = PeftConfig.from_peft_type(**fields | {"base_model_name_or_path": None})
         state = ModuleState(inject_adapter_in_model(config, copy.deepcopy(plain.module)))
-    trained, _ = adapter_tensors(state, "default", keyed)
+    # With added tokens, PEFT saves a trained copy of the embeddings a second time.
+    twice = [
+        k for k in keyed if k != (once := k.replace(".modules_to_save.", ".")) and once in keyed
+    ]
+    trained, _ = adapter_tensors(state, "default", {k: keyed[k] for k in keyed.keys() - twice})
     if surplus := [name for name in trained if name not in state.tensors]:
         raise CheckpointError(
             f"the adapter has {listing(surplus)}, and {type(plain.module).__name__} does not; "

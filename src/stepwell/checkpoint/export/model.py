@@ -12,7 +12,7 @@ from torch import Tensor
 from stepwell import migrations
 from stepwell.checkpoint.foreign.huggingface import HuggingFace
 from stepwell.checkpoint.format.lazy import Derived, LazyTensor, is_castable
-from stepwell.checkpoint.format.tensors import serialised
+from stepwell.checkpoint.format.tensors import Stream, stream_of
 from stepwell.checkpoint.format.text import read_object
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.layouts.base import (
@@ -42,7 +42,7 @@ from stepwell.checkpoint.stores.paths import (
 from stepwell.errors import CheckpointError, listing, suggestion
 from stepwell.optim.schedule_free import average_from
 
-Files = dict[str, Iterable[bytes | memoryview]]
+Files = dict[str, Stream]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Model:
 
     def files(self, dtype: torch.dtype | None, limit: int) -> Files:
         tensors, companions = dict(self.tensors), dict(self.layout.companions)
-        config = json.loads(companions.get(CONFIG, "{}"))
+        config = _config_of(self)
         if dtype is not None:
             if config.get("quantization_config") and not self.layout.is_adapter:
                 raise CheckpointError(
@@ -78,9 +78,7 @@ class Model:
         if (mended := _mended(config, dtype)) != config:
             companions[CONFIG] = json_file(mended)
         files = {**library_files(self.layout, tensors, limit), **companions}
-        return {
-            n: [each] if isinstance(each, bytes) else serialised(each) for n, each in files.items()
-        }
+        return {name: stream_of(content) for name, content in files.items()}
 
 
 def read_model(saved: SavedRun, entry: str | None, *, weights_only: bool = True) -> Model:
@@ -93,9 +91,16 @@ def read_model(saved: SavedRun, entry: str | None, *, weights_only: bool = True)
     return model
 
 
-def with_ema(model: Model) -> Model:
+def for_evaluation(model: Model) -> Model:
+    """In train mode, a schedule-free optimizer's result is not the weights in the model."""
+    return with_ema(model, ema=False) if _holds_training_point(model) else model
+
+
+def with_ema(model: Model, *, ema: bool = True) -> Model:
     """With the optimizer's EMA or schedule-free average, for each parameter that has one."""
-    averages = _averages(model)
+    averages = _averages(model, ema=ema)
+    if not (averages or ema):  # it was saved before its first step
+        return model
     if not averages:
         raise CheckpointError(
             f"{model.saved.folder} holds no average of {model.entry!r}; train with the optimizer's "
@@ -112,6 +117,14 @@ def with_ema(model: Model) -> Model:
 def averaged(models: Sequence[Model]) -> Model:
     """The mean of the master weights. Counts and other integers are the last model's."""
     last = models[-1]
+    is_packed = any(
+        t.dtype.is_floating_point and not is_castable(t.dtype) for t in last.tensors.values()
+    )
+    if is_packed or (_config_of(last).get("quantization_config") and not last.layout.is_adapter):
+        raise CheckpointError(
+            f"{last.saved.folder} is quantised, and the mean of its codes and scales is no mean "
+            "of its weights; export one checkpoint"
+        )
     for model in models:
         shapes, wanted = ({n: t.shape for n, t in each.tensors.items()} for each in (model, last))
         other = [name for name in shapes | wanted if shapes.get(name) != wanted.get(name)]
@@ -134,7 +147,7 @@ def averaged(models: Sequence[Model]) -> Model:
             _mean,
         )
         for name, tensor in last.tensors.items()
-        if is_castable(tensor.dtype)
+        if is_castable(tensor.dtype) or tensor.dtype.is_complex
     }
     return _with_values(last, means)
 
@@ -235,7 +248,7 @@ def _mended(config: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, A
     return result
 
 
-def holds_training_point(model: Model) -> bool:
+def _holds_training_point(model: Model) -> bool:
     """Whether a schedule-free optimizer was in train mode, when the weights are not its result."""
     try:
         optimizers = [each.optimizer for each in model.saved.optimizers(model.entry, tensors=False)]
@@ -244,20 +257,24 @@ def holds_training_point(model: Model) -> bool:
     return any(group.get("train_mode") for each in optimizers for group in each["param_groups"])
 
 
-def _averages(model: Model) -> dict[str, LazyTensor]:
+def _averages(model: Model, *, ema: bool) -> dict[str, LazyTensor]:
     averages = {}
     for key, group, state in model.saved.parameter_states(model.entry):
         master = model.precise.get(key, model.tensors[key])
-        if "ema" in state:
+        if ema and "ema" in state:
             averages[key] = state["ema"]
         elif group.get("train_mode") and "z" in state:
             z, average = state["z"], partial(average_from, beta1=float(read_all(group["betas"])[0]))
             averages[key] = Derived(z.shape, z.dtype, [master.to(z.dtype), z], average)
         elif "z" in state:  # in eval mode the model holds the average
             averages[key] = master
-    if averages and isinstance(model.saved, NativeRun):
+    if ema and averages and isinstance(model.saved, NativeRun):
         averages |= model.saved.module(model.entry).buffer_averages()
     return averages
+
+
+def _config_of(model: Model) -> Any:
+    return json.loads(model.layout.companions.get(CONFIG, "{}"))
 
 
 def _pruned_ranks(model: Model) -> object:
@@ -278,7 +295,7 @@ def _is_computed(name: str, tensor: LazyTensor) -> bool:
 
 def _mean(*blocks: Tensor) -> Tensor:
     """Summed in float64, so that a tensor that is the same everywhere keeps every bit."""
-    total = blocks[0].to(torch.float64, copy=True)
+    total = blocks[0].to(torch.complex128 if blocks[0].is_complex() else torch.float64, copy=True)
     for block in blocks[1:]:
-        total += block.double()
+        total += block.to(total.dtype)
     return total.div_(len(blocks))

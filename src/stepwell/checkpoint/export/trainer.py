@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from stepwell.checkpoint.export.merge import skeleton
 from stepwell.checkpoint.export.model import Files, Model, as_it_is
 from stepwell.checkpoint.format.lazy import LazyTensor
-from stepwell.checkpoint.format.tensors import raw_blocks
+from stepwell.checkpoint.format.tensors import Stream, raw_blocks, stream_of
 from stepwell.checkpoint.format.text import read_object
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.layouts.base import CONFIG, WEIGHTS, WeightFile
 from stepwell.checkpoint.native import NativeRun
 from stepwell.compat.archives import Streamed, streamed_archive
-from stepwell.errors import CheckpointError, listing, warn
+from stepwell.errors import CheckpointError, listing
 from stepwell.logs import history
 from stepwell.names import named_parameters
 from stepwell.optim.adam import AdamW
@@ -30,7 +30,7 @@ from stepwell.recipe.roles import not_decayed
 _BLOCK = 2**20
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _OPTIONS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "amsgrad", "maximize")
-_ONLY_OURS = ("cautious_decay", "adaptive_clip", "ema_decay", "scheduled_decay")
+_ONLY_OURS = ("cautious_decay", "adaptive_clip", "scheduled_decay")
 _HOW = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
 _CONTROL = ("training_stop", "epoch_stop", "save", "evaluate", "log")
 
@@ -44,16 +44,18 @@ def trainer_files(model: Model, dtype: torch.dtype | None, limit: int) -> Files:
     stepper, optimizer = _optimizer_of(model, saved)
     groups = _groups(model, optimizer, stepper)
     files = _as_trainer_loads(model).files(dtype, limit)
-    files["optimizer.pt"] = streamed_archive(_by_position(model, optimizer["state"], groups))
-    files["scheduler.pt"] = [_archive(_schedule(saved, groups, stepper))]
-    files[history.NAME] = [_progress(saved)]
+    size = 12 * sum(tensor.shape.numel() for tensor in model.tensors.values())
+    moments = streamed_archive(_by_position(model, optimizer["state"], groups))
+    files["optimizer.pt"] = Stream(moments, size)
+    small = {"scheduler.pt": _archive(_schedule(saved, groups, stepper))}
+    small[history.NAME] = _progress(saved)
     if scaler := _scaler(saved, stepper):
-        files["scaler.pt"] = [_archive(scaler)]
+        small["scaler.pt"] = _archive(scaler)
     for rank in range(ranks := saved.manifest.ranks):
         state = saved.state(f"ranks/{rank}/generators" if rank else "generators")
         name = f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
-        files[name] = [_archive(_generators(state, is_distributed=ranks > 1))]
-    return files
+        small[name] = _archive(_generators(state, is_distributed=ranks > 1))
+    return files | {name: stream_of(content) for name, content in small.items()}
 
 
 def _as_trainer_loads(model: Model) -> Model:
@@ -64,8 +66,6 @@ def _as_trainer_loads(model: Model) -> Model:
     """
     layout = model.layout
     if layout.library == "peft":
-        if beyond := model.notes.get("beyond_adapter"):
-            warn(f"the base's {listing(beyond)} changed in training, which the Trainer will lose")
         tops = [path for path in layout.files if "/" not in path]
         is_copy = "default" not in model.notes.get("adapters", ["default"])
         files = {
@@ -126,7 +126,10 @@ def _groups(model: Model, optimizer: Mapping[str, Any], stepper: Any) -> list[di
             lost.add(f"another {' and '.join(keys)} for some parameters")
         groups.append({**dict(usual), **_HOW, "decoupled_weight_decay": True, "params": names})
     if lost:
-        warn(f"the Trainer's AdamW has two groups, and will go on without {listing(sorted(lost))}")
+        raise CheckpointError(
+            f"the Trainer's AdamW has two groups, and would go on without {listing(sorted(lost))}; "
+            "go on in stepwell's Trainer, or export the weights alone"
+        )
     return groups
 
 

@@ -1,6 +1,6 @@
 """The folders of transformers' Trainer and of Accelerate's `save_state`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -12,10 +12,11 @@ from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.pickles import check_archive, load_archive
 from stepwell.checkpoint.format.text import read_object
 from stepwell.checkpoint.layouts.base import Weights
-from stepwell.checkpoint.saved import SavedRun
+from stepwell.checkpoint.saved import HIDDEN, SavedRun, Trained
 from stepwell.checkpoint.stores.base import COMMITTED
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.snapshot import Check
+from stepwell.errors import CheckpointError
 from stepwell.logs import history
 
 _ARCHIVES = (
@@ -71,6 +72,14 @@ class TrainerFolder(TrainingState):
     @property
     def metrics(self) -> dict[str, float | None]:
         return logged_at(self.step, self.progress.log_history or ())
+
+    def optimizers(self, entry: str | None = None, *, tensors: bool = True) -> Iterator[Trained]:
+        if tensors and any(key in state for _, state in self.optimizer_states() for key in HIDDEN):
+            raise CheckpointError(
+                f"{self.folder} does not say which weights its optimizer's masters belong to; "
+                "resume it with stepwell and save again, or export the weights as they are"
+            )
+        return iter(())
 
     def checks(self) -> Sequence[Check]:
         paths = sorted({path for mark in _ARCHIVES for path in self.folder.glob(mark)})

@@ -9,8 +9,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -81,6 +81,18 @@ def check_storable(tensors: Mapping[str, Tensor], entry: str) -> None:
         else:
             continue
         raise CheckpointError(f"cannot save {key} of {entry!r}: {problem}")
+
+
+class Stream(NamedTuple):
+    blocks: Iterable[bytes | memoryview]
+    size: int
+    """Rough. A bucket needs it to keep a huge file within its limit on parts."""
+
+
+def stream_of(content: bytes | Mapping[str, Tensor | LazyTensor]) -> Stream:
+    if isinstance(content, bytes):
+        return Stream([content], len(content))
+    return Stream(serialised(content), sum(tensor.nbytes for tensor in content.values()))
 
 
 def serialised(tensors: Mapping[str, Tensor | LazyTensor]) -> Iterator[bytes | memoryview]:

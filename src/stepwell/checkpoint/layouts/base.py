@@ -54,6 +54,10 @@ class Weights:
     """A PEFT method's state outside its state dict."""
     for_peft: Mapping[str, Mapping[str, LazyTensor]] = field(default_factory=dict)
     """By adapter, the files that only PEFT can load."""
+    trainable: Mapping[str, bool] = field(default_factory=dict)
+    """For the parameters that the run had frozen or unfrozen, whether they take gradients."""
+    unlisted: Mapping[str, Any] = field(default_factory=dict)
+    """The "buffers" that the state dict leaves out, and the "settings" that they follow from."""
     resumes: bool = False
     """Whether the run that saved them goes on, so that dtypes and frozen tensors must match."""
 

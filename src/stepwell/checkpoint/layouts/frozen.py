@@ -4,7 +4,7 @@ A tensor that takes no gradients may still change: an EMA does, and so does a ba
 is merged into. So each is fingerprinted when its module is first seen, and again at every save.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,7 @@ from stepwell.compat import zero
 from stepwell.distributed.checksums import fingerprints
 from stepwell.distributed.shards import is_plain, local, whole
 from stepwell.distributed.topology import Topology
-from stepwell.names import Modules, canonical, unwrap
+from stepwell.names import Modules, canonical, names_of, unwrap
 from stepwell.runtime.checks import check_memory
 
 UNCHECKED = ""
@@ -38,6 +38,7 @@ class _History:
 
 
 _HISTORIES: WeakKeyDictionary[nn.Module, _History] = WeakKeyDictionary()
+_FLAGS: WeakKeyDictionary[nn.Module, dict[str, set[bool]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,16 @@ class Frozen:
     """The fingerprints of the frozen tensors that are as they were first seen."""
     changed: set[str]
     trained: set[str]
+
+
+def toggled(target: nn.Module, also: Iterable[str] = ()) -> dict[str, bool]:
+    """`requires_grad` of the parameters that have been seen both ways, and of `also`."""
+    seen = _FLAGS.setdefault(_lasting(target), {})
+    seen |= {name: {False, True} for name in also}
+    flags = {name: param.requires_grad for param, name in names_of(target).items()}
+    for name, flag in flags.items():
+        seen.setdefault(name, set()).add(flag)
+    return {name: flag for name, flag in flags.items() if len(seen[name]) > 1}
 
 
 def is_watched(target: nn.Module) -> bool:

@@ -23,6 +23,7 @@ from stepwell.distributed.shards import (
     whole,
 )
 from stepwell.names import canonical, reshard, unwrap
+from stepwell.runtime.checks import check_memory
 
 COMPUTED = "computed:"
 """Begins the name of a tensor that a library's file holds, and that the module does not."""
@@ -64,6 +65,17 @@ class ModuleState:
     @property
     def is_sharded(self) -> bool:
         return bool(self.hollow) or any(map(is_sharded, self.tensors.values()))
+
+    def unlisted_buffers(self) -> dict[str, Tensor]:
+        """Those that the state dict leaves out, such as rotary frequencies, if they have values."""
+        buffers = {canonical(name): each for name, each in self.module.named_buffers()}
+        return {
+            name: each
+            for name, each in buffers.items()
+            if not (name in self.tensors or name in self.lazy or is_extra(name, each))
+            if is_plain(local(each)) and each.dtype in DTYPE_CODES and not check_memory(each)
+            if self.find(each) is None and not each.is_inference()
+        }
 
     def find(self, tensor: Tensor) -> str | None:
         """The first name under which the module holds `tensor`."""

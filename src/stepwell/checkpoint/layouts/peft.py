@@ -93,8 +93,8 @@ def adapter_layout(state: ModuleState, trained: set[str]) -> Layout:
             else:
                 files[folder + ADAPTER_WEIGHTS] = WeightFile(sources)
                 companions[folder + ADAPTER_CONFIG] = _config_file(model, base, adapters[name])
-    if library == "transformers":
-        companions |= transformers.generation_files(model)
+    if transformers.is_transformers(base):
+        companions |= transformers.generation_files(base)
     return Layout(library, files, companions, is_adapter=True, base_config=_base_config(base))
 
 

@@ -1,6 +1,8 @@
 """transformers' layout: the keys that `save_pretrained` writes, the configs, and a model's code."""
 
 import copy
+import json
+import re
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -25,6 +27,7 @@ from stepwell.distributed.shards import shape_of
 from stepwell.errors import CheckpointError
 from stepwell.names import canonical
 
+_POSITIONS = re.compile("rope|rotary|position|window|seq")
 _TRACES: WeakKeyDictionary[nn.Module, tuple[object, dict[str, Source | Computed]]]
 _TRACES = WeakKeyDictionary()
 """A large mixture of experts has tens of thousands of keys, too many to trace at every save."""
@@ -107,6 +110,15 @@ def config_files(model: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         pretrained.copy_code(model, config, folder)
         return _files_in(folder) | {CONFIG: config.to_json_string(use_diff=True).encode()}
+
+
+def position_settings(module: Any) -> str | None:
+    """The parts of the config that rotary frequencies and masks follow from, if it has a config."""
+    if not is_transformers(module):
+        return None
+    configs = [module.config.to_dict(), module.config.get_text_config().to_dict()]
+    chosen = [{k: v for k, v in each.items() if _POSITIONS.search(k)} for each in configs]
+    return json.dumps(chosen, sort_keys=True, default=str)
 
 
 def generation_files(model: Any) -> dict[str, bytes]:

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from stepwell.checkpoint.stores.manifest import FileRecord, Manifest
-from stepwell.checkpoint.stores.paths import ChangedError, Location, file_system_errors
+from stepwell.checkpoint.stores.manifest import NAME, FileRecord, Manifest
+from stepwell.checkpoint.stores.paths import ChangedError, Location, StoreError, file_system_errors
 from stepwell.checkpoint.stores.snapshot import Snapshot
 from stepwell.errors import CheckpointError
 
@@ -129,6 +129,13 @@ class Store(ABC):
         """Publish what `begin` began. After a `replace`, `sweep` deletes the earlier files."""
 
     @abstractmethod
+    def amend(self, name: str, manifest: Manifest) -> None:
+        """Give a committed checkpoint another manifest of the same files, atomically."""
+
+    def probe(self) -> None:  # noqa: B027 (taking a lease has tried a bucket's commit already)
+        """Try what a commit needs of the store, so that a run can be refused at its start."""
+
+    @abstractmethod
     def staged(self, *, replace: bool = False) -> AbstractContextManager["Store"]:
         """Where to write all of this folder. If the block fails, nothing of it is left.
 
@@ -146,9 +153,33 @@ class Store(ABC):
 
     # Deleting
 
+    def delete(self, name: str, heir: str | None = None) -> Undeleted:
+        """Delete a checkpoint. It stops counting as one before any of its files goes.
+
+        Files that someone has added to one of stepwell's go to the folder `heir`, or `name`.files.
+        """
+        try:
+            manifest = Manifest.read_if_whole(self.root / name)
+            for file in self._files_in(name) if manifest else ():
+                assert manifest is not None
+                own = file.removeprefix(f"{manifest.folder}/")
+                is_added = own not in manifest.files and own != NAME and not SAVE.match(own)
+                if is_added and not any(part.startswith(".") for part in own.split("/")):
+                    self._rescue(f"{name}/{file}", f"{heir or f'{name}.files'}/{own}")
+        except (OSError, StoreError) as error:
+            return {str(self.root / name): str(error)}
+        return self._delete(name)
+
     @abstractmethod
-    def delete(self, name: str) -> Undeleted:
-        """Delete a checkpoint. It stops counting as one before any of its files goes."""
+    def _delete(self, name: str) -> Undeleted: ...
+
+    @abstractmethod
+    def _files_in(self, key: str) -> Iterable[str]:
+        """At any depth, by their paths from `key`."""
+
+    @abstractmethod
+    def _rescue(self, key: str, target: str) -> None:
+        """Move or copy a file. One that has the `target`'s name already is kept too."""
 
     @abstractmethod
     def delete_file(self, name: str) -> None: ...

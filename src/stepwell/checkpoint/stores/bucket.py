@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from stepwell.checkpoint.stores.base import COMMITTED, SAVE, Blocks, Store, Survey, Undeleted
@@ -94,6 +94,12 @@ class BucketStore(Store):
     def adopt(self, key: str, name: str, folder: Path) -> FileRecord:
         return self.write(key, name, streamed(folder / name), (folder / name).stat().st_size)
 
+    def amend(self, name: str, manifest: Manifest) -> None:
+        self._confirm()
+        key = (self.root / name / NAME).key
+        if (version := self._bucket.head(key)) is not None:
+            self._bucket.swap(key, manifest.to_bytes(manifest.folder), version)
+
     @contextmanager
     def staged(self, *, replace: bool = False) -> Iterator[Store]:
         """A bucket has no rename, so each file appears as it is finished."""
@@ -107,18 +113,24 @@ class BucketStore(Store):
             raise
 
     def lock(self) -> object:
-        self._lease = leased(self._bucket, self.root, self._seconds)
+        self._lease = leased(self._bucket, self.root, self.root.key, self._seconds)
         return self._lease
 
     def unlock(self) -> None:
         self._lease = None
 
     def sweep(self, only: str | None = None) -> Undeleted:
-        undeleted: Undeleted = {}
+        """Files without a manifest may also be a copy that is under way.
+
+        So they go only if a writer was killed here, or if this process has left them.
+        """
+        assert self._lease is not None
+        undeleted, lease = Undeleted(), self._lease
         listings = self._listings() if only is None else {only: self._children(only)}
         for name, listing in listings.items():
             if not _is_committed(listing):
-                undeleted |= self._attempt(name, partial(self._clear, name))
+                if lease.follows_a_kill or name in lease.touched or _DOOMED in listing.files:
+                    undeleted |= self._attempt(name, partial(self._clear, name))
             elif len(saves := list(filter(SAVE.fullmatch, listing.folders))) > 1 or (
                 saves and len(listing.files) > 1
             ):
@@ -126,6 +138,8 @@ class BucketStore(Store):
         return undeleted
 
     def begin(self, name: str) -> str:
+        assert self._lease is not None
+        self._lease.touched.add(name)
         if (self.root / name / _DOOMED).is_file():  # the mark would hide the new checkpoint too
             self._clear(name)
         return f"{name}/save-{secrets.token_hex(8)}"
@@ -156,10 +170,18 @@ class BucketStore(Store):
                     self._bucket.delete([target])
             raise
 
-    def delete(self, name: str) -> Undeleted:
+    def _files_in(self, key: str) -> list[str]:
+        return list(self.sizes(key, ()))
+
+    def _rescue(self, key: str, target: str) -> None:
+        places = chain([target], (f"{target}.{number}" for number in count(1)))
+        name = next(each for each in places if not (self.root / each).is_file())
+        self.write("", name, streamed(self.root / key), (self.root / key).stat().st_size)
+
+    def _delete(self, name: str) -> Undeleted:
         def delete() -> None:
             listing, folder = self._children(name), self.root / name
-            self._confirm()
+            self._confirm().touched.add(name)
             if listing.files == [NAME] and all(map(SAVE.fullmatch, listing.folders)):
                 self._bucket.delete([(folder / NAME).key])
             elif any(listing):
@@ -183,15 +205,17 @@ class BucketStore(Store):
     def set_aside(self, step: int) -> str:
         """The manifest moves in among the save's own files, which then make a checkpoint alone."""
         folder = self.root / (name := f"checkpoint-{step}")
+        delete: Callable[[str], Undeleted] = self._delete  # a copy has any added files too
         if (manifest := Manifest.read_if_whole(folder)) is not None and manifest.folder:
             target = f"{name}/{manifest.folder}"
             self.write(target, NAME, [manifest.to_bytes()])
+            delete = self.delete
         else:
             names = (f"{name}.set-aside-{number}" for number in count(1))
             target = next(each for each in names if not (self.root / each).is_dir())
             for file, size in self._bucket.sizes(folder.key).items():
                 self._bucket.write((self.root / target / file).key, streamed(folder / file), size)
-        if undeleted := self.delete(name):
+        if undeleted := delete(name):
             raise StoreError(undeleted[str(folder)])
         return target
 
@@ -261,9 +285,10 @@ class BucketStore(Store):
             return {str(self.root / name): str(error)}
         return {}
 
-    def _confirm(self) -> None:
+    def _confirm(self) -> Lease:
         assert self._lease is not None
         self._lease.confirm()
+        return self._lease
 
 
 def _step(name: str) -> int:

@@ -3,13 +3,15 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from importlib.util import find_spec
-from itertools import chain
+from itertools import chain, count
 from typing import Any, TypeVar
 
+from stepwell.checkpoint.stores.options import completed, without_secrets
 from stepwell.checkpoint.stores.paths import ChangedError, Listing, RangeFile, StoreError
 from stepwell.errors import CheckpointError
 from stepwell.threads import finished, in_parallel, start
@@ -19,10 +21,10 @@ T = TypeVar("T")
 _RANGE = 2**23
 _PART, _MOST_PARTS, _PARTS_AT_ONCE = 2**24, 9_000, 8
 _ATTEMPTS = 3
-_SECRET = re.compile(r"key|secret|token|password|signature|sas|credential|header|proxy", re.I)
-_ENDPOINT = re.compile(r"(?<!metadata_)(?<!msi_)endpoint|base_url", re.I)
-_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
-
+RETRY_SECONDS = 330
+"""How long a request is repeated. A signature holds for 15 minutes, and some keys for less."""
+_PASSING = re.compile(r"status code: (5\d\d|408|429)|HTTP error")
+_BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=15), "base": 2}
 _REQUESTING: set[int] = set()
 """The threads that are inside obstore. An upload's blocks may come from a download, which then
 needs another thread."""
@@ -45,14 +47,22 @@ class Bucket:
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         if find_spec("obstore") is None:
-            raise CheckpointError(f"{url} needs obstore; run: pip install 'stepwell[cloud]'")
+            raise CheckpointError(f"{url} needs obstore; run: pip install obstore")
         from obstore.store import from_url
 
-        self.top, self.options = url, dict(options)
-        given = dict(options)
-        if any(_ENDPOINT.search(n) and v.startswith("http://") for n, v in _settings(options)):
-            given["client_options"] = {"allow_http": True, **(given.get("client_options") or {})}
+        self.top, self._options = url, (given := completed(url, options))
+        self._has_answered = False
         self._client: Any = self._request("open", "", lambda: from_url(url, **given))
+        # The parts of an upload share the link, and only obstore can send one of them again.
+        limit = timedelta(seconds=RETRY_SECONDS)
+        retries = {"max_retries": 1000, "retry_timeout": limit, "backoff": _BACKOFF}
+        slow = {"timeout": timedelta(minutes=14), **(options.get("client_options") or {})}
+        patient = {
+            "retry_config": retries,
+            **given,
+            "client_options": given["client_options"] | slow,
+        }
+        self._uploader: Any = self._request("open", "", lambda: from_url(url, **patient))
 
     @property
     def identity(self) -> tuple[str, str]:
@@ -133,7 +143,10 @@ class Bucket:
             return
         options = {"chunk_size": max(_PART, size // _MOST_PARTS), "max_concurrency": _PARTS_AT_ONCE}
         self._request(
-            "write", key, lambda: self._client.put(key, chain(first, remaining), **options)
+            "write",
+            key,
+            lambda: self._uploader.put(key, chain(first, remaining), **options),
+            once=True,
         )
 
     def swap(self, key: str, content: bytes, expected: Version | None) -> Version | None:
@@ -171,58 +184,66 @@ class Bucket:
             in_parallel(lambda key: self.delete([key]), keys if len(keys) > 1 else ())
 
     def _request(
-        self, verb: str, key: str, send: Callable[[], T], *, may_be_absent: bool = False
+        self,
+        verb: str,
+        key: str,
+        send: Callable[[], T],
+        *,
+        may_be_absent: bool = False,
+        once: bool = False,
     ) -> T | Any:
-        """Call `send`. A failure becomes `StoreError`, without any credentials that it quotes."""
+        """Call `send`, again after an error that may pass. Credentials stay out of the error.
+
+        obstore itself repeats a request for only a few seconds, and not if its reply is cut short.
+        A store that has never answered is taken to have a wrong address, and is not waited for.
+        """
+        began = time.monotonic()
+        for attempt in count(1):
+            result, error = self._send(send, may_be_absent=may_be_absent)
+            self._has_answered |= verb != "open" and (not error or "status code" in error)
+            if error is None:
+                return result
+            if "retry_config" in self._options or not self._has_answered:
+                goes_on = "body" in error and attempt < _ATTEMPTS
+            else:
+                goes_on = time.monotonic() - began < RETRY_SECONDS
+            if once or not (goes_on and _PASSING.search(error)):
+                break
+            time.sleep(min(0.05 * 2**attempt, 10))
+        raise StoreError(
+            f"cannot {verb} {f'{self.top}/{key}'.rstrip('/')}: {error}. Check the bucket, the "
+            "credentials and the storage options"
+        )
+
+    def _send(self, send: Callable[[], T], *, may_be_absent: bool) -> tuple[T | None, str | None]:
+        """The result, or the text of the error, whose object would still hold the credentials."""
         from obstore.exceptions import BaseError, PreconditionError
 
         global _first_user
         if (_first_user := _first_user or os.getpid()) != os.getpid():
             raise StoreError(
-                f"cannot {verb} {self.top}: this process was forked from one that had used an "
+                f"cannot use {self.top}: this process was forked from one that had used an "
                 "object store, which obstore does not survive; start it with the 'spawn' method"
             )
         try:
             if (thread := threading.get_ident()) in _REQUESTING:
-                return finished(start(send)).result()
+                return finished(start(send)).result(), None
             try:
                 _REQUESTING.add(thread)
-                return send()
+                return send(), None
             finally:
                 _REQUESTING.discard(thread)
         except (FileNotFoundError, PreconditionError) as error:
-            if may_be_absent and not re.search("NoSuchBucket|ContainerNotFound", str(error)):
-                return None
-            reason = self._without_secrets(error)
+            is_absent = may_be_absent and not re.search(
+                "NoSuchBucket|ContainerNotFound", str(error)
+            )
+            return None, None if is_absent else without_secrets(error, self._options)
         except (BaseError, OSError, ValueError, TypeError, NotImplementedError) as error:
-            reason = self._without_secrets(error)
-        # Raised out here, so that the original is not even the new error's context.
-        raise StoreError(
-            f"cannot {verb} {f'{self.top}/{key}'.rstrip('/')}: {reason}. Check the bucket, the "
-            "credentials and the storage options"
-        )
-
-    def _without_secrets(self, error: Exception) -> str:
-        text = str(error).partition("\n\nDebug source")[0]
-        secrets = [v for name, v in _settings(self.options) if _SECRET.search(name) and len(v) > 3]
-        for secret in sorted(secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
-        # A server's XML quotes the key and what was signed; a URL's query may be a signature.
-        details = re.findall(r"<(?:Code|Message)>([^<\n]*)", text)
-        text = re.split(r"<\?xml|<Error|<html|\n", text)[0]
-        text = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", text)
-        return " ".join([text.strip(), ": ".join(details)]).strip(" :.")[:600]
-
-
-def _settings(options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Every text that obstore is configured with, by the name of its option or variable."""
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
-    pending = [*options.items(), *variables.items()]
-    for name, value in pending:
-        if isinstance(value, Mapping):
-            pending += [(f"{name}.{inner}", each) for inner, each in value.items()]
-        elif isinstance(value, str):
-            yield name, value
+            return None, without_secrets(error, self._options)
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # which cannot be imported
+                raise
+            return None, without_secrets(error, self._options)
 
 
 def _version(meta: Mapping[str, Any]) -> Version:

@@ -7,13 +7,14 @@ import shutil
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import xxhash
 
 from stepwell.checkpoint.stores.base import COMMITTED, Blocks, Store, Survey, Undeleted
-from stepwell.checkpoint.stores.lock import Lock, locked
+from stepwell.checkpoint.stores.lease import SECONDS
+from stepwell.checkpoint.stores.lock import locked
 from stepwell.checkpoint.stores.manifest import HASH_END, NAME, FileRecord, Manifest
 from stepwell.checkpoint.stores.paths import DamagedError, StoreError, check_new_name
 from stepwell.checkpoint.stores.reading import opened, streamed
@@ -29,9 +30,9 @@ class DiskStore(Store):
     root: Path
     is_remote = False
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self._lock: Lock | None = None
+    def __init__(self, root: Path, lease_seconds: float = SECONDS) -> None:
+        self.root, self._seconds = root, lease_seconds
+        self._lock: object = None
         self._written: dict[str, None] = {}
         """The names at the top, in the order in which this object wrote to them."""
 
@@ -101,6 +102,23 @@ class DiskStore(Store):
         self.check_written(key, manifest.files)
         _rename(self.root / key, self.root / f"checkpoint-{manifest.step}", replace=replace)
 
+    def amend(self, name: str, manifest: Manifest) -> None:
+        draft = _hidden(path := self.root / name / NAME, "staging")
+        _write_file(draft, [manifest.to_bytes(manifest.folder)])
+        draft.replace(path)
+        _flush_folder(path.parent)
+
+    def probe(self) -> None:
+        """Mounts of buckets often cannot rename a folder."""
+        draft = self.root / self.begin("checkpoint-0")
+        doomed = _hidden(self.root / "checkpoint-0", "deleting")
+        try:
+            _write_file(draft / NAME, [b"{}"])
+            _rename(draft, doomed, replace=False)
+        finally:
+            _delete(draft)
+            _delete(doomed)
+
     @contextmanager
     def staged(self, *, replace: bool = False) -> Iterator[Store]:
         """A new folder appears at once.
@@ -131,7 +149,18 @@ class DiskStore(Store):
         finally:
             _delete(draft.root)
 
-    def delete(self, name: str) -> Undeleted:
+    def _files_in(self, key: str) -> list[str]:
+        folder = self.root / key
+        paths = () if folder.is_symlink() else folder.rglob("*")
+        return [p.relative_to(folder).as_posix() for p in paths if p.is_symlink() or not p.is_dir()]
+
+    def _rescue(self, key: str, target: str) -> None:
+        places = chain([target], (f"{target}.{number}" for number in count(1)))
+        path = next(self.root / each for each in places if not os.path.lexists(self.root / each))
+        _make_durably(path.parent)
+        (self.root / key).rename(path)
+
+    def _delete(self, name: str) -> Undeleted:
         number = re.search("[0-9]+", name)
         return _discard(self.root / name, f"checkpoint-{number[0] if number else 0}")
 
@@ -149,21 +178,21 @@ class DiskStore(Store):
 
     def sweep(self, only: str | None = None) -> Undeleted:
         if only is not None:
-            return self.delete(_replaced(self.root / only).name)
+            return self.delete(_replaced(self.root / only).name, heir=only)
         names, undeleted = self._folders(), Undeleted()
         for step, name in _matching(_REPLACED, names).items():
             if f"checkpoint-{step}" in names:
-                undeleted |= self.delete(name)
+                undeleted |= self.delete(name, heir=f"checkpoint-{step}")
             else:
                 (self.root / name).rename(self.root / f"checkpoint-{step}")
         for name in filter(_TEMPORARY.fullmatch, names):
-            undeleted |= self.delete(name) if ".staging-" in name else _delete(self.root / name)
+            undeleted |= self._delete(name) if ".staging-" in name else _delete(self.root / name)
         return undeleted
 
     def lock(self) -> object:
         _make_durably(self.root)
-        self._lock = locked(self.root)
-        return self._lock or self
+        self._lock = locked(self.root, self._seconds)
+        return self._lock
 
     def unlock(self) -> None:
         self._lock = None

@@ -1,4 +1,4 @@
-"""One writer to a run in a bucket: a small object that its holder keeps rewriting.
+"""One writer where there are no locks: a small object that its holder keeps rewriting.
 
 A lease is taken and renewed by conditional puts. A newcomer watches it: if it changes, its holder
 is alive, and if it stays the same for its whole term, its holder is dead. So no two clocks need to
@@ -15,10 +15,10 @@ import weakref
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from stepwell.checkpoint.stores.client import Bucket, Version
-from stepwell.checkpoint.stores.paths import StoreError, StorePath
+from stepwell.checkpoint.stores.client import Version
+from stepwell.checkpoint.stores.paths import Location, StoreError
 from stepwell.errors import CheckpointError
 from stepwell.threads import start
 
@@ -34,12 +34,34 @@ _PROCESS = secrets.token_hex(8)
 _HELD: "weakref.WeakValueDictionary[object, Lease]" = weakref.WeakValueDictionary()
 
 
+class Objects(Protocol):
+    """As `Bucket` has these."""
+
+    top: str
+
+    @property
+    def identity(self) -> object: ...
+
+    def read_small(self, key: str, limit: int) -> tuple[bytes, Version] | None: ...
+
+    def swap(self, key: str, content: bytes, expected: Version | None) -> Version | None: ...
+
+    def delete(self, keys: list[str]) -> None: ...
+
+
 class Lease:
     """It is renewed while anything refers to it, and given up afterwards."""
 
     def __init__(self, holder: "_Holder") -> None:
         self._holder = holder
+        self.touched: set[str] = set()
+        """The checkpoints that this process has begun to write or to delete."""
         weakref.finalize(self, holder.give_up)
+
+    @property
+    def follows_a_kill(self) -> bool:
+        """Whether the last writer ended without giving it up."""
+        return self._holder.took_over
 
     @property
     def is_lost(self) -> bool:
@@ -54,25 +76,25 @@ class Lease:
             )
 
 
-def leased(bucket: Bucket, root: StorePath, seconds: float) -> Lease:
+def leased(bucket: Objects, root: Location, key: str, seconds: float) -> Lease:
     """Within a process the lease is shared. This may wait for a dead writer's term to end."""
-    if (lease := _HELD.get((bucket.identity, root.key))) is None or lease.is_lost:
-        lease = Lease(holder := _Holder(bucket, root, seconds))
+    if (lease := _HELD.get((bucket.identity, key))) is None or lease.is_lost:
+        lease = Lease(holder := _Holder(bucket, root, key, seconds))
         try:
             holder.acquire()
         except BaseException:
             holder.give_up()
             raise
-        _HELD[bucket.identity, root.key] = lease
+        _HELD[bucket.identity, key] = lease
     return lease
 
 
 class _Holder:
-    def __init__(self, bucket: Bucket, root: StorePath, seconds: float) -> None:
+    def __init__(self, bucket: Objects, root: Location, key: str, seconds: float) -> None:
         self.root, self.seconds, self.is_lost = root, seconds, False
-        self._bucket, self._key = bucket, (root / NAME).key
+        self._bucket, self._key = bucket, f"{key}/{NAME}".lstrip("/")
         self._id, self._pid = secrets.token_hex(8), os.getpid()
-        self._renewed, self._may_hold = -float("inf"), False
+        self._renewed, self._may_hold, self.took_over = -float("inf"), False, False
         self._lock, self._stop = threading.RLock(), threading.Lock()
 
     def acquire(self) -> None:
@@ -84,7 +106,7 @@ class _Holder:
             if latest is not None and latest.e_tag != version.e_tag:
                 raise self._refusal(other)
             version = latest
-        self._may_hold = True
+        self._may_hold, self.took_over = True, version is not None
         if not self._put(version):
             raise self._refusal(self._read()[0])
         if self._bucket.swap(self._key, self._content(), None) is not None:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import xxhash
 from pydantic import PositiveInt, TypeAdapter
@@ -38,6 +39,15 @@ Records = dict[str, FileRecord]
 
 
 @dataclass(frozen=True)
+class Ranking:
+    """A run's `keep_best`, by which other programs find its best checkpoints."""
+
+    metric: str
+    mode: Literal["min", "max"]
+    count: PositiveInt
+
+
+@dataclass(frozen=True)
 class Manifest:
     step: int
     metrics: dict[str, float | None]
@@ -48,6 +58,9 @@ class Manifest:
     folder: str = ""
     """The subfolder that has the files, if they are not beside the manifest."""
     version: int = VERSION
+    keep_best: Ranking | None = None
+    not_finite: int = 0
+    """How many of the modules' tensors hold NaN or infinity."""
 
     def to_bytes(self, folder: str = "") -> bytes:
         """With the files in `folder`, or beside the manifest."""

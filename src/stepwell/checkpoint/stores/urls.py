@@ -62,7 +62,11 @@ def locate(address: Address, storage_options: StorageOptions | None = None) -> L
 
 
 def store_at(root: Location, lease_seconds: float = SECONDS) -> Store:
-    return DiskStore(root) if isinstance(root, Path) else BucketStore(root, lease_seconds)
+    return (
+        DiskStore(root, lease_seconds)
+        if isinstance(root, Path)
+        else BucketStore(root, lease_seconds)
+    )
 
 
 def check_exists(path: Location) -> None:

@@ -92,6 +92,7 @@ def _train(
     with Checkpoints(
         settings.out,
         {"model": model, "data": loader, "stepper": stepper},
+        at_end=False,  # the loop saves its last step after evaluating it
         keep=settings.keep,
         overwrite=settings.overwrite,
         tokenizer=tokenizer,
