@@ -25,6 +25,7 @@ NAMES = (
     "checkpoints",
     "pause",
     "ranks",
+    "signals",
     "buckets",
     "kills",
     "drift",

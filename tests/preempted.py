@@ -42,7 +42,7 @@ def train(root, when, start="fork", stateful=False, workers_first=False):
     loader = kind(DATA, num_workers=1, multiprocessing_context=start)
     batches = iter(loader) if workers_first else loader
     state = {"model": model, "stepper": stepper, **({"data": loader} if stateful else {})}
-    with stepwell.Checkpoints(root, state, on_signal=True) as checkpoints:
+    with stepwell.Checkpoints(root, state) as checkpoints:
         for batch in batches:
             stepper.backward(wrapped(batch).square().mean())
             if (when, stepper.step_count) == ("within", 2):

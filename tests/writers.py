@@ -1,5 +1,7 @@
 """Writers in processes of their own. They are forked from one server, so each starts at once."""
 
+import errno
+import fcntl
 import itertools
 import multiprocessing
 import os
@@ -66,6 +68,15 @@ def hold(root, options, pipe):
                 pipe.send(None)
             except stepwell.CheckpointError as error:
                 pipe.send(str(error))
+
+
+def no_locks(*arguments):
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+
+def hold_without_locks(*arguments):
+    fcntl.flock = no_locks
+    hold(*arguments)
 
 
 def save_for_ever(root, options, same_step, ready, pause):

@@ -99,7 +99,7 @@ def zero_1_sums_bf16_gradients_in_fp32():
 
 def zero_raises_on_all_ranks_for_a_window_that_is_cut_short(stage, cutting):
     stepper = Stepper(Net(), RECIPE, accelerator=zero(stage))
-    with pytest.raises(TrainingError, match=r"cannot rescale|have come apart"):  # noqa: PT012
+    with pytest.raises(TrainingError, match=r"cannot rescale|have come apart"):
         for batch in stepper.accumulate(window(0, RANK)):
             stepper.backward(stepper.model(batch))
             if RANK in cutting:

@@ -335,7 +335,7 @@ def test_a_lack_of_memory_in_a_trial_is_no_verdict(device, monkeypatch, tried):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     params = small_weights(torch.float32, SHAPES, device)
-    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):  # noqa: PT012
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(gpu, "launch", exhausted)
         run(optimizer := stepwell.SGD(params), [0])
     assert run(optimizer, [0]).state[params[0]]["step"] == 1

@@ -355,3 +355,39 @@ def test_no_export_holds_the_model_in_memory(tmp_path):
     assert size > 180e6
     print(size, peaks)
     assert max(peaks) < size / 2, peaks
+
+
+def test_a_run_exports_its_newest_checkpoint_and_not_the_weights_beside_it(tmp_path):
+    (model := llama()).save_pretrained(tmp_path / "run")
+    torch.nn.init.normal_(model.lm_head.weight)
+    Checkpoints(tmp_path / "run", {"model": model}).save(8)
+    assert_same_bits(exported(tmp_path, tmp_path / "run")["lm_head.weight"], model.lm_head.weight)
+
+
+def test_a_mean_covers_every_dtype(tmp_path):
+    dtypes = [torch.complex64, torch.float64, torch.float16, torch.bfloat16]
+    model = torch.nn.ParameterList(torch.zeros(2, dtype=dtype) for dtype in dtypes)
+    with Checkpoints(tmp_path / "run", {"model": model}) as checkpoints:
+        for step in (1, 2):
+            for param in model:
+                param.data.fill_(step)
+            checkpoints.save(step)
+    mean = exported(tmp_path, tmp_path / "run", average=2)
+    assert_same_bits(mean, {str(n): torch.full((2,), 1.5, dtype=d) for n, d in enumerate(dtypes)})
+
+
+def test_a_merge_has_added_tokens_and_the_runs_generation_config(tmp_path):
+    import peft
+    import transformers
+
+    llama().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(28, mean_resizing=False)
+    base.generation_config.eos_token_id = 27
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False, **options))
+    Checkpoints(tmp_path / "run", {"model": model}).save(1)
+    export_checkpoint(tmp_path / "run", tmp_path / "out", merge_lora=True)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+    assert merged.generation_config.eos_token_id == 27

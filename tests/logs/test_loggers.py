@@ -53,6 +53,7 @@ def test_a_resumed_run_has_the_lines_of_an_unbroken_one(tmp_path, background):
     ]
     events = [LogEvent("save", 4), LogEvent("resume", 4), LogEvent("save", 8)]
     assert stepwell.read_log(tmp_path / "b") == stepwell.RunLog(rows, events)
+    assert lines(tmp_path / "b/metrics.abandoned.jsonl") == rows[4:7]
 
 
 def test_the_history_has_a_reports_figures_without_each_parameters(tmp_path):

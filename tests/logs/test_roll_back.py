@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 import torch
-from support import TinyModel, assert_same_bits, snapshot
+from support import TinyModel, assert_same_bits, snapshot, train
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stepwell
@@ -59,6 +59,21 @@ def test_a_stop_at_any_point_resumes_to_the_same_bits(tmp_path, stop):
     job(tmp_path / "b", stop=stop, **options)
     assert_same_bits(job(tmp_path / "b", **options)[0], expected)
     assert stepwell.read_log(tmp_path / "b").rows == stepwell.read_log(tmp_path / "a").rows
+
+
+def test_a_roll_back_stays_on_its_own_branch(tmp_path):
+    stepper = Stepper(model := TinyModel(), {})
+    state = {"model": model, "stepper": stepper}
+    with Checkpoints(tmp_path, state, every=2) as checkpoints:
+        for _ in range(4):
+            checkpoints.save_if_due(train(stepper, 1)[0].step)
+    with Checkpoints(tmp_path, state, roll_back=RollBack()) as checkpoints:
+        checkpoints.resume(tmp_path / "checkpoint-2")
+        train(stepper, 3)
+        with pytest.warns(stepwell.StepwellWarning, match="rolled back to checkpoint-2"):
+            for _ in range(3):
+                stepper.backward(model(torch.arange(4)) * math.nan)
+                checkpoints.save_if_due(stepper.step().step)
 
 
 def test_the_limit_holds_across_restarts(tmp_path):

@@ -68,7 +68,7 @@ def test_the_model_holds_the_averages_only_inside_the_block(dtype):
     groups = [{"params": params[:2], "ema_decay": 0.9}, {"params": params[2:]}]
     optimizer = run(stepwell.AdamW(groups, 0.1, backend="reference"), range(3))
     before, averages = snapshot(optimizer), [optimizer.average(p).to(dtype) for p in params[:2]]
-    with pytest.raises(ZeroDivisionError), optimizer.averaged():  # noqa: PT012
+    with pytest.raises(ZeroDivisionError), optimizer.averaged():
         assert_same_bits([p.data for p in params], [*averages, before[2]["weight"]])
         for refused in (optimizer.step, optimizer.state_dict, lambda: pickle.dumps(optimizer)):
             with pytest.raises(OptimizerError, match="holds the averages"):

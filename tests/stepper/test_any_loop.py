@@ -85,7 +85,7 @@ class AnyOrder(RuleBasedStateMachine):
                     break
 
         if 0 < kept < total and (self.loose or self.windows):
-            with pytest.raises(TrainingError, match="added to earlier gradients"):  # noqa: PT012
+            with pytest.raises(TrainingError, match="added to earlier gradients"):
                 loop()
                 self.stepper.step()
             with pytest.raises(TrainingError, match="added to earlier gradients"):

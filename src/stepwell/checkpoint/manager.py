@@ -247,7 +247,7 @@ class Checkpoints:
                     self._writer.report()
             else:
                 self._writing_ranks.connect()
-                if not self._saved:  # a refusal must not wait for the next save
+                if not (self._saved or self._claimed):  # a refusal must not wait for the next save
                     self._claim()
                 trained = [e.optimizer for e in entries.values() if isinstance(e, OptimizerEntry)]
                 copy = ranks.each(partial(self._background.copy, draft.files, trained))

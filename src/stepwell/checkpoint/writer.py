@@ -55,7 +55,7 @@ class Writer:
         self._token = object()
         self._seen: tuple[int, object] | None = None
         """The folder's count of changes and its revision, when `_present` was last right."""
-        self._stuck = False
+        self._stuck = self._is_fit = False
         self._reported: set[str] = set()
         self._warnings: list[str] = []
 
@@ -85,8 +85,10 @@ class Writer:
         """Become the folder's writer, or refuse if it holds another run's checkpoints."""
         with alone(self.lock):
             self._begin_turn()
-            with self._errors("commit a checkpoint in"):
-                self.store.probe()
+            if not self._is_fit:
+                with self._errors("commit a checkpoint in"):
+                    self.store.probe()
+                self._is_fit = True
             self._end_turn()
 
     def release(self) -> None:

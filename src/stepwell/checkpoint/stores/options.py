@@ -23,6 +23,9 @@ def completed(url: str, options: Mapping[str, Any]) -> Options:
     """obstore's arguments. It would take some bad values, and then panic at the first request."""
     if not isinstance(options, Mapping):
         raise CheckpointError(f"storage_options is a {type(options).__name__}; give a dict")
+    for name in ("client_options", "retry_config", "config"):
+        if not isinstance(options.get(name), Mapping | None):
+            raise CheckpointError(f"{name} is a {type(options[name]).__name__}; give a dict")
     given = _with_profile(dict(options)) if url.startswith("s3") else dict(options)
     client = {"timeout": timedelta(minutes=2)}
     for name, value in _settings(given):
