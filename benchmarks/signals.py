@@ -1,4 +1,4 @@
-"""What `save_if_due` costs a small step on two ranks, when it watches for SIGTERM and none comes."""
+"""What `save_if_due` costs a small step on two ranks, while it watches for SIGTERM."""
 
 import argparse
 import os

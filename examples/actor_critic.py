@@ -89,7 +89,7 @@ def main() -> None:
     }
     best = stepwell.Best("reward", "max", count=1)
     with stepwell.Checkpoints(
-        args.out, state, every=args.save_every, at_end=True, keep=2, keep_best=best
+        args.out, state, every=args.save_every, keep=2, keep_best=best
     ) as checkpoints:
         checkpoints.resume()
         while not actor.done:

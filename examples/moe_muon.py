@@ -69,7 +69,7 @@ def main() -> None:
     stepper = stepwell.Stepper(model, recipe, batches_per_epoch=len(loader))
 
     state = {"model": model, "stepper": stepper, "data": loader}
-    checkpoints = stepwell.Checkpoints(args.out, state, every=args.save_every, at_end=True, keep=2)
+    checkpoints = stepwell.Checkpoints(args.out, state, every=args.save_every, keep=2)
     with stepper, checkpoints:
         checkpoints.resume()
         while not stepper.done:

@@ -53,8 +53,6 @@ def main() -> None:
         args.out,
         {"model": model, "stepper": stepper, "data": loader},
         every_seconds=args.save_seconds,
-        on_signal=True,
-        at_end=True,
         background=True,
         keep=2,
     )

@@ -24,7 +24,7 @@ class Vote(NamedTuple):
 
 
 class Poll:
-    """Takes the ranks' votes: at every call, or if steps are short, about ten times a second."""
+    """Takes the ranks' votes: at every call, or if steps are short, about four times a second."""
 
     def __init__(self, ranks: Ranks, *, always: bool) -> None:
         self._ranks, self._always = ranks, always or ranks.size == 1
@@ -40,7 +40,7 @@ class Poll:
     def _tally(self, votes: list[Vote]) -> tuple[Vote, int]:
         (calls, then), self._last = self._last, (self._calls, time.monotonic())
         rate = (self._calls - calls) / max(self._last[1] - then, 1e-9)
-        gap = max(1, min(int(0.1 * rate), self._calls // 8, 64))
+        gap = max(1, min(int(0.25 * rate), self._calls // 8, 64))
         late, signals, failed = zip(*votes, strict=True)
         return Vote(any(late), frozenset().union(*signals), any(failed)), self._calls + gap
 
