@@ -1,9 +1,7 @@
 """`Checkpoints`: saving a run so that it survives a kill, and resuming it."""
 
 import math
-import signal
 import threading
-import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,19 +20,18 @@ from stepwell.checkpoint.entries.state import ENGINE, entries_of, half_loaded, t
 from stepwell.checkpoint.format.text import STATE_BYTES
 from stepwell.checkpoint.hub import Hub, Uploads
 from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
-from stepwell.checkpoint.loop import LastCall, Outage, Poll, Vote
+from stepwell.checkpoint.loop import Loop, Outage, Saver
 from stepwell.checkpoint.native import is_native
 from stepwell.checkpoint.plan import SavePlan
 from stepwell.checkpoint.policy import Best, Retention, SavePolicy
 from stepwell.checkpoint.resume import resume
 from stepwell.checkpoint.roll_back import RollBack, Trouble, Watch
 from stepwell.checkpoint.save import Draft, checked_step, collect, commit, divide
-from stepwell.checkpoint.signals import Signals
 from stepwell.checkpoint.stores import lease
 from stepwell.checkpoint.stores.base import COMMITTED
 from stepwell.checkpoint.stores.manifest import NAME as MANIFEST
 from stepwell.checkpoint.stores.manifest import Manifest, Ranking
-from stepwell.checkpoint.stores.paths import Location, StoreError, file_system_errors
+from stepwell.checkpoint.stores.paths import Location, file_system_errors
 from stepwell.checkpoint.stores.urls import (
     Address,
     StorageOptions,
@@ -46,12 +43,9 @@ from stepwell.checkpoint.stores.urls import (
 )
 from stepwell.checkpoint.writer import Writer
 from stepwell.distributed.ranks import Ranks
-from stepwell.distributed.shards import world_size
 from stepwell.distributed.topology import Topology
 from stepwell.errors import (
     CheckpointError,
-    OptimizerError,
-    StepwellError,
     TrainingError,
     listing,
     suggestion,
@@ -63,9 +57,6 @@ from stepwell.logs.protocol import LogEvent, Logger
 from stepwell.stepper.report import StepReport
 from stepwell.stepper.stepper import Stepper
 from stepwell.threads import alone
-
-_PATIENCE = 5.0
-"""The seconds that a save which is due waits for the one before, in a bucket."""
 
 
 class Checkpoints:
@@ -150,26 +141,28 @@ class Checkpoints:
         topology = topology_of(state, topology)
         self._ranks = Ranks(topology, alone=self._ALONE, shared=True)
         self._watch = None if roll_back is None else Watch(roll_back, state)
-        self._signals = None if on_signal is False else Signals(at_once=bool(on_signal))
-        if self._signals is not None:
-            weakref.finalize(self, self._signals.close).atexit = False
+        self._background = Background() if background else None
+        self._loop = Loop(
+            Saver(state, self.save, self._finish_write, lambda: self._step, self._path),
+            self._policy,
+            self._ranks,
+            self._background,
+            Outage(outage_seconds if background else 0, self._writer.store.is_remote),
+            on_signal=on_signal,
+        )
         root_name, rank = str(self.root), self._ranks.rank
         self._journal = Journal(
-            self._history, loggers, root_name, self._claim_alone, self._is_ending, rank=rank
+            self._history, loggers, root_name, self._claim_alone, self._loop.is_ending, rank=rank
         )
         self._journal.score = None if keep_best is None or rank else keep_best.metric
         watch(self._entries(state))
         self._beside = {} if tokenizer is None else tokenizer_files(tokenizer)
         self._consolidate, self._plan = consolidate or hub is not None, SavePlan()
-        self._background = Background() if background else None
         self._writing_ranks = Ranks(topology, alone=self._ALONE) if background else self._ranks
         self._uploads = Uploads(hub) if hub is not None and not self._ranks.rank else None
-        self._poll = Poll(self._ranks, always=every_epochs is not None)
-        self._outage = Outage(outage_seconds if background else 0)
         self._calls = threading.RLock()
         self._step: int | None = None
         """The step that this run last saved, or resumed from its own folder."""
-        self._last_call: LastCall | None = None
         self._unloaded: set[str] = set()
         """The entries of this run's checkpoint that its resume did not load."""
         self._agreed = self._claimed = self._saved = self._uploading = False
@@ -200,8 +193,8 @@ class Checkpoints:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            if isinstance(error, Exception) and self._signals and self._signals.is_ending:
-                self._save_what_is_left(error, self._signals)
+            if isinstance(error, Exception) and self._loop.is_ending():
+                self._loop.save_what_is_left(error)
         finally:
             self._close(ended=kind is None)
 
@@ -239,7 +232,7 @@ class Checkpoints:
             )
             scores, self._journal.scores = self._journal.scores, {}
             self._policy.restart(step)
-            self._outage.begin()
+            self._loop.outage.begin()
             if self._background is None:
                 try:
                     self._commit_and_prune(draft, scores)
@@ -265,43 +258,19 @@ class Checkpoints:
 
         With `roll_back`, it may instead restore an earlier step, and `stepper.step_count` with it.
         """
-        policy, signals = self._policy, self._signals
         if not self._claimed:
             self._check_complete()
             self._claim()  # better now than after `every` steps of work
             watch(self._entries(self._state))
             self._claimed = True
-            if signals is not None:
-                signals.watch()
-        if signals is not None:
-            signals.take_turn()
+            self._loop.begin()
         if self._uploads is not None:
             self._uploads.report(leave=math.inf)
         if self._watch is not None and (trouble := self._watch.trouble(step)):
             with alone(self._calls):
                 self._roll_back(self._watch, trouble)
             return None
-        self._last_call = LastCall.after(self._last_call, step, metrics, self._state)
-        is_due = policy.by_progress(step)
-        late, received, failed = self._poll.take(self._vote, now=is_due)
-        if not (is_due or late or received or failed):
-            return None
-        if signals is not None:
-            signals.is_ending |= signal.SIGTERM in received
-        is_last = bool(received) or policy.has_ended
-        if not self._await_write(
-            is_due=is_due or late or is_last, is_last=is_last, forgives=bool(received)
-        ):
-            return None
-        path = self.save(step, metrics) if step != self._step else None
-        if signals is not None and received:
-            self._finish_write()
-            signals.pass_on(set(received))
-        elif signals is not None and is_last and not self._writer.in_use:
-            self._finish_write()
-            signals.close()  # no `with` block will, and the script may go on for hours
-            signals.pass_on(signals.take())
-        return path
+        return self._loop.after_step(step, metrics, will_be_closed=self._writer.in_use)
 
     def log(self, step: int, metrics: Metrics | StepReport, *, in_history: bool = True) -> None:
         """Give a step's report, or any numbers, to the loggers. This involves no other rank.
@@ -413,7 +382,7 @@ class Checkpoints:
         ) is None:
             return None
         step, progress, present, unloaded = found
-        self._last_call = None
+        self._loop.last_call = None
         if not weights_only:
             self._history.restore(progress.get("log_history"))
             self._journal.scores = {}
@@ -509,7 +478,7 @@ class Checkpoints:
             raise
         with alone(self._writer.lock):
             commit(draft, self._writer, ranks)
-            self._step, self._saved, self._outage.since = step, True, None
+            self._step, self._saved, self._loop.outage.since = step, True, None
             self._journal.mark(LogEvent("save", step))
             if uploads is not None and uploads.hub.strategy != "end":
                 uploads.add(step, self._path(step))
@@ -521,37 +490,6 @@ class Checkpoints:
             if self._best is not None and (step == self._step or step in self._writer.facts):
                 self._writer.add_metrics(step, {self._best.metric: score})
 
-    def _vote(self) -> Vote:
-        received = frozenset(self._signals.take() if self._signals else ())
-        failed = self._background is not None and self._background.has_failed
-        return Vote(self._policy.by_clocks(), received, failed)
-
-    def _is_ending(self) -> bool:
-        return self._signals is not None and self._signals.is_ending
-
-    def _await_write(self, *, is_due: bool, is_last: bool, forgives: bool) -> bool:
-        """Whether a save may begin. While the store is slow or down, training goes on instead.
-
-        If it `forgives`, no failure of the save before keeps this one from being tried.
-        """
-        ranks, outage = self._ranks, self._outage
-        if outage.limit and self._background and self._writer.store.is_remote and not is_last:
-            patience, outage.is_waiting = (0 if outage.is_waiting else _PATIENCE), True
-            if not ranks.decide(self._background.ends_within(patience), all):
-                self._policy.postpone(0)
-                return False
-        outage.is_waiting = False
-        try:
-            self._finish_write()
-        except CheckpointError as error:
-            is_outage = any(isinstance(e, StoreError | OSError) for e in (error, error.__cause__))
-            if not (forgives or ranks.decide(is_outage, outage.is_bearable)):
-                raise
-            warn(f"the run goes on, and will try again after this failure: {error}")
-            self._policy.postpone(min(60, outage.limit / 10))
-            return is_due
-        return True
-
     def _path(self, step: int) -> Location:
         return self.root / f"checkpoint-{step}"
 
@@ -562,49 +500,12 @@ class Checkpoints:
             finally:
                 self._writer.report()
 
-    def _save_last_step(self) -> None:
-        """Raises `TrainingError` or `OptimizerError` if the state is not that of a whole step."""
-        if (last := self._last_call) is None:
-            return
-        self._last_call = None
-        if self._ranks.size > world_size():
-            raise TrainingError("the process group was destroyed first")
-        self._await_write(is_due=True, is_last=True, forgives=self._is_ending())
-        if (step := self._ranks.decide(last.step_of(self._state), _common)) is None:
-            if last.step != self._step:
-                raise TrainingError("the state has changed since the last save_if_due")
-        elif step > (self._step or 0):
-            self.save(step, last.metrics if step == last.step else None)
-            self._finish_write()
-
-    def _save_what_is_left(self, error: Exception, signals: Signals) -> None:
-        """SIGTERM came, and the loop failed before its next `save_if_due`."""
-        cause = f"after SIGTERM, the run failed with {error!r}"
-        try:
-            if self._ranks.size > 1:
-                raise CheckpointError("the other ranks may be waiting in the middle of a step")
-            if self._last_call is None:
-                raise CheckpointError("it had not finished a step")
-            self._save_last_step()
-        except StepwellError as refusal:
-            newest = "none" if self._step is None else self._path(self._step)
-            warn(f"{cause}, and is not saved: {refusal}. Its newest checkpoint is {newest}")
-            return
-        warn(
-            f"{cause}. Its last whole step is saved as {self._path(self._step or 0)}; any batch or "
-            "random numbers that it drew after that step count as used"
-        )
-        signals.pass_on(signals.take() | {signal.SIGTERM})
-
     def _close(self, *, ended: bool) -> None:
         try:
             with ExitStack() as closing:
                 closing.callback(self._journal.close)
-                try:
-                    if ended and (self._policy.saves_at_end or self._is_ending()):
-                        self._save_last_step()
-                except (TrainingError, OptimizerError) as refusal:
-                    warn(f"the run's last step is not saved: {refusal}; call save() yourself")
+                if ended:
+                    self._loop.save_at_end()
                 self._finish_write()
                 self._journal.read(wait=True)
                 if self._saved or self._claimed:
@@ -620,14 +521,9 @@ class Checkpoints:
                 self._writer.release()
                 self._ranks.close()
                 self._writing_ranks.close()
-            if self._signals is not None:
-                self._signals.close()
-        if ended and self._signals is not None:  # one that came after the last step
-            self._signals.pass_on(self._signals.take())
-
-
-def _common(steps: list[int | None]) -> int | None:
-    return steps[0] if len(set(steps)) == 1 else None
+            self._loop.close()
+        if ended:
+            self._loop.pass_on_signals()
 
 
 def _check_root(root: Location, roots: list[str], *, is_used: bool) -> None:
