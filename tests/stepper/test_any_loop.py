@@ -219,7 +219,7 @@ def test_saving_by_epochs_needs_no_accumulate(tmp_path, length, own_backward):
             report = stepper.step()
             assert report.epoch == stepper.epoch
             saves.save_if_due(report.step)
-    assert sorted(p.name for p in tmp_path.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-6"]
+    assert sorted(p.name for p in tmp_path.iterdir()) == [f"checkpoint-{n}" for n in (3, 6, 7)]
 
 
 def test_several_modules_share_one_norm_and_have_their_own_groups():
