@@ -10,9 +10,10 @@ import stores
 import torch
 from huggingface_hub import constants
 from integrations.test_trainer import trainer
+from safetensors.torch import load
 from transformers.trainer import hf_api
 
-from stepwell import CheckpointError, Checkpoints, Hub, StepwellWarning
+from stepwell import CheckpointError, Checkpoints, Hub, ScheduleFreeAdamW, StepwellWarning
 from stepwell.integrations.transformers import Trainer
 
 PUSHING = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": "hf_made_up"}
@@ -128,6 +129,21 @@ def test_an_upload_replaces_older_weights_and_nothing_else(server, new_run):
     server.files = theirs | older | {"adapter_config.json"}
     new_run(hub=server.hub()).save_at(1).checkpoints.close()
     assert server.files == theirs | {"model.safetensors"}
+
+
+def test_a_schedule_free_run_uploads_its_average(server, tmp_path):
+    model = torch.nn.Linear(4, 4)
+    optimizer = ScheduleFreeAdamW(model.parameters(), lr=0.1, backend="reference")
+    for _ in range(3):
+        model(torch.randn(4)).sum().backward()
+        optimizer.step()
+    state = {"model": model, "optimizer": optimizer}
+    with Checkpoints(tmp_path, state, hub=server.hub(strategy="checkpoint")) as checkpoints:
+        checkpoints.save(3)
+    files = server.commits[0][1]
+    weights = [load(files[f"{at}model.safetensors"])["weight"] for at in ("", "last-checkpoint/")]
+    torch.testing.assert_close(weights, [optimizer.average(model.weight), model.weight])
+    assert not torch.allclose(*weights)
 
 
 def test_at_the_end_only_the_last_goes_up(server, new_run):

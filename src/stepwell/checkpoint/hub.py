@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, BinaryIO, Literal, get_args
 
-from stepwell.checkpoint.layouts.base import is_model_file
+from stepwell.checkpoint.export.model import for_evaluation, holds_training_point, read_model
+from stepwell.checkpoint.layouts.base import MAX_SHARD_SIZE, is_model_file
 from stepwell.checkpoint.native import NativeRun
 from stepwell.checkpoint.policy import check_count
 from stepwell.checkpoint.stores.paths import Location, name_within
@@ -127,7 +129,8 @@ class Uploads:
             saved.check_placeholders()
         for attempt in range(self.hub.attempts):
             try:
-                self._commit(NativeRun.at(folder))
+                with TemporaryDirectory() as scratch:
+                    self._commit(NativeRun.at(folder), Path(scratch))
                 self._uploaded = step
                 return
             except Exception:  # the client's errors have no one base
@@ -135,16 +138,17 @@ class Uploads:
                     raise
                 time.sleep(self.hub.backoff * 2**attempt)
 
-    def _commit(self, saved: NativeRun) -> None:
+    def _commit(self, saved: NativeRun, scratch: Path) -> None:
         """One commit, so that the repository never holds a mix of two checkpoints."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
         from huggingface_hub.errors import HfHubHTTPError
 
         hub, names = self.hub, [name_within(path, saved.folder) for path in saved.files()]
-        targets = {name: name for name in names if is_model_file(name)}
+        targets: dict[str, Path | BinaryIO] = {**_averaged(saved, scratch)}
+        targets = targets or {name: _content(saved, name) for name in filter(is_model_file, names)}
         within = {"checkpoint": "last-checkpoint", "all_checkpoints": saved.path.name}
         if hub.strategy in within:
-            targets |= {f"{within[hub.strategy]}/{name}": name for name in names}
+            targets |= {f"{within[hub.strategy]}/{name}": _content(saved, name) for name in names}
         api = HfApi(endpoint=hub.endpoint, token=hub.token)
         try:
             repo = api.create_repo(hub.repo_id, private=hub.private).repo_id
@@ -164,7 +168,7 @@ class Uploads:
             for name in api.list_repo_files(repo, revision=hub.revision)
             if name not in targets and any(each.fullmatch(name) for each in outdated)
         ]
-        operations += [CommitOperationAdd(to, _content(saved, n)) for to, n in targets.items()]
+        operations += [CommitOperationAdd(*each) for each in targets.items()]
         message = f"Step {saved.step}"
         api.create_commit(repo, operations, commit_message=message, revision=hub.revision)
 
@@ -176,6 +180,16 @@ def check_private(api: "HfApi", repo: str, way_out: str) -> None:
             f"the repository {repo} is public, so nothing is uploaded; make it private, or pass "
             f"{way_out} to publish the model"
         )
+
+
+def _averaged(saved: NativeRun, scratch: Path) -> dict[str, Path]:
+    """A schedule-free run's model, written anew. For any other, the saved files are the model."""
+    if "model" not in saved.entries or not holds_training_point(saved, "model"):
+        return {}
+    files = for_evaluation(read_model(saved, "model")).files(None, MAX_SHARD_SIZE)
+    for name, stream in files.items():
+        store_at(scratch).write("", name, *stream)
+    return {name: scratch / name for name in files}
 
 
 def _content(saved: NativeRun, name: str) -> Path | BinaryIO:

@@ -93,7 +93,7 @@ def read_model(saved: SavedRun, entry: str | None, *, weights_only: bool = True)
 
 def for_evaluation(model: Model) -> Model:
     """In train mode, a schedule-free optimizer's result is not the weights in the model."""
-    return with_ema(model, ema=False) if _holds_training_point(model) else model
+    return with_ema(model, ema=False) if holds_training_point(model.saved, model.entry) else model
 
 
 def with_ema(model: Model, *, ema: bool = True) -> Model:
@@ -248,10 +248,10 @@ def _mended(config: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, A
     return result
 
 
-def _holds_training_point(model: Model) -> bool:
+def holds_training_point(saved: SavedRun, entry: str | None) -> bool:
     """Whether a schedule-free optimizer was in train mode, when the weights are not its result."""
     try:
-        optimizers = [each.optimizer for each in model.saved.optimizers(model.entry, tensors=False)]
+        optimizers = [each.optimizer for each in saved.optimizers(entry, tensors=False)]
     except DamagedError:  # people delete the optimizer's files to save space
         return False
     return any(group.get("train_mode") for each in optimizers for group in each["param_groups"])
