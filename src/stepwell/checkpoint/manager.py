@@ -234,10 +234,9 @@ class Checkpoints:
             self._policy.restart(step)
             self._loop.outage.begin()
             if self._background is None:
-                try:
+                with ExitStack() as afterwards:
+                    afterwards.callback(self._writer.report)
                     self._commit_and_prune(draft, scores)
-                finally:
-                    self._writer.report()
             else:
                 self._writing_ranks.connect()
                 if not (self._saved or self._claimed):  # a refusal must not wait for the next save

@@ -401,6 +401,7 @@ def all_ranks_wait_for_rank_0s_upload():
         hub = None if RANK else stepwell.Hub("me/model", token="t", endpoint=url, attempts=1)
         with (
             nullcontext() if RANK else pytest.warns(StepwellWarning, match="not uploaded"),
+            pytest.raises(CheckpointError, match="not uploaded"),
             Checkpoints("uploading", {"model": Net()}, hub=hub) as checkpoints,
         ):
             checkpoints.save(1)
