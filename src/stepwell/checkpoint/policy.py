@@ -85,7 +85,7 @@ class Retention:
             reasons = dict.fromkeys(steps, f"none has {self.best.metric} yet, so any may be best")
         if steps:  # a mask of -inf is in every checkpoint, so it is the fewest that count
             reasons[min(reversed(steps), key=lambda s: checkpoints[s].not_finite)] = "last finite"
-        for before, step in pairwise([0, *steps]) if self.every else ():
+        for before, step in pairwise([0, *steps]):
             if self.every and (step % self.every == 0 or step // self.every > before // self.every):
                 reasons[step] = "milestone"
         reasons |= dict.fromkeys(self.best.among(metrics) if self.best else (), "best")

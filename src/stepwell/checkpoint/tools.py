@@ -207,8 +207,9 @@ def _verdicts(
     facts = dict.fromkeys(whole, Facts({})) | {
         s: Facts(m.metrics, m.not_finite) for s, m in manifests.items()
     }
-    reasons = replace(retention, best=ranking_of(manifests)).reasons(facts)
-    noted = None if ranking_of(manifests) else best_of(folder)
+    ranking = ranking_of(manifests)
+    reasons = replace(retention, best=ranking).reasons(facts)
+    noted = None if ranking else best_of(folder)
     for step, path in whole.items():
         verdicts[path] = "best" if path == noted and reasons[step] != "newest" else reasons[step]
     return dict(reversed(verdicts.items()))

@@ -174,9 +174,8 @@ class StepperEntry(OptimizerEntry):
 
     def _loose(self) -> dict[str, Tensor]:
         """With the buffers that go with them. DeepSpeed saves its model itself."""
-        if (model := unwrap(self.target.model)) in map(
-            unwrap, self.modules
-        ) or self.target.engine == "deepspeed":
+        model = unwrap(self.target.model)
+        if model in map(unwrap, self.modules) or self.target.engine == "deepspeed":
             return {}
         held = {buffer for module in self.modules for buffer in module.buffers()}
         buffers = {canonical(n): each for n, each in model.named_buffers() if each not in held}

@@ -159,16 +159,18 @@ class Store(ABC):
         Files that someone has added to one of stepwell's go to the folder `heir`, or `name`.files.
         """
         try:
-            manifest = Manifest.read_if_whole(self.root / name)
-            for file in self._files_in(name) if manifest else ():
-                assert manifest is not None
-                own = file.removeprefix(f"{manifest.folder}/")
-                is_added = own not in manifest.files and own != NAME and not SAVE.match(own)
-                if is_added and not any(part.startswith(".") for part in own.split("/")):
-                    self._rescue(f"{name}/{file}", f"{heir or f'{name}.files'}/{own}")
+            if (manifest := Manifest.read_if_whole(self.root / name)) is not None:
+                self._rescue_added(name, manifest, heir or f"{name}.files")
         except (OSError, StoreError) as error:
             return {str(self.root / name): str(error)}
         return self._delete(name)
+
+    def _rescue_added(self, name: str, manifest: Manifest, heir: str) -> None:
+        for file in self._files_in(name):
+            own = file.removeprefix(f"{manifest.folder}/")
+            is_added = own not in manifest.files and own != NAME and not SAVE.match(own)
+            if is_added and not any(part.startswith(".") for part in own.split("/")):
+                self._rescue(f"{name}/{file}", f"{heir}/{own}")
 
     @abstractmethod
     def _delete(self, name: str) -> Undeleted: ...
