@@ -75,7 +75,7 @@ class Writer:
                     f"another Checkpoints is saving to {self.store.root}; close it, or use "
                     "another folder"
                 )
-            if hold is not self._hold or self._folder.last is not self._token:
+            if hold != self._hold or self._folder.last is not self._token:
                 self._seen, self._attempted = None, set()
                 self._hold, self._folder.last = hold, self._token
             self._folder.writers.add(self)

@@ -161,13 +161,30 @@ def test_a_writer_that_stalls_past_its_lease_can_neither_commit_nor_prune(bucket
         os.kill(stalled.pid, signal.SIGSTOP)
         bucket.save(2)
         os.kill(stalled.pid, signal.SIGCONT)
-        for step in (2, 3):
+        for step in (2, 3):  # which check refuses it depends on where it was stopped
             ours.send(step)
-            assert re.search("lost its lease|checkpoint-2 from another run", ours.recv())
+            assert re.search("lost its lease|another (run|writer)", ours.recv())
         assert (bucket.resume(), bucket.folders()[-2:]) == (
             (2, 2),
             ["checkpoint-1", "checkpoint-2"],
         )
+
+
+def test_a_lease_that_was_renewed_too_late_is_no_proof_that_nobody_else_saved(bucket):
+    """MinIO lets a stalled renewal succeed after another writer has come and gone."""
+
+    def stall(method, path, headers):
+        if method == "PUT" and path.endswith(".lease") and not stalled:
+            stalled.append(bucket.write("checkpoint-2/trainer_state.json", b"{}"))
+            time.sleep(0.6)
+
+    stalled = []
+    with bucket.checkpoints(Filled(1), lease_seconds=0.5) as checkpoints:
+        checkpoints.save(1)
+        with bucket.obeying(stall):
+            time.sleep(1.5)
+        with pytest.raises(CheckpointError, match="checkpoint-2 from another run"):
+            checkpoints.save(3)
 
 
 def test_a_commit_that_arrives_after_its_files_were_swept_is_taken_back(bucket):

@@ -204,7 +204,7 @@ class Store(ABC):
     def lock(self) -> object:
         """Keep other processes from writing while the result lives, or refuse.
 
-        The result is the same object for as long as the lock has been unbroken.
+        The result is equal for as long as the lock has been unbroken.
         """
 
     @abstractmethod

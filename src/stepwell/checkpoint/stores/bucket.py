@@ -97,8 +97,11 @@ class BucketStore(Store):
     def amend(self, name: str, manifest: Manifest) -> None:
         self._confirm()
         key = (self.root / name / NAME).key
-        if (version := self._bucket.head(key)) is not None:
-            self._bucket.swap(key, manifest.to_bytes(manifest.folder), version)
+        version, content = self._bucket.head(key), manifest.to_bytes(manifest.folder)
+        if version is None or self._bucket.swap(key, content, version) is None:
+            raise CheckpointError(
+                f"another writer has changed {self.root / name}; stop one of the two runs"
+            )
 
     @contextmanager
     def staged(self, *, replace: bool = False) -> Iterator[Store]:
@@ -114,7 +117,7 @@ class BucketStore(Store):
 
     def lock(self) -> object:
         self._lease = leased(self._bucket, self.root, self.root.key, self._seconds)
-        return self._lease
+        return self._lease, self._lease.lapses
 
     def unlock(self) -> None:
         self._lease = None

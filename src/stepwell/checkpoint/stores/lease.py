@@ -67,6 +67,11 @@ class Lease:
     def is_lost(self) -> bool:
         return self._holder.is_lost
 
+    @property
+    def lapses(self) -> int:
+        """How often it was renewed after its term, when another writer may have come and gone."""
+        return self._holder.lapses
+
     def confirm(self) -> None:
         """Raise unless the lease is still ours, with most of a term to run."""
         if not self._holder.renew(unless_within=self._holder.seconds / 3):
@@ -92,6 +97,7 @@ def leased(bucket: Objects, root: Location, key: str, seconds: float) -> Lease:
 class _Holder:
     def __init__(self, bucket: Objects, root: Location, key: str, seconds: float) -> None:
         self.root, self.seconds, self.is_lost = root, seconds, False
+        self.lapses = 0
         self._bucket, self._key = bucket, f"{key}/{NAME}".lstrip("/")
         self._id, self._pid = secrets.token_hex(8), os.getpid()
         self._renewed, self._may_hold, self.took_over = -float("inf"), False, False
@@ -150,6 +156,7 @@ class _Holder:
     def _put(self, expected: Version | None) -> bool:
         began = time.monotonic()
         if succeeded := self._bucket.swap(self._key, self._content(), expected) is not None:
+            self.lapses += time.monotonic() - self._renewed > self.seconds
             self._renewed = began
         return succeeded
 
