@@ -7,10 +7,11 @@ from typing import Any
 from stepwell.checkpoint.discovery import candidates, checkpoints_in, find_checkpoint
 from stepwell.checkpoint.entries.module import ModuleEntry
 from stepwell.checkpoint.entries.object import Generators
-from stepwell.checkpoint.entries.state import topology_of
+from stepwell.checkpoint.entries.state import bare, topology_of
 from stepwell.checkpoint.foreign import lightning
 from stepwell.checkpoint.foreign.trainer import logged_at
 from stepwell.checkpoint.format.values import encode
+from stepwell.checkpoint.hosted import CheckpointOptions, HostedCheckpoints, checked_options
 from stepwell.checkpoint.hub import check_private
 from stepwell.checkpoint.manager import Checkpoints
 from stepwell.checkpoint.native import NativeRun, is_native
@@ -18,7 +19,7 @@ from stepwell.checkpoint.policy import IS_BEST, Best
 from stepwell.checkpoint.saved import SavedRun
 from stepwell.checkpoint.stores.paths import DamagedError, Location, name_within
 from stepwell.checkpoint.stores.reading import streamed, untrusted
-from stepwell.checkpoint.stores.urls import Address, locate, scheme_of, store_at
+from stepwell.checkpoint.stores.urls import Address, is_in_run, locate, scheme_of, store_at
 from stepwell.errors import CheckpointError, warn
 
 __all__ = [
@@ -27,18 +28,24 @@ __all__ = [
     "LIGHTNING_NAMES",
     "Address",
     "Best",
+    "CheckpointOptions",
     "Checkpoints",
     "DamagedError",
     "Generators",
+    "HostedCheckpoints",
     "Location",
     "NativeRun",
     "SavedRun",
+    "bare",
     "candidates",
     "check_private",
+    "checked_options",
     "checkpoints_in",
     "delete_run",
     "download",
     "find_checkpoint",
+    "is_in_run",
+    "is_native",
     "is_storable",
     "is_url",
     "locate",

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from stepwell.checkpoint.background import Background
+from stepwell.checkpoint.entries.state import bare
 from stepwell.checkpoint.policy import SavePolicy
 from stepwell.checkpoint.signals import Signals
 from stepwell.checkpoint.stores.paths import Location, StoreError
@@ -266,5 +267,6 @@ def _versions(weights: list[Tensor]) -> list[int]:
 
 
 def _counts(state: Mapping[str, object]) -> list[int]:
+    targets = map(bare, state.values())
     steppers = [each.step_count for each in state.values() if isinstance(each, Stepper)]
-    return steppers or [o.guards.steps for o in state.values() if isinstance(o, GuardedOptimizer)]
+    return steppers or [o.guards.steps for o in targets if isinstance(o, GuardedOptimizer)]

@@ -54,7 +54,7 @@ from stepwell.errors import (
 from stepwell.logs import history
 from stepwell.logs.journal import Journal, Metrics
 from stepwell.logs.protocol import LogEvent, Logger
-from stepwell.stepper.report import StepReport
+from stepwell.runtime.result import StepResult
 from stepwell.stepper.stepper import Stepper
 from stepwell.threads import alone
 
@@ -93,6 +93,8 @@ class Checkpoints:
 
     _ALONE = False
     """For a subclass whose host calls it on one rank only. It then joins no collective."""
+    _COUNTS_STEPS = True
+    """Whether the step count is in the state, so that a roll-back sets it back."""
 
     def __init__(
         self,
@@ -133,17 +135,19 @@ class Checkpoints:
         self.root = locate(root, storage_options)
         self._storage_options = storage_options
         check_folder(self.root)
-        self._policy = SavePolicy(every, every_epochs, every_seconds, at_end, _stepper_in(state))
+        self._policy = SavePolicy(
+            every, every_epochs, every_seconds, at_end, _stepper_in(state), self._epoch
+        )
         self._history = history.History()
         retention = Retention(keep, keep_best, keep_every)
         self._writer = Writer(store_at(self.root, lease_seconds), retention)
         self._overwrite = overwrite
         topology = topology_of(state, topology)
         self._ranks = Ranks(topology, alone=self._ALONE, shared=True)
-        self._watch = None if roll_back is None else Watch(roll_back, state)
+        self._watch = None if roll_back is None else Watch(roll_back, state, self._COUNTS_STEPS)
         self._background = Background() if background else None
         self._loop = Loop(
-            Saver(state, self.save, self._finish_write, lambda: self._step, self._path),
+            Saver(state, self._save_due, self._finish_write, lambda: self._step, self._path),
             self._policy,
             self._ranks,
             self._background,
@@ -207,7 +211,8 @@ class Checkpoints:
     ) -> Location:
         """Commit a checkpoint, then prune. Saving the same step again replaces it.
 
-        `files` are further contents by name, and take the place of any of ours that has it.
+        `files` are further contents by name, and take the place of any of ours that has it. Where
+        that is a file of weights, ours is kept too, for a resume.
         """
         ranks, metrics, extra = self._ranks, metrics or {}, files or {}
         with alone(self._calls):
@@ -257,21 +262,16 @@ class Checkpoints:
 
         With `roll_back`, it may instead restore an earlier step, and `stepper.step_count` with it.
         """
-        if not self._claimed:
-            self._check_complete()
-            self._claim()  # better now than after `every` steps of work
-            watch(self._entries(self._state))
-            self._claimed = True
-            self._loop.begin()
+        self._begin()
         if self._uploads is not None:
             self._uploads.report(leave=math.inf)
         if self._watch is not None and (trouble := self._watch.trouble(step)):
             with alone(self._calls):
-                self._roll_back(self._watch, trouble)
+                self._roll_back(self._watch, trouble, step)
             return None
         return self._loop.after_step(step, metrics, will_be_closed=self._writer.in_use)
 
-    def log(self, step: int, metrics: Metrics | StepReport, *, in_history: bool = True) -> None:
+    def log(self, step: int, metrics: Metrics | StepResult, *, in_history: bool = True) -> None:
         """Give a step's report, or any numbers, to the loggers. This involves no other rank.
 
         With `in_history` they also join the log history in each checkpoint's `trainer_state.json`,
@@ -308,7 +308,7 @@ class Checkpoints:
             if is_last and self._step is not None:
                 self._uploads.finish(self._step, self._path(self._step))
             if self._saved:
-                self._writer.prune_again()
+                self._writer.prune_again(busy=())
                 self._writer.report()
 
     def resume(self, path: Address | None = None, *, weights_only: bool = False) -> int:
@@ -358,18 +358,31 @@ class Checkpoints:
             self._journal.mark(LogEvent("resume", step))
         return step
 
-    def _roll_back(self, watcher: Watch, trouble: Trouble) -> None:
+    def _begin(self) -> None:
+        if not self._claimed:
+            self._check_complete()
+            self._claim()  # better now than after `every` steps of work
+            watch(self._entries(self._state))
+            self._claimed = True
+            self._loop.begin()
+
+    def _epoch(self) -> float | None:
+        return None if (stepper := _stepper_in(self._state)) is None else stepper.epoch
+
+    def _save_due(self, step: int, metrics: Metrics | None) -> Location:
+        return self.save(step, metrics)
+
+    def _roll_back(self, watcher: Watch, trouble: Trouble, step: int) -> None:
         self._finish_write()
         self._journal.settle()
         found = self._ranks.first(lambda: self._writer.store.survey().committed)
-        saved = [step for step in found if step <= (self._step or 0)]  # the rest were abandoned
-        saved = self._policy.regular(saved)
-
-        def load(step: int, state: Mapping[str, Stateful]) -> None:
-            self._restore(self._path(step), state, weights_only=False)
-
-        watcher.roll_back(trouble, saved, load, self._journal)
+        saved = [each for each in found if each <= (self._step or 0)]  # the rest were abandoned
+        saved = self._policy.regular(saved) if self._COUNTS_STEPS else saved
+        watcher.roll_back(trouble, step, saved, self._load_earlier, self._journal)
         self._ranks.first(self._journal.flush)
+
+    def _load_earlier(self, step: int, state: Mapping[str, Stateful]) -> None:
+        self._restore(self._path(step), state, weights_only=False)
 
     def _restore(
         self, source: Location | None, state: Mapping[str, Stateful], *, weights_only: bool

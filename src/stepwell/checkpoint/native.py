@@ -22,7 +22,7 @@ from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.tensors import read_tensors
 from stepwell.checkpoint.format.text import load_json
 from stepwell.checkpoint.format.values import decode
-from stepwell.checkpoint.layouts.base import Weights
+from stepwell.checkpoint.layouts.base import Weights, displaced_file
 from stepwell.checkpoint.policy import IS_BEST
 from stepwell.checkpoint.saved import SavedRun, State, Trained
 from stepwell.checkpoint.stored import StoredModule
@@ -106,6 +106,9 @@ class NativeRun(SavedRun):
 
     def tensors(self, name: str) -> dict[str, LazyTensor]:
         """Those of the file `name`, however it was written. Empty if there is none."""
+        moved = displaced_file(name)
+        if moved in self._own or self.has(moved) or self.has(shards.index_file(moved)):
+            name = moved
         if (own := self._own.get(name, {})) is None:
             return {}
 

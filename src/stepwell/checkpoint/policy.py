@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -13,7 +13,7 @@ from stepwell.stepper.stepper import Stepper
 Metrics = Mapping[str, float | None]
 
 IS_BEST = "is_best"
-"""Not a user's metric: with it a trainer that picks the best checkpoint itself tells retention."""
+"""Not a user's metric: the step of the best checkpoint, from a trainer that picks that itself."""
 
 
 HALF_AN_HOUR = 1800.0
@@ -63,6 +63,8 @@ class Retention:
     keep: int | None
     best: Best | None
     every: int | None
+    is_total: bool = False
+    """As with transformers' `save_total_limit`, `keep` counts the best and other tools' too."""
 
     def __post_init__(self) -> None:
         for name, value in (("keep", self.keep), ("keep_every", self.every)):
@@ -88,8 +90,15 @@ class Retention:
         for before, step in pairwise([0, *steps]):
             if self.every and (step % self.every == 0 or step // self.every > before // self.every):
                 reasons[step] = "milestone"
-        reasons |= dict.fromkeys(self.best.among(metrics) if self.best else (), "best")
-        reasons |= dict.fromkeys(steps[-(self.keep or 1) :], "newest")
+        picked = max((each.get(IS_BEST) or -1 for each in metrics.values()), default=-1)
+        ranked = self.best.among(metrics) if self.best else []
+        reasons |= (best := {step: "best" for step in steps if step == picked or step in ranked})
+        if self.is_total:
+            others = [step for step in reversed(steps) if step not in best]
+            newest = [*steps[-1:], *others[: max(0, (self.keep or 1) - len(best))]]
+        else:
+            newest = steps[-(self.keep or 1) :]
+        reasons |= dict.fromkeys(newest, "newest")
         return {step: reasons.get(step) for step in steps}
 
 
@@ -100,6 +109,7 @@ class SavePolicy:
     seconds: float | None
     at_end: bool
     stepper: Stepper | None
+    epoch: Callable[[], float | None]
 
     def __post_init__(self) -> None:
         if self.steps is not None:
@@ -109,7 +119,7 @@ class SavePolicy:
         for name, value in (("every_epochs", self.epochs), ("every_seconds", self.seconds)):
             if value is not None and not (isinstance(value, int | float) and value > 0):
                 raise CheckpointError(f"{name}={value!r} is not a length; give a number above 0")
-        if self.epochs and (self.stepper is None or self.stepper.epoch is None):
+        if self.epochs and self.epoch() is None:
             raise CheckpointError(
                 "saving by epochs needs a Stepper with batches_per_epoch= in the state; add one"
             )
@@ -151,9 +161,9 @@ class SavePolicy:
         return late or time.monotonic() >= self._retry or self._epoch_period() > self._period
 
     def _epoch_period(self) -> int:
-        if self.epochs is None or self.stepper is None:
+        if self.epochs is None:
             return 0
-        return math.floor(round((self.stepper.epoch or 0) / self.epochs, 9))
+        return math.floor(round((self.epoch() or 0) / self.epochs, 9))
 
 
 def check_count(name: str, value: object) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from pathlib import PurePosixPath
 
 import torch
 from torch import nn
@@ -22,11 +22,12 @@ from stepwell.checkpoint.format.shards import DIFFERENCES
 from stepwell.checkpoint.format.tensors import Files, stream_of
 from stepwell.checkpoint.format.text import dump_json
 from stepwell.checkpoint.format.values import too_deep
+from stepwell.checkpoint.layouts.base import displaced_file
 from stepwell.checkpoint.native import NativeRun
 from stepwell.checkpoint.plan import Digests, SavePlan, describe, plans_for, still_holds
 from stepwell.checkpoint.stored import LazyFiles
 from stepwell.checkpoint.stores.base import Store
-from stepwell.checkpoint.stores.manifest import NAME, Manifest, Records
+from stepwell.checkpoint.stores.manifest import Manifest, Records
 from stepwell.checkpoint.stores.paths import StoreError, check_new_name
 from stepwell.checkpoint.stores.urls import store_at
 from stepwell.checkpoint.writer import Writer
@@ -37,7 +38,9 @@ from stepwell.logs import history
 from stepwell.runtime.state.placement import wait_for_kernels
 
 _NOT_WEIGHTS = re.compile(r"(^|/)(state/|generators\.)")
-_RESERVED = "", ".", "..", NAME, "generators.json", "generators.safetensors"
+_RESERVED = re.compile(
+    r"\.*|manifest\.json|generators\.(json|safetensors)|(state|weights|shards|ranks|layouts)(/.*)?"
+)
 
 
 @dataclass(frozen=True)
@@ -87,9 +90,10 @@ def collect(
             raise too_deep(repr(entry.name)) from cause
     for name in extra:
         check_new_name(name)
-        if Path(name).name != name or name in _RESERVED:
+        if PurePosixPath(name).as_posix() != name or _RESERVED.fullmatch(name):
             raise CheckpointError(f"{name!r} cannot name a file here; give a plain name")
-        shared.pop(name, None)
+        if not isinstance(ours := shared.pop(name, b""), bytes):
+            shared[displaced_file(name)] = ours
     return shared, own
 
 
@@ -202,8 +206,9 @@ def _publish(draft: Draft, writer: Writer, key: str, parts: list[tuple[str, Reco
     records = {name: record for _, theirs, _ in parts for name, record in theirs.items()}
     if draft.consolidate:  # streamed from the shards in the store, so no rank gathers the weights
         staged = store_at(writer.store.root / key)
-        saved = NativeRun(staged.snapshot(replace(draft.manifest, files=records), lambda: True))
+        saved = NativeRun(staged.snapshot(replace(draft.manifest, files={**records}), lambda: True))
         for name in saved.modules:
-            records = records | _write(writer.store, key, saved.module(name).consolidated())
+            whole = saved.module(name).consolidated()
+            records |= _write(writer.store, key, {n: whole[n] for n in whole if n not in records})
     not_finite = sum(count for _, _, count in parts)
     writer.publish(key, replace(draft.manifest, files=records, not_finite=not_finite))

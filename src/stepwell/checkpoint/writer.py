@@ -9,14 +9,17 @@ import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace as replaced
+from pathlib import Path
 
 from stepwell.checkpoint.foreign.states import CONTROLLER
 from stepwell.checkpoint.native import is_native
 from stepwell.checkpoint.policy import Facts, Metrics, Retention
 from stepwell.checkpoint.stores.base import Store, Undeleted
 from stepwell.checkpoint.stores.manifest import Manifest
-from stepwell.checkpoint.stores.paths import StoreError
+from stepwell.checkpoint.stores.paths import Location, StoreError
+from stepwell.checkpoint.stores.reading import streamed
 from stepwell.errors import CheckpointError, listing, warn
+from stepwell.logs import history
 from stepwell.threads import alone
 
 
@@ -37,12 +40,14 @@ _FOLDERS: "weakref.WeakValueDictionary[object, _Folder]" = weakref.WeakValueDict
 class Writer:
     def __init__(self, store: Store, retention: Retention, *, saves: bool = True) -> None:
         """A writer that only prunes may take turns with a run in the same process."""
-        self.store, self._retention, self._saves = store, retention, saves
+        self.store, self.retention, self._saves = store, retention, saves
         self._folder = _FOLDERS.setdefault(store.identity, _Folder())
         self.lock = self._folder.lock
         """Keeps the writers in this process apart. Hold it from `begin` to `prune`."""
         self.in_use = False
         """Whether a `with` block is open. That keeps out the other writers in this process."""
+        self.is_held = False
+        """Whether pruning is put off."""
         self._own: set[int] = set()
         """The steps that this run wrote, or found there when it resumed."""
         self._attempted: set[int] = set()
@@ -139,7 +144,7 @@ class Writer:
         """What transformers reads of the best checkpoint. It is named from the run's folder."""
         metrics = {step: each.metrics for step, each in self.facts.items()}
         metrics[manifest.step] = manifest.metrics
-        if (best := self._retention.best) is None or not (ranked := best.among(metrics)):
+        if (best := self.retention.best) is None or not (ranked := best.among(metrics)):
             return {}
         return {
             "best_metric": metrics[ranked[0]][best.metric],
@@ -166,8 +171,8 @@ class Writer:
 
     def prune(self, busy: Collection[int]) -> None:
         """Only what this run owns, and can read the manifest of, is counted or deleted."""
-        reasons = {} if self._retention.keeps_all else self._retention.reasons(self.facts)
-        for step, reason in reasons.items():
+        keeps_all = self.retention.keeps_all or self.is_held
+        for step, reason in ({} if keeps_all else self.retention.reasons(self.facts)).items():
             if reason is None and step not in busy:
                 self._delete(step)
         self._end_turn()
@@ -183,11 +188,32 @@ class Writer:
                 self.facts[step] = Facts(new.metrics, new.not_finite)
             self._end_turn()
 
-    def prune_again(self) -> None:
-        """Once the uploads that kept some checkpoints have ended."""
+    def add_files(self, step: int, folder: Path, names: list[str]) -> None:
+        """Have a host's files deleted with a checkpoint. Those from elsewhere are copied into it.
+
+        Files that are in it already stay unverified, since their writer may go on with them.
+        """
+        if not names:
+            return
+        with alone(self.lock), self._errors("write to"):
+            self._begin_turn()
+            old = Manifest.read(self.store.root / (name := f"checkpoint-{step}"))
+            if folder.resolve() == (self.store.root / name).resolve():
+                new = replaced(old, added=(*old.added, *names))
+            else:
+                key = f"{name}/{old.folder}".rstrip("/")
+                copies = {
+                    each: self.store.write(key, each, streamed(folder / each)) for each in names
+                }
+                new = replaced(old, files=old.files | copies)
+            self.store.amend(name, new)
+            self._end_turn()
+
+    def prune_again(self, busy: Collection[int]) -> None:
+        """Once whatever kept some checkpoints has ended."""
         with alone(self.lock):
             self._begin_turn()
-            self.prune(busy=())
+            self.prune(busy)
 
     def report(self) -> None:
         """Issue the warnings that have gathered, on the training thread."""
@@ -220,17 +246,22 @@ class Writer:
         self._note(self.store.sweep())
         self._present = dict.fromkeys(found)
         facts = {step: self.facts[step] for step in found if step in self.facts}
-        is_wanted = self._retention.best is not None or not self._retention.keeps_all
+        is_wanted = self.retention.best is not None or not self.retention.keeps_all
         for step in found.keys() - facts.keys() if is_wanted else ():
-            if manifest := Manifest.read_if_whole(self.store.root / f"checkpoint-{step}"):
+            if manifest := Manifest.read_if_whole(path := self.store.root / f"checkpoint-{step}"):
                 facts[step] = Facts(manifest.metrics, manifest.not_finite)
+            elif self._is_taken_over(path):
+                facts[step] = Facts({})
         self.facts = facts
+
+    def _is_taken_over(self, path: Location) -> bool:
+        return self.retention.is_total and not is_native(path) and (path / history.NAME).is_file()
 
     def _delete(self, step: int) -> None:
         path = self.store.root / f"checkpoint-{step}"
         try:
-            if Manifest.read_if_whole(path) is None:  # damaged since, or deleted in part
-                del self.facts[step]
+            if Manifest.read_if_whole(path) is None and not self._is_taken_over(path):
+                del self.facts[step]  # it is damaged since, or deleted in part
                 return
         except StoreError as error:
             return self._note({str(path): str(error)})

@@ -11,7 +11,7 @@ from typing import NamedTuple, SupportsFloat
 from stepwell.errors import CheckpointError, warn
 from stepwell.logs.history import History, as_numbers
 from stepwell.logs.protocol import LogEvent, Logger, Row
-from stepwell.stepper.report import StepReport
+from stepwell.runtime.result import StepResult
 from stepwell.threads import is_done, start
 
 Metrics = Mapping[str, SupportsFloat | None]
@@ -21,7 +21,7 @@ _PATIENCE = 3
 
 class _Entry(NamedTuple):
     step: int
-    metrics: Row | StepReport
+    metrics: Row | StepResult
     in_history: bool
 
 
@@ -62,8 +62,8 @@ class Journal:
         """That of `_row`, or else the last that the loggers have."""
         self._is_started = False
 
-    def add(self, step: int, metrics: Metrics | StepReport, *, in_history: bool) -> None:
-        logged = metrics if isinstance(metrics, StepReport) else _as_row(metrics)
+    def add(self, step: int, metrics: Metrics | StepResult, *, in_history: bool) -> None:
+        logged = metrics if isinstance(metrics, StepResult) else _as_row(metrics)
         self._entries.append(_Entry(int(step), logged, in_history))
         self.read(wait=False)
 
@@ -76,7 +76,7 @@ class Journal:
         entries = self._entries
         while entries and (wait or len(entries) > _MAX_LAG or _is_ready(entries[0].metrics)):
             step, metrics, in_history = entries.popleft()
-            row = metrics.to_dict() if isinstance(metrics, StepReport) else metrics
+            row = metrics.to_dict() if isinstance(metrics, StepResult) else metrics
             numbers = as_numbers(row) if in_history or self.score in row else {}  # type: ignore[arg-type]
             if in_history:
                 self.history.add(step, numbers)
@@ -85,7 +85,7 @@ class Journal:
             if self._loggers and row:
                 self._begin_row(step)
                 self._row.update(row)
-                self._row.update(_details(metrics) if isinstance(metrics, StepReport) else {})
+                self._row.update(_details(metrics) if isinstance(metrics, StepResult) else {})
 
     def flush(self) -> None:
         """Before a save, so that no checkpoint is ahead of the log."""
@@ -140,8 +140,8 @@ class Journal:
                 warn(f"after SIGTERM, {type(logger).__name__} failed with {error!r}")
 
 
-def _is_ready(metrics: Row | StepReport) -> bool:
-    return not isinstance(metrics, StepReport) or metrics.ready
+def _is_ready(metrics: Row | StepResult) -> bool:
+    return not isinstance(metrics, StepResult) or metrics.ready
 
 
 def _as_row(metrics: Metrics) -> Row:
@@ -153,7 +153,7 @@ def _as_row(metrics: Metrics) -> Row:
     }
 
 
-def _details(report: StepReport) -> Row:
+def _details(report: StepResult) -> Row:
     """Each parameter's norms, which are logged for the steps that are monitored or skipped."""
     if not report.monitored and report.culprit is None:
         return {}

@@ -189,6 +189,16 @@ class StepResult:
 
         return max(now, key=growth, default=None)
 
+    def to_dict(self) -> dict[str, Any]:
+        """The figures of the whole step, without `parameters` and `culprit`."""
+        return {
+            "grad_norm": self.grad_norm,
+            "max_grad": self.max_grad,
+            "skipped": self.skipped,
+            "spike": self.spike,
+            "loss_scale": self.loss_scale,
+        }
+
     def _read(self, slot: Slot) -> float:
         value: float = self._numbers.tolist()[slot]
         return value

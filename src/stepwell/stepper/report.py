@@ -36,11 +36,7 @@ class StepReport(StepResult):
             "step": self.step,
             "loss": self.loss,
             "lr": self.lr,
-            "grad_norm": self.grad_norm,
-            "max_grad": self.max_grad,
-            "skipped": self.skipped,
-            "spike": self.spike,
-            "loss_scale": self.loss_scale,
+            **super().to_dict(),
             "tokens_seen": self.tokens_seen,
             "epoch": self.epoch,
         }

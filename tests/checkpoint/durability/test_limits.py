@@ -82,7 +82,7 @@ def test_every_saves_when_the_step_jumps_past_a_multiple_also_after_a_resume(dis
 
 @given(st.integers(1, 12), st.lists(st.integers(1, 30), max_size=20))
 def test_each_multiple_is_followed_by_one_save(every, jumps):
-    cadence, step = SavePolicy(every, None, None, False, None), 0
+    cadence, step = SavePolicy(every, None, None, False, None, lambda: None), 0
     for jump in jumps:
         passes = any(each % every == 0 for each in range(step + 1, step + jump + 1))
         step += jump

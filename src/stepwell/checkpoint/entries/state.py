@@ -85,7 +85,7 @@ def topology_of(state: Mapping[str, object], stated: Topology | None = None) -> 
     """The topology of a run's state: the stated one, or else a Stepper's or an optimizer's."""
     if not isinstance(stated, Topology | None):
         raise CheckpointError(f"topology={stated!r}; give a stepwell.Topology")
-    targets = list(map(_bare, state.values()))
+    targets = list(map(bare, state.values()))
     known = [each.topology for each in targets if isinstance(each, Stepper | GuardedOptimizer)]
     return (stated or Topology.joined(filter(None, known))).including(
         (each for each in targets if isinstance(each, nn.Module)),
@@ -138,15 +138,15 @@ def _checked(name: object, target: object) -> Stateful:
         raise CheckpointError(
             f"the state's name {name!r} cannot name a file; use letters, digits, _, . and -"
         )
-    if not isinstance(bare := _bare(target), Stateful):
+    if not isinstance(inner := bare(target), Stateful):
         raise CheckpointError(
             f"state[{name!r}] is a {type(target).__name__}; give it state_dict() and "
             "load_state_dict(), or for a DataLoader use torchdata's StatefulDataLoader"
         )
-    return bare
+    return inner
 
 
-def _bare(target: Any) -> object:
+def bare(target: Any) -> object:
     """The optimizer within a trainer's wrappers."""
     while any(_WRAPPERS.get(each.__module__) == each.__name__ for each in type(target).__mro__):
         target = target.optimizer

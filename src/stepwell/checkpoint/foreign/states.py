@@ -58,11 +58,9 @@ class Progress(BaseModel):
 
     @property
     def best_step(self) -> int | None:
-        """Older versions of transformers record only the path of the best checkpoint."""
-        if self.best_global_step is not None:
-            return self.best_global_step
+        """The path comes first, since the step that was evaluated best may not be saved."""
         name = PureWindowsPath(self.best_model_checkpoint or "").name  # which takes either slash
-        return int(match[1]) if (match := COMMITTED.fullmatch(name)) else None
+        return int(match[1]) if (match := COMMITTED.fullmatch(name)) else self.best_global_step
 
 
 class TrainingState(ForeignRun):

@@ -31,6 +31,11 @@ def is_model_file(path: str) -> bool:
     return _MODEL_FILES.fullmatch(path.removeprefix("additional_chat_templates/")) is not None
 
 
+def displaced_file(name: str) -> str:
+    """Where a file of tensors goes if one of the user's has its name."""
+    return f"weights/displaced/{name}"
+
+
 def own_file(entry: str) -> str:
     """The file for those of a module's tensors that no library's file holds."""
     return f"weights/{entry}.safetensors"

@@ -166,9 +166,10 @@ class Store(ABC):
         return self._delete(name)
 
     def _rescue_added(self, name: str, manifest: Manifest, heir: str) -> None:
+        known = {NAME, *manifest.files, *manifest.added}
         for file in self._files_in(name):
             own = file.removeprefix(f"{manifest.folder}/")
-            is_added = own not in manifest.files and own != NAME and not SAVE.match(own)
+            is_added = own not in known and not SAVE.match(own)
             if is_added and not any(part.startswith(".") for part in own.split("/")):
                 self._rescue(f"{name}/{file}", f"{heir}/{own}")
 

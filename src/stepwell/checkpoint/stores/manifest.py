@@ -61,6 +61,8 @@ class Manifest:
     keep_best: Ranking | None = None
     not_finite: int = 0
     """How many of the modules' tensors hold NaN or infinity."""
+    added: tuple[str, ...] = ()
+    """Files that a trainer's callbacks wrote after the commit. They are deleted with the rest."""
 
     def to_bytes(self, folder: str = "") -> bytes:
         """With the files in `folder`, or beside the manifest."""
