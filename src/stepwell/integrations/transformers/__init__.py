@@ -1,0 +1,5 @@
+"""transformers' `Trainer` and its subclasses, with stepwell's optimizers and checkpoints."""
+
+from stepwell.integrations.transformers.mixin import Trainer, TrainerMixin
+
+__all__ = ["Trainer", "TrainerMixin"]
