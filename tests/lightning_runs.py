@@ -1,6 +1,7 @@
 """A tiny Lightning run with dropout and shuffled data, for one process and for several ranks."""
 
 import os
+import signal
 from pathlib import Path
 
 import lightning
@@ -51,16 +52,44 @@ class Kill(lightning.Callback):
             raise KilledError
 
 
-def fit(out, *, start=None, kill=None, stock=False, saving=(), loader=None, net=(), **options):
+class At(lightning.Callback):
+    """Does something in the middle of the update that makes `step`."""
+
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_before_optimizer_step(self, trainer, *_):
+        if trainer.global_step + 1 == self.step:
+            self.action()
+
+
+def signal_at(step, number=signal.SIGTERM):
+    return At(step, lambda: signal.raise_signal(number))
+
+
+def fit(
+    out,
+    *,
+    start=None,
+    kill=None,
+    stock=False,
+    saving=(),
+    loader=None,
+    net=(),
+    kind=Net,
+    ours=(),
+    also=(),
+    **options,
+):
     torch.manual_seed(0)
-    module = Net("torch" if stock else "stepwell", **dict(net))
+    module = kind("torch" if stock else "stepwell", **dict(net))
     torch.manual_seed(int(os.environ.get("RANK", 0)) + (1 if start is None else 9))
     saver = ModelCheckpoint(
         out, **{"save_last": True, "enable_version_counter": False, **dict(saving)}
     )
     settings = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     settings |= {"max_epochs": 3, "accelerator": "cpu", "gradient_clip_val": 0.5, **options}
-    callbacks = [saver, Kill(kill), *([] if stock else [Stepwell()])]
+    callbacks = [saver, Kill(kill), *also, *([] if stock else [Stepwell(**dict(ours))])]
     trainer = lightning.Trainer(callbacks=callbacks, **settings)
     train = DataLoader(DATA, 4, shuffle=True) if loader is None else loader()
     trainer.fit(module, train, DataLoader(DATA[:4], 2), ckpt_path=start)

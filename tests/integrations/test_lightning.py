@@ -8,10 +8,11 @@ import pytest
 import stores
 import torch
 from lightning_runs import DATA, KilledError, Net, fit, weights
+from lightning_utilities.core import rank_zero
 from omegaconf import OmegaConf
-from ranks import launch
+from ranks import ENVIRONMENT, launch
 from safetensors.torch import load_file
-from support import assert_same_bits
+from support import assert_same_bits, python
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stepwell
@@ -41,7 +42,7 @@ def stateful():
         (5, {}),
         (9, {"net": {"state_bits": 8}, "accumulate_grad_batches": 1}),
         (6, {"saving": {"every_n_train_steps": 1}, "loader": stateful}),
-        (8, {"loader": partial(StatefulDataLoader, DATA, 4)}),
+        (8, {"loader": stateful}),
         (8, {"saving": {"every_n_train_steps": 4}}),
         (8, {"saving": {"every_n_train_steps": 4}, "limit_val_batches": 0}),
         (9, {"saving": {"save_on_train_epoch_end": False}}),
@@ -124,6 +125,125 @@ def test_hyperparameters_of_common_classes_come_back(tmp_path):
     with pytest.warns(stepwell.StepwellWarning, match="leave out the hyperparameter net"):
         CheckpointIO().save_checkpoint(checkpoint, tmp_path / "a.ckpt")
     assert CheckpointIO().load_checkpoint(tmp_path / "a.ckpt")["hyper_parameters"] == kept
+
+
+class Activated(lightning.LightningModule):
+    def __init__(self, kind=torch.nn.ReLU, function=torch.relu):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer = torch.nn.Linear(4, 4)
+
+
+def test_a_model_never_loads_with_another_hyperparameter(tmp_path):
+    trainer = lightning.Trainer(plugins=[CheckpointIO()], logger=False)
+    trainer.strategy.connect(Activated(torch.nn.Tanh))
+    with pytest.warns(stepwell.StepwellWarning, match="hyperparameter function;"):
+        trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    with pytest.raises(stepwell.CheckpointError, match=r"function; pass .*function=\.\.\."):
+        load_from_checkpoint(Activated, path)
+    loaded = load_from_checkpoint(Activated, path, function=torch.sin)
+    assert dict(loaded.hparams) == {"kind": torch.nn.Tanh, "function": torch.sin}
+
+
+class Configured(lightning.LightningModule):
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config)
+        self.layer = torch.nn.Linear(config.width, 4)
+
+
+def test_a_config_comes_back_in_its_own_class(tmp_path):
+    trainer = lightning.Trainer(callbacks=[Stepwell()], logger=False)
+    trainer.strategy.connect(Configured(OmegaConf.create({"width": 3})))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert (tmp_path / "a.ckpt").is_dir()  # although the trainer has never run
+    assert load_from_checkpoint(Configured, tmp_path / "a.ckpt").layer.in_features == 3
+
+
+@pytest.mark.parametrize("way", ["callback", "plugin"])
+def test_the_other_package_saves_and_resumes(tmp_path, way):
+    package = pytest.importorskip("pytorch_lightning")
+
+    class Other(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 4)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().sum()
+
+        def configure_optimizers(self):
+            return stepwell.AdamW(self.parameters())
+
+    def run(folder, epochs):
+        torch.manual_seed(0)
+        saver = package.callbacks.ModelCheckpoint(tmp_path / folder, save_last=True)
+        trainer = package.Trainer(
+            callbacks=[saver, Stepwell()] if way == "callback" else [saver],
+            plugins=[CheckpointIO()] if way == "plugin" else [],
+            max_epochs=epochs,
+            gradient_clip_val=0.5,
+            logger=False,
+            enable_progress_bar=False,
+        )
+        trainer.fit(Other(), torch.utils.data.DataLoader(DATA, 8), ckpt_path="last")
+        return trainer
+
+    run("run", 1)
+    resumed = run("run", 2)
+    assert resumed.ckpt_path == str(tmp_path / "run/last.ckpt")
+    assert_same_bits(weights(resumed), weights(run("unbroken", 2)))
+    assert bool(resumed.optimizers[0].param_groups[0]["max_grad_norm"]) == (way == "callback")
+    assert isinstance(load_from_checkpoint(Other, resumed.ckpt_path), Other)
+
+
+ONE_PACKAGE = """
+import os, sys
+sys.modules["lightning"] = None
+os.chdir(sys.argv[1])
+from pytorch_lightning import Trainer
+from pytorch_lightning.demos.boring_classes import BoringModel
+from stepwell.integrations.lightning import Stepwell, load_from_checkpoint
+
+trainer = Trainer(callbacks=[Stepwell()], max_steps=2, devices=2, strategy="ddp_fork", logger=False)
+trainer.fit(model := BoringModel())
+loaded = load_from_checkpoint(BoringModel, trainer.checkpoint_callback.best_model_path)
+assert loaded.layer.weight.equal(model.layer.weight)
+"""
+
+
+@pytest.mark.slow
+def test_the_other_package_is_enough_and_its_own_ranks_hand_the_weights_back(tmp_path):
+    pytest.importorskip("pytorch_lightning")
+    python(ONE_PACKAGE, tmp_path, env=ENVIRONMENT)
+
+
+def test_lightnings_messages_keep_their_logger():
+    assert rank_zero.log.name.startswith("lightning.")
+
+
+@pytest.mark.parametrize("name", ["lightning.fabric", "lightning_fabric"])
+def test_fabric_saves_and_loads_through_the_plugin(tmp_path, name):
+    fabric = pytest.importorskip(name).Fabric(accelerator="cpu", plugins=[CheckpointIO()])
+
+    def state():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+        model, optimizer = fabric.setup(model, stepwell.AdamW(model.parameters(), ema_decay=0.9))
+        return {"model": model, "optimizer": optimizer, "iteration": 0}
+
+    run, fresh, path = state(), state(), tmp_path / "last.ckpt"
+    for run["iteration"] in range(3):
+        fabric.backward(run["model"](DATA).sin().sum())
+        run["optimizer"].step()
+        fabric.save(path, run)
+    assert fabric.load(path, fresh) == {}
+    assert fresh["iteration"] == 2
+    for key in ("model", "optimizer"):
+        assert_same_bits(dict(fresh[key].state_dict()), dict(run[key].state_dict()))
+    assert [each.step for each in stepwell.inspect_checkpoints(path)] == [1, 2]
+    (file,) = stepwell.export_checkpoint(path, tmp_path / "out", ema=True)
+    average = run["optimizer"].optimizer.average(next(run["model"].parameters()))
+    assert_same_bits(load_file(file)["0.weight"], average)
 
 
 def test_what_cannot_be_honoured_is_refused(tmp_path):

@@ -22,6 +22,8 @@ ENTRY = "lightning"
 """In a checkpoint that stepwell's plugin saved, the entry with the rest of Lightning's dict."""
 NAMES = "stepwell_parameter_names"
 """The key in that dict for each optimizer's parameters, by the model's names."""
+AVERAGES = "stepwell_buffer_averages"
+"""The key in that dict for the EMA of the model's float buffers."""
 _MARK = "pytorch-lightning_version"
 _LIKE_WEIGHTS = *HIDDEN, "ema", "z"
 
@@ -130,11 +132,26 @@ class Lightning(TrainingState):
             return dict(load_archive(self.path, allowed=ANY_CLASS))
 
 
+def weights_key(content: State) -> str | None:
+    """Where the dict has the model's weights. In Fabric's, the user chooses the keys."""
+    return next(
+        (key for key in ("state_dict", "model") if isinstance(content.get(key), dict)), None
+    )
+
+
+def optimizer_states(content: State) -> list[State]:
+    """Fabric's dict has them at its top."""
+    if "optimizer_states" in content:
+        return list(content["optimizer_states"] or ())
+    dicts = (each for each in content.values() if isinstance(each, dict))
+    return [each for each in dicts if each.keys() >= {"state", "param_groups"}]
+
+
 def optimizers_in(
     content: State, weights: Weights, path: Location, *, named: bool
 ) -> Iterator[Trained]:
     """Those in Lightning's dict that hold masters or averages. Lightning saves them by position."""
-    for index, saved in enumerate(content.get("optimizer_states") or ()):
+    for index, saved in enumerate(optimizer_states(content)):
         state, groups = saved["state"], unpack(saved)["param_groups"]
         if not any(key in each for each in state.values() for key in _LIKE_WEIGHTS):
             continue
@@ -144,7 +161,7 @@ def optimizers_in(
         else:
             order = [
                 canonical(key) if key not in weights.tensors else key
-                for key in content["state_dict"]
+                for key in content.get(weights_key(content) or "", ())
             ]
             given = [
                 n
@@ -154,6 +171,9 @@ def optimizers_in(
         names = dict(zip(keys, given, strict=True))
         groups = [{**group, "params": [names[key] for key in group["params"]]} for group in groups]
         yield Trained(None, {"state": {names[k]: state[k] for k in state}, "param_groups": groups})
+    if named and AVERAGES in content:  # as if an optimizer had kept them
+        state = {name: {"ema": each} for name, each in content[AVERAGES]["values"].items()}
+        yield Trained(None, {"state": state, "param_groups": [{"params": list(state)}]})
 
 
 def _by_shape(

@@ -129,7 +129,8 @@ class DiskStore(Store):
         if (is_there := final.is_dir() and not (replace and final.is_symlink())) and replace:
             yield self
             return
-        place = final / "files" if is_there else final
+        # Lightning would take a leftover with "hpc_ckpt_2" in its name for that checkpoint.
+        place = final / "files" if is_there else final.with_name(final.name.replace("pt_", "pt%"))
         draft = DiskStore(_hidden(place, "staging"))
         try:
             _make_durably(place.parent)

@@ -1,19 +1,38 @@
-"""Lightning's checkpoint, which is one dict, as the state of a `Checkpoints`, and back."""
+"""Lightning's checkpoint, which is one dict, as the state of a `Checkpoints`, and back.
 
+The weights become the entry "model", and leave their names behind in the dict. That keeps their
+order and any prefixes. The rest of the dict is one entry.
+"""
+
+import time
 from collections import OrderedDict
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from stepwell.checkpoint.host import LIGHTNING_ENTRY, NativeRun, is_storable
-from stepwell.errors import listing, warn
+from stepwell.checkpoint.host import LIGHTNING_ENTRY, NativeRun, lightning_weights_key
+from stepwell.integrations.lightning import hyperparameters
 from stepwell.names import canonical
 
-_HYPERPARAMETERS = "hyper_parameters", "datamodule_hyper_parameters"
-_CLASSES = "hparams_type", "datamodule_hparams_type"
-_TAG = "stepwell.type"
+SAVED_AT = "stepwell_saved_at"
+"""The key for the time of the save. A bucket's folders have none, so the dict carries it."""
+_TAG, _VERSIONS = "stepwell.type", "state_dict_metadata"
+
+
+class Rest:
+    """All of the dict that no other entry holds."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = state
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.state = dict(state)
 
 
 class _Weights(nn.Module):
@@ -27,57 +46,84 @@ class _Weights(nn.Module):
         return dict(self._tensors)
 
 
-class _Fixed:
-    def __init__(self, state: dict[str, Any]) -> None:
-        self._state = state
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._state = dict(state)
-
-
 def to_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    rest = {key: value for key, value in checkpoint.items() if key not in _CLASSES}
-    weights = rest.get("state_dict", {})
-    tensors = {key: value for key, value in weights.items() if isinstance(value, Tensor)}
-    if weights:  # each tensor leaves its name behind, which keeps the order and any prefixes
-        rest["state_dict"] = {
-            key: {_TAG: "weight", "value": canonical(key)} if key in tensors else value
-            for key, value in weights.items()
-        }
-        versions = vars(weights).get("_metadata") if isinstance(weights, OrderedDict) else None
-        rest["state_dict_metadata"] = versions
-    for key in _HYPERPARAMETERS:
-        if key in rest:
-            rest[key] = _storable(rest[key])
-    return {"model": _Weights(tensors), LIGHTNING_ENTRY: _Fixed(rest)}
+    tensors = _plain_weights(checkpoint)
+    return {"model": _Weights(tensors), LIGHTNING_ENTRY: Rest(_without(checkpoint, tensors))}
+
+
+def rest_beside(
+    checkpoint: Mapping[str, Any], model: nn.Module, optimizers: Mapping[int, str]
+) -> dict[str, Any]:
+    """For a state that has the live `model`, and the `optimizers` at these places by these names.
+
+    A weight that a hook has put in place of the model's stays in the dict.
+    """
+    live = _plain_weights({"state_dict": model.state_dict()})
+    tensors = {
+        name: tensor
+        for name, tensor in _plain_weights(checkpoint).items()
+        if name in live and _memory(tensor) == _memory(live[name])
+    }
+    rest = _without(checkpoint, tensors)
+    if "optimizer_states" in rest:
+        rest["optimizer_states"] = [
+            {_TAG: "optimizer", "value": optimizers[place], "state": {}, "param_groups": []}
+            if place in optimizers
+            else state
+            for place, state in enumerate(rest["optimizer_states"])
+        ]
+    return rest
 
 
 def from_saved(saved: NativeRun) -> dict[str, Any]:
     weights = saved.weights("model")
     checkpoint: dict[str, Any] = saved.state(f"state/{LIGHTNING_ENTRY}")
+    checkpoint.pop(SAVED_AT, None)
     read = cache(lambda name: weights.tensors[name].read())  # so that tied weights stay tied
-    for key, value in checkpoint.get("state_dict", {}).items():
-        if type(value) is dict and value.get(_TAG) == "weight":
-            checkpoint["state_dict"][key] = read(
-                weights.aliases.get(value["value"], value["value"])
-            )
-    if (versions := checkpoint.pop("state_dict_metadata", None)) is not None:
-        checkpoint["state_dict"] = OrderedDict(checkpoint["state_dict"])
-        vars(checkpoint["state_dict"])["_metadata"] = versions
+    if key := lightning_weights_key(checkpoint):
+        for name, value in checkpoint[key].items():
+            if _is_reference(value, "weight"):
+                checkpoint[key][name] = read(weights.aliases.get(value["value"], value["value"]))
+    if (versions := checkpoint.pop(_VERSIONS, None)) is not None and key:
+        checkpoint[key] = OrderedDict(checkpoint[key])
+        vars(checkpoint[key])["_metadata"] = versions
+    if isinstance(states := checkpoint.get("optimizer_states"), list):
+        states[:] = [
+            saved.state(f"state/{each['value']}") if _is_reference(each, "optimizer") else each
+            for each in states
+        ]
+    hyperparameters.restore(checkpoint)
     return checkpoint
 
 
-def _storable(hyperparameters: dict[str, Any]) -> dict[str, Any]:
-    """A resume does not use the hyperparameters, so an object among them must not stop a save."""
-    if is_storable(hyperparameters):
-        return hyperparameters
-    kept = {name: value for name, value in hyperparameters.items() if is_storable(value)}
-    if dropped := [name for name in hyperparameters if name not in kept]:
-        warn(
-            f"checkpoints hold no pickles, and leave out the hyperparameter {listing(dropped)}; "
-            "name it in save_hyperparameters(ignore=...), and pass it to load_from_checkpoint"
-        )
-    return kept
+def _without(checkpoint: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    rest = {**hyperparameters.storable(checkpoint), SAVED_AT: time.time()}
+    if (key := lightning_weights_key(rest)) and (weights := rest[key]):
+        rest[key] = {
+            name: {_TAG: "weight", "value": canonical(name)} if name in tensors else value
+            for name, value in weights.items()
+        }
+        if isinstance(weights, OrderedDict):
+            rest[_VERSIONS] = vars(weights).get("_metadata")
+    return rest
+
+
+def _plain_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    weights = checkpoint[key] if (key := lightning_weights_key(checkpoint)) else {}
+    return {name: value for name, value in weights.items() if _is_plain(name, value)}
+
+
+def _is_plain(name: object, value: object) -> bool:
+    """Whether a module's entry keeps it as one tensor under its name."""
+    if not isinstance(name, str) or name.endswith("_extra_state") or not isinstance(value, Tensor):
+        return False
+    is_dense = value.layout is torch.strided and not value.is_quantized
+    return is_dense and type(value) in (Tensor, nn.Parameter)
+
+
+def _memory(tensor: Tensor) -> object:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _is_reference(value: object, kind: str) -> bool:
+    return type(value) is dict and value.get(_TAG) == kind

@@ -1,0 +1,1 @@
+"""The private parts of Lightning that stepwell's callback and plugin rely on."""
