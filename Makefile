@@ -7,10 +7,11 @@ MINIO := $(VENV)/minio/bin/minio
 S3FS := $(VENV)/s3fs
 LOWEST := $(VENV)/lowest
 VERL := $(VENV)/verl
+HOSTS := torchtitan
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test test-all test-versions ptx minio lint docs format bench gpu
+.PHONY: setup demo test test-all test-versions $(HOSTS:%=test-%) ptx minio lint docs format bench gpu
 
 setup: $(READY)
 
@@ -59,7 +60,19 @@ $(VERL)/.ready: pyproject.toml constraints.txt | $(TRAINS)
 		"verl==0.9.1" pytest hypothesis
 	touch $@
 
-test-versions: $(LOWEST)/.ready $(VERL)/.ready
+# These hosts ask for several GB of GPU libraries, and axolotl for Python 3.12, which its code does
+# not need. So each gets a folder with only what it imports, in front of the main environment.
+$(HOSTS:%=$(VENV)/%/.ready): $(VENV)/%/.ready: constraints-%.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --ignore-requires-python \
+		--target $(@D) --requirement $<
+	touch $@
+
+$(HOSTS:%=test-%): test-%: $(VENV)/%/.ready
+	PYTHONPATH=$(abspath $(<D))$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/pytest \
+		--disable-plugin-autoload tests/integrations/test_$*.py
+
+test-versions: $(LOWEST)/.ready $(VERL)/.ready $(HOSTS:%=test-%)
 	$(LOWEST)/bin/pytest -m "not slow" tests/integrations tests/recipe/test_loading.py \
 		tests/dialects/test_detection.py tests/cli/test_checkpoints.py tests/cli/test_data.py \
 		tests/cli/test_tokens.py tests/cli/test_chat.py

@@ -1,16 +1,25 @@
 """The checkpoints of `torch.distributed.checkpoint`: an index, and an archive for each block."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partial
-from typing import Any, Self
+from typing import Any
 
+from stepwell.checkpoint.entries.base import Entry, resuming
+from stepwell.checkpoint.entries.object import ObjectEntry
+from stepwell.checkpoint.entries.optimizer import _OWN_LAYOUT, OptimizerEntry
+from stepwell.checkpoint.foreign.states import Progress, TrainingState
 from stepwell.checkpoint.foreign.weights import ForeignRun
 from stepwell.checkpoint.format.lazy import Assembled, Computed, LazyTensor, Part
 from stepwell.checkpoint.format.pickles import check_archive, load_archive, load_pickle
 from stepwell.checkpoint.format.tensors import checked_shape
+from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.layouts.base import Weights
+from stepwell.checkpoint.layouts.module_state import ModuleState
 from stepwell.checkpoint.stores.paths import DamagedError, Location, inside
+from stepwell.checkpoint.stores.reading import untrusted
 from stepwell.checkpoint.stores.snapshot import Check
+from stepwell.distributed.ranks import Ranks
 from stepwell.errors import CheckpointError
 
 Place = tuple[Location, int, int]
@@ -21,7 +30,11 @@ class Distributed(ForeignRun):
     kind = "torch.distributed"
 
     @classmethod
-    def found_in(cls, folder: Location) -> Self | None:
+    def found_in(cls, folder: Location) -> "Distributed | None":
+        if (folder / ".metadata").is_file():
+            with suppress(DamagedError), untrusted(folder):  # `checks` will report the damage
+                if ("train_state", "step") in (titan := Torchtitan(folder))._paths():
+                    return titan
         for each in (folder, folder / "pytorch_model_fsdp_0"):
             if (each / ".metadata").is_file() or any(each.glob("*.distcp")):
                 return cls(each)
@@ -91,3 +104,90 @@ class Distributed(ForeignRun):
         if sum(part.source.shape.numel() for part in parts) != shape.numel():
             raise DamagedError(f"{self.folder / '.metadata'} lacks some blocks of {key}")
         return Assembled.of(shape, dtype, parts)
+
+
+class Torchtitan(Distributed, TrainingState):
+    """The weights are at the top, beside an entry for each other part of torchtitan's run.
+
+    Args:
+        stage: The names of the only tensors to give, for a rank of a pipeline.
+    """
+
+    kind = "torchtitan"
+
+    def __init__(self, folder: Location, stage: Collection[str] | None = None) -> None:
+        super().__init__(folder)
+        self._stage = stage
+
+    @property
+    def step(self) -> int | None:
+        return self.progress.global_step
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(global_step=self._parts["train_state"]["step"])
+
+    def holds(self) -> list[str]:
+        return ["weights", "step", "moments", "schedule", "data position"]
+
+    def why_weights_only(self) -> None:
+        return None
+
+    def weights(self, entry: str | None = None) -> Weights:
+        tensors = self._parts.items()
+        return Weights({n: t for n, t in tensors if isinstance(t, LazyTensor) and self._is_own(n)})
+
+    @cached_property
+    def optimizer(self) -> Mapping[str, Any]:
+        """torchtitan's keys are "state.<parameter>.<key>" and "param_groups.<parameter>.<key>"."""
+        sections: dict[str, dict[str, Any]] = {"state": {}, "param_groups": {}}
+        for path, value in self._parts["optimizer"].items():
+            section, _, rest = path.partition(".")
+            name, _, key = rest.rpartition(".")
+            if self._is_own(name):
+                sections[section].setdefault(name, {})[key] = value
+        groups = [options | {"params": [n]} for n, options in sections["param_groups"].items()]
+        return {"state": sections["state"], "param_groups": groups}
+
+    def schedule(self) -> Any:
+        return self._parts["lr_scheduler"]
+
+    def scaler(self) -> None:
+        return None
+
+    def states_for(
+        self, entries: Mapping[str, Entry], ranks: Ranks, *, weights_only: bool
+    ) -> dict[str, Any]:
+        """An entry that has the name of one of torchtitan's own objects gets that one's state."""
+        if self._stage is None and ranks.topology.stages > 1:
+            stage = Torchtitan(self.folder, ModuleState(self.model_among(entries).target).tensors)
+            return stage.states_for(entries, ranks, weights_only=weights_only)
+        states: dict[str, Any] = {}
+        for name, entry in entries.items():
+            with resuming(self.folder, entry):
+                if name == "ema" and isinstance(entry, OptimizerEntry):
+                    averages = {key: self._parts[name][key] for key in entry.optimizer.state_dict()}
+                    states[name] = {_OWN_LAYOUT: averages}
+                elif isinstance(entry, ObjectEntry) and name in self._parts:
+                    states[name] = _filled(entry.target.state_dict(), self._parts[name])
+        rest = {name: entry for name, entry in entries.items() if name not in states}
+        return super().states_for(rest, ranks, weights_only=weights_only) | states
+
+    @cached_property
+    def _parts(self) -> dict[Any, Any]:
+        return self.state()
+
+    def _is_own(self, name: str) -> bool:
+        return self._stage is None or name in self._stage
+
+
+def _filled(live: Any, saved: Any) -> Any:
+    """`saved`, with the lists and the empty dicts that torch lost when it flattened the state."""
+    if not isinstance(saved, dict):
+        return read_all(saved)
+    if isinstance(live, list | tuple):
+        live = dict(enumerate(live))
+    live = live if isinstance(live, dict) else {}
+    filled = live | {key: _filled(live.get(key), each) for key, each in saved.items()}
+    is_list = bool(saved) and all(isinstance(key, int) for key in saved)
+    return [filled[index] for index in range(len(filled))] if is_list else filled
