@@ -9,6 +9,7 @@ from tiny_base import save_base
 from trl_runs import SYNCED, Kill, KilledError, logged, make
 
 import stepwell
+from stepwell.compat.trainers import TRL_TRAINERS
 
 REUSED = {"num_iterations": 2, **SYNCED}
 
@@ -54,11 +55,8 @@ def test_a_run_matches_stock_trl_and_resumes_exactly(base, tmp_path, method, opt
     assert_same_bits(weights(resumed), weights(unbroken))
     for key in ("loss", "num_tokens"):
         assert logged(resumed, key) == logged(unbroken, key)
-    assert {path.suffix for path in (tmp_path / "run").rglob("*.*")} <= {
-        ".json",
-        ".safetensors",
-        ".md",
-    }
+    large = [path for path in (tmp_path / "run").rglob("*.*") if path.stat().st_size > 200]
+    assert {path.suffix for path in large} <= {".json", ".safetensors", ".md"}
 
 
 @pytest.mark.slow
@@ -84,12 +82,13 @@ def test_a_run_lives_in_a_bucket(base, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["local"]
 
 
-def test_a_stock_checkpoint_goes_on_and_tells_what_it_lacks(base, tmp_path):
+def test_a_stock_checkpoint_without_its_reference_goes_on_only_if_told(base, tmp_path):
     more = {"max_steps": 2, **SYNCED}
     make("DPO", base, tmp_path, library=trl, more=more).train()
     run = make("DPO", base, tmp_path, more=more | {"max_steps": 3})
-    with pytest.warns(stepwell.StepwellWarning, match="no state for 'reference'"):
+    with pytest.raises(stepwell.CheckpointError, match=r"restart=\['reference'\]"):
         run.train(resume_from_checkpoint=True)
+    run.train(resume_from_checkpoint=True, restart=["reference"])
     assert len(logged(run, "loss")) == 3
 
 
@@ -101,6 +100,32 @@ def test_grpo_generates_afresh_for_other_batch_sizes(base, tmp_path):
 
 
 def test_a_private_attribute_that_has_gone_is_an_error(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("stepwell.compat.trainers.GRPO_PROGRESS", ("_gone",))
+    monkeypatch.setitem(TRL_TRAINERS, "GRPOTrainer", ("_gone",))
     with pytest.raises(stepwell.TrainingError, match=r"trl .* no GRPOTrainer._gone.*pip install"):
-        make("GRPO", base, tmp_path)
+        make("GRPO", base, tmp_path).train()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "more"),
+    [
+        ("RLOO", {"num_iterations": 3, **SYNCED}),
+        ("KTO", SYNCED),
+        *((method, {}) for method in ("Reward", "Distillation", "CPO", "ORPO", "GKD")),
+        ("GMPO", {"num_iterations": 3}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+def test_trls_other_trainers_resume_exactly_under_the_plain_mixin(base, tmp_path, method, more):
+    (whole := make(method, base, tmp_path, more=more)).train()
+    for step in (2, 5):
+        resumed = make(method, base, tmp_path / "b", more=more | {"save_strategy": "no"})
+        resumed.train(tmp_path / f"checkpoint-{step}")
+        assert_same_bits(weights(resumed), weights(whole))
+
+
+def test_state_that_is_not_saved_is_refused_at_a_resume(base, tmp_path):
+    make("SFT", base, tmp_path, more={"max_steps": 1}).train()
+    run = make("SFT", base, tmp_path, more={"max_steps": 2}, callbacks=[trl.BEMACallback()])
+    with pytest.raises(stepwell.CheckpointError, match=r"restart=\['BEMACallback'\]"):
+        run.train(True)

@@ -72,7 +72,7 @@ def test_a_loop_of_ones_own_hands_over_too(published, tmp_path, bare):
 
 @pytest.mark.parametrize("bits", [16, 8, 4])
 def test_low_bit_moments_are_decoded(tmp_path, monkeypatch, bits):
-    monkeypatch.setattr("stepwell.checkpoint.export.trainer._BLOCK", 7000)
+    monkeypatch.setattr("stepwell.checkpoint.format.lazy._BLOCK", 7000)
     moments = {}
     for state_bits in (32, bits):
         model = TinyModel(width=128)

@@ -13,7 +13,8 @@ from stepwell.checkpoint.layouts.transformers import Tokenizer
 from stepwell.checkpoint.manager import Checkpoints
 from stepwell.checkpoint.policy import Best
 from stepwell.checkpoint.resume import resume
-from stepwell.checkpoint.roll_back import RollBack, Trouble, Watch, count_in
+from stepwell.checkpoint.roll_back import RollBack, count_in
+from stepwell.checkpoint.save import is_reserved
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.urls import Address, StorageOptions, scheme_of
 from stepwell.distributed.topology import Topology
@@ -96,6 +97,7 @@ class HostedCheckpoints(Checkpoints):
     """
 
     _COUNTS_STEPS = False
+    is_reserved = staticmethod(is_reserved)
 
     def __init__(
         self,
@@ -124,9 +126,14 @@ class HostedCheckpoints(Checkpoints):
         """How many the run has made. A host with a log of its own keeps the count there."""
         return count_in(self._history.log)
 
-    def begin(self) -> None:
-        """Before the first step: refuse another run's folder, and watch for signals."""
+    def begin(self, step: int | None = None) -> None:
+        """Before the first step: refuse another run's folder, and watch for signals.
+
+        Given the `step` that the run is at, it saves that if a roll-back would find nothing else.
+        """
         self._begin()
+        if step is not None and self._watch is not None and self._step is None:
+            self._save_due(step, None)
 
     def finish(self) -> None:
         """After the last step, while the state is still that step's: save it if that is due."""
@@ -163,10 +170,6 @@ class HostedCheckpoints(Checkpoints):
             return self.save(step, metrics)
         self._hosts_save(step)
         return self._path(step)
-
-    def _roll_back(self, watcher: Watch, trouble: Trouble, step: int) -> None:
-        super()._roll_back(watcher, trouble, step)
-        self._save_due(step, None)
 
     def _load_earlier(self, step: int, state: Mapping[str, Stateful]) -> None:
         entries, store = self._entries(state), self._writer.store

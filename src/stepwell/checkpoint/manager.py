@@ -23,7 +23,7 @@ from stepwell.checkpoint.layouts.transformers import Tokenizer, tokenizer_files
 from stepwell.checkpoint.loop import Loop, Outage, Saver
 from stepwell.checkpoint.native import is_native
 from stepwell.checkpoint.plan import SavePlan
-from stepwell.checkpoint.policy import Best, Retention, SavePolicy
+from stepwell.checkpoint.policy import IS_BEST, Best, Retention, SavePolicy
 from stepwell.checkpoint.resume import resume
 from stepwell.checkpoint.roll_back import RollBack, Trouble, Watch
 from stepwell.checkpoint.save import Draft, checked_step, collect, commit, divide
@@ -224,7 +224,8 @@ class Checkpoints:
             )
             self._plan, divergence = divide(step, shared, self._plan, entries, ranks)
             self._clear_once()
-            self._journal.add(step, metrics, in_history=False)
+            logged = {name: value for name, value in metrics.items() if name != IS_BEST}
+            self._journal.add(step, logged, in_history=False)
             self._uploading = ranks.first(partial(self._catch_up, step))
             draft = Draft(
                 self._manifest(step, numbers, entries),
@@ -268,7 +269,7 @@ class Checkpoints:
         if self._watch is not None and (trouble := self._watch.trouble(step)):
             with alone(self._calls):
                 self._roll_back(self._watch, trouble, step)
-            return None
+            return None if self._COUNTS_STEPS else self._save_due(step, None)
         return self._loop.after_step(step, metrics, will_be_closed=self._writer.in_use)
 
     def log(self, step: int, metrics: Metrics | StepResult, *, in_history: bool = True) -> None:

@@ -74,6 +74,11 @@ def checked_step(step: int, earliest: int) -> int:
     return step
 
 
+def is_reserved(name: str) -> bool:
+    """Whether only stepwell's own files have this path within a checkpoint."""
+    return _RESERVED.fullmatch(name) is not None
+
+
 def collect(
     entries: Mapping[str, Entry], beside: Mapping[str, bytes], extra: Mapping[str, bytes]
 ) -> tuple[Files, Files]:
@@ -90,7 +95,7 @@ def collect(
             raise too_deep(repr(entry.name)) from cause
     for name in extra:
         check_new_name(name)
-        if PurePosixPath(name).as_posix() != name or _RESERVED.fullmatch(name):
+        if PurePosixPath(name).as_posix() != name or is_reserved(name):
             raise CheckpointError(f"{name!r} cannot name a file here; give a plain name")
         if not isinstance(ours := shared.pop(name, b""), bytes):
             shared[displaced_file(name)] = ours

@@ -16,6 +16,7 @@ from stepwell.checkpoint.layouts.module_state import COMPUTED
 from stepwell.checkpoint.layouts.pieces import arranged_lazily, inverse
 from stepwell.checkpoint.saved import Trained
 from stepwell.checkpoint.stores.paths import check_name
+from stepwell.stepper import averages
 
 if TYPE_CHECKING:
     from stepwell.checkpoint.native import NativeRun
@@ -92,10 +93,12 @@ class StoredModule:
             yield Trained(stepper, {"state": states, "param_groups": groups})
 
     def buffer_averages(self) -> dict[str, LazyTensor]:
-        """The EMA that a Stepper has kept, for each of `tensors` that is a float buffer."""
+        """The EMA that a Stepper or a host has kept of each float buffer among `tensors`."""
         found: dict[str, LazyTensor] = {}
+        has_hosts = averages.ENTRY in self._saved.entries
+        hosts = has_hosts and self._saved.state(f"state/{averages.ENTRY}", lazily=True)
         for stepper, _, names in self._trainers():
-            if saved := (stepper or {}).get("buffer_averages"):
+            if saved := hosts if stepper is None else stepper.get("buffer_averages"):
                 theirs, own = next(iter(names.items()))
                 prefix, values = theirs.removesuffix(own), saved["values"]
                 found |= {

@@ -8,6 +8,8 @@ from typing import Any, SupportsFloat
 from stepwell.errors import CheckpointError, warn
 
 NAME = "trainer_state.json"
+ARGUMENTS = "training_args.json"
+"""Beside it, in a Trainer's checkpoint."""
 ROLL_BACKS = "roll_backs"
 """The key for how many there have been. So the count is saved, and resumed."""
 Numbers = dict[str, float | None]

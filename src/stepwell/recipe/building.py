@@ -1,6 +1,6 @@
 """Sorting a model's parameters into a recipe's groups, and building its optimizer."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from operator import attrgetter
 from typing import Any, NamedTuple, Self, cast
@@ -26,6 +26,7 @@ from stepwell.runtime.options import GuardArguments, GuardOptions
 from stepwell.runtime.resume import keep_saved_schedule, note_initial_groups
 
 Options = dict[str, Any]
+Chosen = Mapping[Tensor, Options]
 
 
 class Stages(NamedTuple):
@@ -55,21 +56,23 @@ ONE_STAGE = Stages()
 
 
 def build_optimizer(
-    model: nn.Module, recipe: Recipe, *, bare: bool = False
+    model: nn.Module, recipe: Recipe, *, bare: bool = False, chosen: Chosen | None = None
 ) -> torch.optim.Optimizer:
     """The recipe's optimizer over the model's trainable parameters, for a host's own loop.
 
     Args:
         bare: For an engine that clips and keeps master weights by itself.
+        chosen: The parameters to train instead, each with options that beat the recipe's.
     """
-    groups = _with_flat_parameters(parameter_groups(model, recipe), model)
+    groups = parameter_groups(model, recipe, only=chosen)
+    groups = _with_flat_parameters(_as_chosen(groups, chosen, recipe) if chosen else groups, model)
     if bare:
         return optimizer_over(groups, recipe.model_copy(update={"clip": ClipConfig()}))
     optimizer = optimizer_over(groups, recipe)
     has_narrow = any(param.element_size() == 2 for param in parameters_of(optimizer))
-    needs_wrapper = _guards_of(recipe) or (has_narrow and recipe.master_bits == 32)
+    needs_wrapper = guards_of(recipe) or (has_narrow and recipe.master_bits == 32)
     if needs_wrapper and not isinstance(optimizer, GuardedOptimizer):
-        optimizer = MasterCopies(optimizer, master_bits=recipe.master_bits, **_guards_of(recipe))
+        optimizer = MasterCopies(optimizer, master_bits=recipe.master_bits, **guards_of(recipe))
     if isinstance(optimizer, GuardedOptimizer):
         optimizer.watch(model)
     return optimizer
@@ -96,10 +99,10 @@ def optimizer_over(groups: list[Options], recipe: Recipe) -> torch.optim.Optimiz
 
 def set_guards(optimizer: GuardedOptimizer, recipe: Recipe) -> None:
     """Give the optimizer what the recipe's `clip`, `skip` and `monitor` sections say."""
-    optimizer.configure("the recipe", **_guards_of(recipe))
+    optimizer.configure("the recipe", **guards_of(recipe))
 
 
-def _guards_of(recipe: Recipe) -> GuardArguments:
+def guards_of(recipe: Recipe) -> GuardArguments:
     settings: GuardArguments = {
         "max_grad_norm": recipe.clip.norm or None,
         "max_grad_value": recipe.clip.value or None,
@@ -125,6 +128,24 @@ def parameter_groups(
     """
     with fsdp1.unflattened(model):
         return _groups(model, recipe, stages, only)
+
+
+def _as_chosen(groups: list[Options], chosen: Chosen, recipe: Recipe) -> list[Options]:
+    """Split by the chosen options. Parameters from outside the model come last."""
+    known = {param for group in groups for param in group["params"]}
+    others = [param for param in chosen if param not in known]
+    names = [f"outside.{index}" for index in range(len(others))]
+    peak, parts = recipe.optimizer.lr, dict[str, Options]()
+    outside = {"lr": peak, "lr_scale": 1.0, "params": others, "param_names": names}
+    for index, group in enumerate([*groups, outside]):
+        for param, name in zip(group["params"], group["param_names"], strict=True):
+            own = chosen[param]
+            own = own | {"lr_scale": own["lr"] / peak} if "lr" in own and peak else own
+            empty = {**group, **own, "params": [], "param_names": []}
+            part = parts.setdefault(repr((index, sorted(own.items()))), empty)
+            part["params"].append(param)
+            part["param_names"].append(name)
+    return list(parts.values())
 
 
 def _with_flat_parameters(groups: list[Options], model: nn.Module) -> list[Options]:

@@ -452,6 +452,14 @@ class Optimizer(GuardedOptimizer):
         placement.wait_for_kernels([param] if layout.offloaded else [])
         return settings, layout, state
 
+    def moment_names(self, param: Tensor) -> list[str]:
+        """The keys in a 32-bit state of `param` that the original optimizer has too."""
+        return self._state_of(param)[1].moment_names
+
+    def group_state_names(self) -> set[str]:
+        """The keys in the groups that the updates write."""
+        return {name for settings in self._settings() for name in settings.rule.group_state()}
+
     def resume_rules(self) -> resume.Rules:
         options = all_options(self.rule)
         ignored = [name for name, each in options.items() if each.scope is Scope.IGNORED]

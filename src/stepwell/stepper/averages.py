@@ -11,6 +11,9 @@ from stepwell.kernels.decision import Slot
 from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.runtime.optimizer import Optimizer
 
+ENTRY = "buffer_averages"
+"""Their name in the state of a host, which has no Stepper to save them."""
+
 
 class BufferAverages:
     """They follow the decay and the warm-up of the first group that has an EMA."""

@@ -23,7 +23,7 @@ from stepwell.compat.modules import original_classes
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.names import names_of, unwrap
-from stepwell.recipe.roles import not_decayed
+from stepwell.recipe.roles import embeddings, not_decayed
 from stepwell.stepper.parameters import set_trainable
 
 _RESERVED = re.compile(r"state|weights|shards|ranks|layouts|modules|latest|global_step\d+")
@@ -161,7 +161,11 @@ class ModuleEntry(Entry):
         decayed = {
             name: param not in exempt for param, name in names.items() if param.requires_grad
         }
-        return {"trained_by": trained_by, "decayed": decayed, "is_engines": self.in_engine}
+        notes = {"trained_by": trained_by, "decayed": decayed, "is_engines": self.in_engine}
+        notes["embeddings"] = sorted(
+            names[p] for p in embeddings(unwrap(self.target)) if p in names
+        )
+        return notes if len(decayed) == len(names) else notes | {"order": list(names.values())}
 
     @property
     def _leaves_out(self) -> bool:

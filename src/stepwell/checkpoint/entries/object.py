@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from stepwell.checkpoint.entries.base import Entry, Restore, Stateful, state_files
 from stepwell.checkpoint.format.tensors import Files
@@ -47,6 +48,8 @@ class ObjectEntry(Entry):
         return self.target.state_dict()
 
     def _load(self, state: Any) -> None:
+        if isinstance(self.target, LRScheduler):  # one of another class goes on from its step
+            state = self.target.state_dict() | state
         self.target.load_state_dict(state)
         # A loader that applies its state lazily draws a seed from torch's generator when it
         # does. Asking for its state makes that happen now, before the generators are restored.

@@ -84,7 +84,8 @@ class Model:
 def read_model(saved: SavedRun, entry: str | None, *, weights_only: bool = True) -> Model:
     if isinstance(saved, NativeRun):
         common = saved.as_seen_by(0, 1, weights_only=weights_only)  # ranks may have had their own
-        model = _native(common, entry)
+        is_object = common.entries.get(entry or "") == "object"
+        model = _with_shadows(common, entry) if entry and is_object else _native(common, entry)
     else:
         model = _foreign(saved, entry)
     check_placeholders(model.tensors, saved.folder)
@@ -198,6 +199,28 @@ def _native(saved: NativeRun, entry: str | None) -> Model:
         aliases = _untied(top, stored.notes["aliases"])
         layout = Layout("", as_it_is(WEIGHTS, stored.tensors, aliases), top)
     return Model(saved, chosen, layout, stored.tensors, stored.notes)
+
+
+def _with_shadows(saved: NativeRun, entry: str) -> Model:
+    """diffusers' `EMAModel` lists a tensor for each of a module's parameters, or trained ones."""
+    state = saved.state(f"state/{entry}", lazily=True)
+    if not (isinstance(state, dict) and (shadows := state.get("shadow_params"))):
+        return _native(saved, entry)
+    fitting = {}
+    for name in saved.modules:
+        stored = saved.module(name)
+        for names in (stored.notes.get("order", ()), stored.notes.get("decayed", ())):
+            pairs = {n: t for n, t in zip(names, shadows, strict=False) if n in stored.tensors}
+            is_alike = all(stored.tensors[n].shape == t.shape for n, t in pairs.items())
+            if is_alike and len(names) == len(shadows):
+                fitting[name] = pairs
+    if "model" not in fitting and len(fitting) != 1:
+        raise CheckpointError(
+            f"{entry!r} in {saved.folder} has no names, and its shapes fit {len(fitting)} modules; "
+            "resume the run, copy_to the model's parameters, and save that model"
+        )
+    name = "model" if "model" in fitting else next(iter(fitting))
+    return _with_values(_native(saved, name), fitting[name])
 
 
 def _foreign(saved: SavedRun, entry: str | None) -> Model:

@@ -3,32 +3,32 @@
 import io
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from math import prod
+from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepwell.checkpoint.export.merge import skeleton
 from stepwell.checkpoint.export.model import Files, Model, as_it_is
-from stepwell.checkpoint.format.lazy import LazyTensor
-from stepwell.checkpoint.format.tensors import Stream, raw_blocks, stream_of
+from stepwell.checkpoint.export.moments import group_for, handed_back, is_torchao
+from stepwell.checkpoint.format.tensors import Stream, stream_of
 from stepwell.checkpoint.format.text import read_object
 from stepwell.checkpoint.format.values import read_all
 from stepwell.checkpoint.layouts.base import CONFIG, WEIGHTS, WeightFile
 from stepwell.checkpoint.native import NativeRun
-from stepwell.compat.archives import Streamed, streamed_archive
+from stepwell.compat.archives import streamed_archive
 from stepwell.errors import CheckpointError, listing
 from stepwell.logs import history
 from stepwell.names import named_parameters
-from stepwell.optim.adam import AdamW
 from stepwell.recipe.roles import not_decayed
+from stepwell.runtime.options import Extras, options_of
+from stepwell.runtime.resume import INITIAL
 
-_BLOCK = 2**20
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_MOMENTS = {"exp_avg", "exp_avg_sq"}
+_BOOKKEEPING = {"params", "param_names", INITIAL, *options_of(Extras)} - {"maximize"}
 _OPTIONS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "amsgrad", "maximize")
 _ONLY_OURS = ("cautious_decay", "adaptive_clip", "scheduled_decay")
 _HOW = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
@@ -41,11 +41,14 @@ def trainer_files(model: Model, dtype: torch.dtype | None, limit: int) -> Files:
         raise CheckpointError(
             f"{saved.folder} is a {saved.kind} checkpoint; --to trainer takes one of stepwell's"
         )
-    stepper, optimizer = _optimizer_of(model, saved)
-    groups = _groups(model, optimizer, stepper)
+    optim = read_object(saved.folder / history.ARGUMENTS).get("optim") or ""
+    if is_torchao(optim):
+        import_module("torchao.optim")  # which has the classes of its packed tensors
+    stepper, optimizer = _optimizer_of(model, saved, optim)
+    groups = _groups(model, optimizer, stepper, optim)
     files = _as_trainer_loads(model).files(dtype, limit)
     size = 12 * sum(tensor.shape.numel() for tensor in model.tensors.values())
-    moments = streamed_archive(_by_position(model, optimizer["state"], groups))
+    moments = streamed_archive(_by_position(model, optimizer["state"], groups, optim))
     files["optimizer.pt"] = Stream(moments, size)
     small = {"scheduler.pt": _archive(_schedule(saved, groups, stepper))}
     small[history.NAME] = _progress(saved)
@@ -78,8 +81,11 @@ def _as_trainer_loads(model: Model) -> Model:
     return replace(model, layout=replace(layout, files={WEIGHTS: file}, companions=companions))
 
 
-def _optimizer_of(model: Model, saved: NativeRun) -> tuple[Any, Mapping[str, Any]]:
-    """The Stepper's state or None, and the state of the one optimizer that trains the model."""
+def _optimizer_of(model: Model, saved: NativeRun, optim: str) -> tuple[Any, Mapping[str, Any]]:
+    """The Stepper's state or None, and the state of the one optimizer that trains the model.
+
+    Unless the Trainer's `optim` argument built it, it has to fit the Trainer's default.
+    """
     found = list(saved.module(model.entry).optimizers())
     if len(found) != 1:
         problem = "several optimizers" if found else "no optimizer's state"
@@ -91,9 +97,11 @@ def _optimizer_of(model: Model, saved: NativeRun) -> tuple[Any, Mapping[str, Any
         )
     stepper, optimizer = found[0]
     name = stepper["recipe"]["optimizer"]["name"] if stepper else "adamw"
-    has_moments = all({*_MOMENTS[:2]} <= each.keys() for each in optimizer["state"].values())
+    has_moments = all(each.keys() >= _MOMENTS for each in optimizer["state"].values())
     is_adam = all("amsgrad" in group for group in optimizer["param_groups"])
-    if not (has_moments and is_adam):
+    if "apollo" in optim:
+        raise CheckpointError("the stock Trainer cannot resume APOLLO; export the weights alone")
+    if not (optim or (has_moments and is_adam)):
         raise CheckpointError(
             f"{saved.folder} was trained with {name if name != 'adamw' else 'another optimizer'}, "
             "and only Adam's and AdamW's moments fit the Trainer's AdamW; export the weights alone"
@@ -101,16 +109,19 @@ def _optimizer_of(model: Model, saved: NativeRun) -> tuple[Any, Mapping[str, Any
     return stepper, optimizer
 
 
-def _groups(model: Model, optimizer: Mapping[str, Any], stepper: Any) -> list[dict[str, Any]]:
+def _groups(
+    model: Model, optimizer: Mapping[str, Any], stepper: Any, optim: str
+) -> list[dict[str, Any]]:
     """The Trainer's two groups, decayed and not, each with the options of its parameters."""
     options: dict[str, tuple[tuple[str, Any], ...]] = {}
     lost = set()
     for group in read_all(optimizer["param_groups"]):
         peak = stepper and stepper["recipe"]["optimizer"]["lr"] * group.get("lr_scale", 1.0)
         fields = {"initial_lr": group["lr"], **group} | ({"initial_lr": peak} if stepper else {})
-        chosen = tuple((key, _number(fields[key])) for key in _OPTIONS)
+        keys = sorted(fields.keys() - _BOOKKEEPING) if optim else _OPTIONS
+        chosen = tuple((key, _number(fields[key])) for key in keys)
         options |= dict.fromkeys(group["params"], chosen)
-        if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
+        if not optim and group["weight_decay"] and not group.get("decoupled_weight_decay", True):
             lost.add("Adam's coupled weight decay")
         lost |= {key for key in _ONLY_OURS if group.get(key)}
     roles = _decayed(model, options)
@@ -122,9 +133,9 @@ def _groups(model: Model, optimizer: Mapping[str, Any], stepper: Any) -> list[di
         counts = Counter(options[name] for name in names if name in options)
         usual = (counts or Counter(options.values())).most_common(1)[0][0]
         for name in (name for name in names if options.get(name, usual) != usual):
-            keys = [key for key, _ in sorted(set(options[name]) - set(usual), key=str)]
-            lost.add(f"another {' and '.join(keys)} for some parameters")
-        groups.append({**dict(usual), **_HOW, "decoupled_weight_decay": True, "params": names})
+            others = [key for key, _ in sorted(set(options[name]) - set(usual), key=str)]
+            lost.add(f"another {' and '.join(others)} for some parameters")
+        groups.append({**dict(usual), **_HOW, "params": names})
     if lost:
         raise CheckpointError(
             f"the Trainer's AdamW has two groups, and would go on without {listing(sorted(lost))}; "
@@ -151,49 +162,20 @@ def _decayed(model: Model, trained: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def _by_position(
-    model: Model, states: Mapping[str, Mapping[str, Any]], groups: list[dict[str, Any]]
+    model: Model, states: Mapping[str, Mapping[str, Any]], groups: list[dict[str, Any]], optim: str
 ) -> dict[str, Any]:
-    aliases = model.notes["aliases"]
-    weights = {name: model.tensors[aliases.get(name, name)] for name in states}
-    shapes = {name: tensor.shape for name, tensor in weights.items()}
-    dtypes = {name: torch.promote_types(t.dtype, torch.float32) for name, t in weights.items()}
+    aliases, sparse = model.notes["aliases"], model.notes.get("embeddings", ())
     positions = {name: at for at, name in enumerate(n for each in groups for n in each["params"])}
-    state: dict[int, dict[str, Streamed]] = {}
-    for name in (name for name in positions if name in states):
-        step = torch.as_tensor(read_all(states[name]["step"]), dtype=torch.float32)
-        state[positions[name]] = {
-            "step": Streamed((), torch.float32, partial(raw_blocks, step))
-        } | {
-            key: Streamed(
-                tuple(shapes[name]),
-                dtypes[name],
-                partial(_moment, states[name], key, weights[name]),
-            )
-            for key in _MOMENTS
-            if key in states[name]
-        }
-    numbered = [{**each, "params": [positions[name] for name in each["params"]]} for each in groups]
+    state = {
+        at: handed_back(states[name], model.tensors[aliases.get(name, name)], optim, name in sparse)
+        for name, at in positions.items()
+        if name in states
+    }
+    numbered = [
+        {**group_for(each, optim), "params": [positions[name] for name in each["params"]]}
+        for each in groups
+    ]
     return {"state": state, "param_groups": numbered}
-
-
-def _moment(state: Mapping[str, Any], key: str, weight: LazyTensor) -> Iterator[memoryview]:
-    """One moment at full precision. Low-bit codes never span rows, so some rows go at a time."""
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    if state[key].dtype == dtype:
-        yield from (raw for block in state[key].blocks() for raw in raw_blocks(block))
-        return
-    coded = {name: each for name, each in state.items() if name.removesuffix("_scale") in _MOMENTS}
-    height, *rest = weight.shape
-    step = max(1, _BLOCK // prod(rest)) if rest else height
-    for top in range(0, height, step):
-        stop = min(height, top + step)
-        part = {name: t.rows(top, stop) if rest else t.read() for name, t in coded.items()}
-        param = nn.Parameter(torch.empty(stop - top, *rest, dtype=dtype, device="cpu"))
-        # An optimizer with 32-bit state converts whatever precision it is given.
-        optimizer = AdamW([param], amsgrad=_MOMENTS[2] in coded, state_bits=32, backend="reference")
-        given = optimizer.state_dict() | {"state": {0: {"step": torch.ones(()), **part}}}
-        optimizer.load_state_dict(given, assign=True)
-        yield from raw_blocks(optimizer.state[param][key])
 
 
 def _schedule(saved: NativeRun, groups: list[dict[str, Any]], stepper: Any) -> dict[str, Any]:

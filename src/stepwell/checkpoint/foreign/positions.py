@@ -76,5 +76,5 @@ def _groupings(
 
 
 def _fits(state: Mapping[str, Any], param: Tensor) -> bool:
-    moment = state.get("exp_avg")
+    moment = state.get("exp_avg", state.get("exp_avg_sq"))
     return not isinstance(moment, LazyTensor) or moment.shape == param.shape

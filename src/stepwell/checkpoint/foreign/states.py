@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from stepwell.checkpoint.entries.base import Entry, resuming
 from stepwell.checkpoint.entries.object import GENERATORS
 from stepwell.checkpoint.entries.optimizer import OptimizerEntry, StepperEntry
+from stepwell.checkpoint.foreign.moments import for_optimizer, progress_in
 from stepwell.checkpoint.foreign.positions import state_by_name
 from stepwell.checkpoint.foreign.weights import ForeignRun
 from stepwell.checkpoint.format.text import read_object
@@ -24,7 +25,6 @@ from stepwell.distributed.ranks import Ranks
 from stepwell.errors import CheckpointError, listing, warn
 from stepwell.logs import history
 from stepwell.names import names_of
-from stepwell.optim.adam import Adam
 from stepwell.recipe.fields import Count, Number
 from stepwell.recipe.problems import problems
 from stepwell.runtime.named import named_state_dict
@@ -134,7 +134,7 @@ def _for(saved: TrainingState, entry: Entry, model: nn.Module) -> Any:
         indices = _their_groups(saved, target, model)
         for own, index in zip(state["param_groups"], indices, strict=True):
             theirs = saved.optimizer["param_groups"][index]
-            own |= {key: read_all(theirs[key]) for key in theirs.keys() & {"lr", "initial_lr"}}
+            own |= {key: read_all(theirs[key]) for key in progress_in(theirs, target)}
     elif isinstance(target, LRScheduler):
         indices = _their_groups(saved, target.optimizer, model)
         state = _regrouped(read_all(saved.schedule()), indices)
@@ -206,15 +206,10 @@ def _with_moments(
 ) -> dict[str, Any]:
     """`own`, the optimizer's named state dict, with the saved state in it."""
     theirs, optimizer = saved.optimizer, entry.optimizer
-    are_adams = all({"exp_avg", "exp_avg_sq"} <= each.keys() for each in theirs["state"].values())
-    if not are_adams or not isinstance(optimizer, Adam | torch.optim.Adam):
-        raise CheckpointError(
-            f"only AdamW's moments can be taken from {saved.kind}, and only into AdamW or Adam; "
-            "start a new run from these weights with weights_only=True"
-        )
     groups = [group["params"] for group in optimizer.param_groups]
     state = state_by_name(theirs, model, groups, by_trainer=saved.kind == "trainer")
-    renamed = {name: entry.names.get(param, name) for param, name in names_of(model).items()}
+    names = names_of(model)
+    renamed = {name: entry.names.get(param, name) for param, name in names.items()}
     state = {renamed.get(name, name): each for name, each in state.items()}
     trained = {name for group in own["param_groups"] for name in group["params"]}
     if unknown := sorted(state.keys() - trained):
@@ -222,7 +217,11 @@ def _with_moments(
             f"its optimizer trained {listing(unknown)} as well; train the same parameters, or use "
             "weights_only=True"
         )
-    return {**own, "state": state}
+    params = {entry.names.get(param, name): param for param, name in names.items()}
+    by_param = {params[name]: each for name, each in state.items()}
+    if by_param or saved.step:
+        by_param = for_optimizer(by_param, theirs["param_groups"][0], optimizer)
+    return {**own, "state": {name: by_param[params[name]] for name in state}}
 
 
 def _generators(run: TrainingState, rank: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple, Self
 
@@ -149,6 +150,11 @@ class Computed(LazyTensor):
     def of(cls, tensor: Tensor) -> Self:
         return cls(tensor.shape, tensor.dtype, lambda: tensor)
 
+    @classmethod
+    def once(cls, shape: torch.Size, dtype: torch.dtype, values: Callable[[], Tensor]) -> Self:
+        """For many tensors that are read in turn. Only the latest one's values are remembered."""
+        return cls(shape, dtype, lambda: _latest(values))
+
     def rows(self, start: int, stop: int) -> Tensor:
         if isinstance(values := self.values(), LazyTensor):
             return values.rows(start, stop)
@@ -168,6 +174,11 @@ class Derived(LazyTensor):
 
     def window(self, window: Window) -> Tensor:
         return self.function(*(each.window(window) for each in self.sources)).to(self.dtype)
+
+
+@lru_cache(maxsize=1)
+def _latest(values: Callable[[], Tensor]) -> Tensor:
+    return values()
 
 
 class Part(NamedTuple):

@@ -29,10 +29,11 @@ from stepwell.errors import CheckpointError
 ANY_CLASS = re.compile(".*", re.DOTALL)
 _TOOLS = re.compile(
     r"(deepspeed|transformers|accelerate|pathlib|torch\.distributed\.checkpoint)\..*"
-    r"|argparse\.Namespace"
+    r"|argparse\.Namespace|torchao\.optim\..*"
 )
 _UNDERSTOOD = re.compile(
     r"torch\._utils\._rebuild_(tensor_v[23]|parameter(_with_state)?|meta_tensor_no_storage)"
+    r"|torch\._utils\._rebuild_wrapper_subclass"
     r"|torch\.(Tensor|device|_tensor\._rebuild_from_type_v2|nn\.parameter\.Parameter)"
     r"|torch\.(serialization\._get_layout|torch_version\.TorchVersion)"
     r"|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))"
@@ -128,7 +129,10 @@ class _Unpickler(BoundedUnpickler):
             case "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return self.resolved(data.arguments[0], storages, depth + 1)
             case "_rebuild_from_type_v2":
-                rebuild, _, arguments, _ = data.arguments
+                rebuild, kind, arguments, fields = data.arguments
+                if rebuild.name.endswith("_wrapper_subclass"):  # its values are in its fields
+                    (record := kind()).fields = self.resolved(fields, storages, depth + 1)
+                    return record
                 return self.resolved(rebuild(*arguments), storages, depth + 1)
             case "_rebuild_meta_tensor_no_storage":
                 raise CheckpointError(

@@ -165,7 +165,7 @@ def decode(data: Any, tensor: Callable[[str], Any], *, lazily: bool = False) -> 
         case "$tensor":
             return tensor(content) if lazily else tensor(content).read()
         case "$wrapper":
-            return _loaded_subclass(content[0]).__tensor_unflatten__(*content[1:])
+            return loaded_subclass(content[0]).__tensor_unflatten__(*content[1:])
         case "$sparse":
             layout, block, *parts = content
             entries = torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
@@ -222,7 +222,7 @@ def _path_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _loaded_subclass(path: str) -> Any:
+def loaded_subclass(path: str) -> Any:
     """Only a tensor class that the program has imported itself: a checkpoint imports nothing."""
     kinds: list[type] = [Tensor]
     for kind in kinds:

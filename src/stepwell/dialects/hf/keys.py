@@ -61,6 +61,8 @@ class TrainerKeys(Dialect):
         if "ademamix" in name.lower():
             arguments = dict(self.optim_args)
             settings["betas"] = *self.adam["betas"], arguments.pop("beta3", 0.9999)
+        elif name.lower() == "schedule_free_adamw":  # it warms up by itself as well
+            arguments = {"warmup_steps": int(self.warmup_steps or 0), **self.optim_args}
         elif name.lower() == "adafactor":
             arguments = {"scale_parameter": False, "relative_step": False, **self.optim_args}
         else:

@@ -1,5 +1,5 @@
 """transformers' `Trainer` and its subclasses, with stepwell's optimizers and checkpoints."""
 
-from stepwell.integrations.transformers.mixin import Trainer, TrainerMixin
+from stepwell.integrations.transformers.mixin import Trainer, TrainerMixin, TrainerOptions
 
-__all__ = ["Trainer", "TrainerMixin"]
+__all__ = ["Trainer", "TrainerMixin", "TrainerOptions"]

@@ -1,0 +1,55 @@
+"""The random numbers that the data draws, as a collator does that masks tokens."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from stepwell.checkpoint.host import Generators
+
+Batch = TypeVar("Batch")
+
+
+class Draws:
+    """Accelerate's loaders make each batch ahead, while they hand over the one before it.
+
+    So the batch after a checkpoint has drawn its numbers already. A resume fetches the last used
+    batch again, with the generators as they were then, and only afterwards restores them.
+    """
+
+    def __init__(self) -> None:
+        self._before_fetch: dict[str, Any] | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._repeated = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"before_fetch": self._before_fetch}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._before_fetch = state["before_fetch"]
+
+    def note_resume(self) -> None:
+        self._resumed = Generators().state_dict()
+
+    def restore_generators(self) -> None:
+        """Once, to what the resume had made them."""
+        if self._resumed is not None:
+            Generators().load_state_dict(self._resumed)
+            self._resumed = None
+
+    def to_skip(self, used: int) -> int:
+        """How many of the `used` batches the loader is to leave out. `fetching` drops the rest."""
+        self._repeated = 0 if self._before_fetch is None else min(used, 2)
+        return used - self._repeated
+
+    def fetching(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        if self._repeated and self._before_fetch is not None:
+            if self._repeated > 1:
+                next(batches, None)
+            Generators().load_state_dict(self._before_fetch)
+            next(batches, None)
+            self._repeated = 0
+            self.restore_generators()
+        self._before_fetch = Generators().state_dict()
+        for batch in batches:
+            self.restore_generators()  # before any override draws for this batch
+            yield batch
+            self._before_fetch = Generators().state_dict()
