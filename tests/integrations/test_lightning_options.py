@@ -147,6 +147,8 @@ def test_options_that_have_no_meaning_are_refused(tmp_path):
         fit(tmp_path, stock=True, also=[Stepwell(checkpoints={"roll_back": {}})])
     with pytest.raises(stepwell.TrainingError, match="optimizers with ema_decay"):
         fit(tmp_path, ours={"averaged": True})
+    with pytest.raises(stepwell.TrainingError, match="two Stepwell callbacks"):
+        fit(tmp_path, also=[Stepwell()])
     uploader = CSVLogger(tmp_path)
     uploader._log_model = True  # as WandbLogger and MLFlowLogger keep it
     with pytest.raises(stepwell.CheckpointError, match="log_model uploads only files"):

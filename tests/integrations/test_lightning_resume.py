@@ -276,39 +276,37 @@ def test_the_callback_may_come_from_the_module(tmp_path):
 
 JOB = """
 import os, signal, sys
+from functools import partial
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning_runs import fit, signal_at, weights
 from support import assert_same_bits
 
 size, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
 ranks = {"devices": size, "strategy": "ddp", "plugins": [TorchElasticEnvironment()]}
-options = {"saving": {"every_n_train_steps": 2}, "max_epochs": 4 * size}
-options |= ranks if size > 1 else {}
-ours = {"checkpoints": {"background": True, "every": 3, "keep": 2}}
-also = {
-    "term": [signal_at(5)] if rank == size - 1 else [],
-    "kill": [signal_at(13, signal.SIGKILL)],
-    "end": [],
-}
-if sys.argv[1] == "term":
-    fit("unbroken", **options).save_checkpoint("unbroken.ckpt")
-try:
-    start = None if sys.argv[1] == "term" else "last"
-    run = fit("run", start=start, ours=ours, also=also[sys.argv[1]], **options)
-except SystemExit as ending:
-    os._exit(ending.code)
-assert_same_bits(weights(run), dict(run.strategy.load_checkpoint("unbroken.ckpt")["state_dict"]))
+unbroken = partial(fit, saving={"every_n_train_steps": 2}, max_epochs=3 * size)
+unbroken = partial(unbroken, **ranks) if size > 1 else unbroken
+run = partial(unbroken, ours={"checkpoints": {"background": True, "every": 3, "keep": 2}})
+if sys.argv[1] == "first":
+    try:
+        run("ended", also=[signal_at(5)] if rank == size - 1 else [])
+    except SystemExit as ending:
+        assert ending.code == 128 + signal.SIGTERM
+        run("killed", also=[signal_at(10, signal.SIGKILL)])
+else:
+    expected = weights(unbroken("unbroken"))
+    for name in ("ended", "killed"):
+        resumed = run(name, start="last")
+        assert resumed.ckpt_path is not None
+        assert_same_bits(weights(resumed), expected, name)
 os._exit(0)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
-def test_background_saves_survive_sigterm_and_then_sigkill(tmp_path, size):
+def test_background_saves_survive_sigterm_and_sigkill(tmp_path, size):
     job = partial(launch, size, "-c", JOB, cwd=tmp_path, env={"GROUP_RANK": "0"})
-    ended = job("term", check=False)
-    assert [code for code, _ in ended] == [128 + signal.SIGTERM] * size, ended
-    assert stepwell.inspect_checkpoints(tmp_path / "run/stepwell_run")[-1].step == 5
-    killed = job("kill", check=False)
-    assert -signal.SIGKILL in [code for code, _ in killed], killed
-    assert "checkpoint path at" in job("end")[0][1]
+    first = job("first", check=False)
+    assert -signal.SIGKILL in [code for code, _ in first], first
+    assert stepwell.inspect_checkpoints(tmp_path / "ended/stepwell_run")[-1].step == 5
+    job("again")

@@ -175,7 +175,8 @@ class Stepwell(Callback):
                 f"the checkpoint was saved by {len(states)} ranks, and this run has "
                 f"{trainer.world_size}, so the data's order and dropout are no longer exact"
             )
-        self._fit.goes_on |= record.get("folder") == self._record["folder"]
+        if checkpoint.get("global_step"):  # Lightning's tuner saves and loads before the first
+            self._fit.goes_on |= record.get("folder") == self._record["folder"]
         position = positions[rank] if positions else None
         self._fit.follower.resume(
             checkpoint, position, states[rank] if rank < len(states) else None
@@ -215,6 +216,8 @@ class Stepwell(Callback):
             )
 
     def _check(self, trainer: Trainer) -> None:
+        if _callback_of(trainer) is not self:
+            raise TrainingError("the trainer has two Stepwell callbacks; remove one")
         if self._options.get("background") and any(e.save_last == "link" for e in savers(trainer)):
             raise CheckpointError(
                 "save_last='link' would link to a background save before it is whole; give "
