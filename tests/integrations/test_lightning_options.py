@@ -92,6 +92,25 @@ def test_keep_best_follows_a_logged_metric_whatever_else_is_logged(tmp_path):
     assert steps_in(tmp_path / "stepwell_run") == [8, 12]
 
 
+class Poisoned(Net):
+    def training_step(self, batch):
+        return super().training_step(batch) * (torch.nan if 4 <= self.global_step < 7 else 1)
+
+
+@pytest.mark.filterwarnings("ignore:skipped a step")
+def test_a_roll_back_restores_the_weights_while_the_steps_go_on(tmp_path):
+    ours = given(every=7, roll_back={"after": 3, "limit": 1})
+    with pytest.warns(stepwell.StepwellWarning, match="rolled back to checkpoint-1"):
+        run = fit(tmp_path / "run", kind=Poisoned, ours=ours, net={"ema_decay": 0.9})
+    assert run.global_step == 12
+    own = tmp_path / "run/stepwell_run"
+    assert_same_bits(*(load_file(own / f"checkpoint-{n}/model.safetensors") for n in (1, 7)))
+    resumed = fit(
+        tmp_path / "new", kind=Poisoned, start=own / "checkpoint-7", net={"ema_decay": 0.9}
+    )
+    assert_same_bits(weights(resumed), weights(run))
+
+
 def test_norms_by_layer_reach_the_log_once_for_each_step(tmp_path):
     fit(tmp_path, net={"monitor_every": 2}, max_epochs=2)
     fit(tmp_path, net={"monitor_every": 2}, start=tmp_path / "last.ckpt/checkpoint-4")

@@ -21,7 +21,7 @@ from stepwell.errors import CheckpointError
 from stepwell.integrations.lightning.contents import Rest, rest_beside
 from stepwell.integrations.lightning.io import CheckpointIO
 from stepwell.runtime.guarded import GuardedOptimizer
-from stepwell.stepper.averages import BufferAverages
+from stepwell.stepper import averages
 
 _NEED_SAVES = {"every", "every_epochs", "every_seconds", "keep", "keep_best", "keep_every"}
 _NEED_SAVES |= {"hub", "roll_back"}
@@ -39,7 +39,7 @@ class Run:
         options: Mapping[str, Any],
         plugin: CheckpointIO,
         epochs: Callable[[], float],
-        buffers: BufferAverages | None,
+        buffers: averages.BufferAverages | None,
     ) -> None:
         self._trainer, self._options, self._plugin = trainer, options, plugin
         self._ours = {
@@ -55,14 +55,14 @@ class Run:
         self._names = {
             place: f"optimizer_{place}" if place else "optimizer" for place in self._ours
         }
-        self._rest = Rest({})
+        self._rest, self._has_stepped = Rest({}), False
         self._logged: dict[str, object] = {}
         self._results: dict[int, object] = {}
         """The metrics, and each optimizer's result, that were logged last."""
         state = {
             "model": trainer.lightning_module,
             **{self._names[place]: each for place, each in self._ours.items()},
-            "buffer_averages": buffers,  # for a roll-back
+            averages.ENTRY: buffers,  # for a roll-back
             LIGHTNING_ENTRY: self._rest,
         }
         saves = any(options.get(name) for name in _NEED_SAVES)
@@ -105,6 +105,9 @@ class Run:
         trainer = self._trainer
         if self._is_used:
             self._log(trainer.global_step)
+        if not self._has_stepped:  # only now has the data a position, for a roll-back's first save
+            self._has_stepped = True
+            self._checkpoints.begin(trainer.global_step)
         self._checkpoints.save_if_due(trainer.global_step)
         if trainer.received_sigterm:  # Lightning's handler was called once the save was whole
             raise beside(trainer, "utilities.exceptions", "SIGTERMException")(_TERMINATED)
