@@ -1,20 +1,24 @@
 """TRL's trainers on two ranks. The arguments are the base model's folder, and engines."""
 
 import gc
+import signal
 import sys
 from functools import partial
+from pathlib import Path
 
 import accelerate
 import pytest
 import stores
 import torch
+import transformers
 import trl
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from ranks import on_all_ranks, run_scenarios
 from support import assert_same_bits
+from trainer_runs import Signal
 from trl_runs import SYNCED, logged, make
 
-from stepwell import StepwellWarning
+from stepwell import StepwellWarning, read_log
 from stepwell.distributed.shards import is_dtensor
 
 BASE, *ENGINES = sys.argv[1:]
@@ -98,6 +102,34 @@ def passes_over_damage_in_a_bucket():
         on_all_ranks(None)
 
 
+class Noting(transformers.TrainerCallback):
+    """Every rank writes into the checkpoint, and one of them over a file that it has."""
+
+    def on_save(self, args, state, control, **_):
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        (folder / f"rank{args.process_index}.txt").write_text("mine")
+        if state.is_world_process_zero:
+            (folder / "model.safetensors").write_text("theirs")
+            (folder / "config.json").write_text("{}")
+
+
+def saves_in_the_background_and_on_sigterm():
+    """The signal comes to one rank only."""
+    options = {"checkpoints": {"background": True}, "recipe": {"monitor": {"every": 2}}}
+    (unbroken := build("SFT", "calm", {"save_steps": 1}, **options)).train()
+    callbacks = [Signal(signal.SIGTERM, 2)] if unbroken.args.process_index else []
+    with pytest.raises(SystemExit, match="143"):
+        build("SFT", "signalled", {"save_steps": 1}, callbacks=callbacks, **options).train()
+    resumed = build("SFT", "signalled", recipe=options["recipe"], callbacks=[Noting()])
+    resumed.train(True)
+    assert_same_bits(weights(resumed), weights(unbroken))
+    (again := build("SFT", "again")).train(f"{resumed.args.output_dir}/checkpoint-3")
+    assert_same_bits(weights(again), weights(unbroken))
+    assert len(list(Path(resumed.args.output_dir).glob("*/rank?.txt"))) == 4
+    rows = read_log(resumed.args.output_dir).rows
+    assert ["grad_norm/lm_head.weight" in row for row in rows] == [False, True] * 2
+
+
 def pushes():
     more = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": "t"}
     run = build("SFT", "pushed", more | {"max_steps": 2, "save_steps": 2})
@@ -128,6 +160,7 @@ SCENARIOS = {
         "ddp fsdp2 zero3",
     ),
     "damage in a bucket": (passes_over_damage_in_a_bucket, "ddp fsdp2"),
+    "a signal, and a callback that writes": (saves_in_the_background_and_on_sigterm, "ddp fsdp2"),
     "a push": (pushes, "fsdp2 zero3"),
 }
 

@@ -82,7 +82,7 @@ class Copying(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}) | more)
 
 
-def build(strategy, bits=32, *, ours=False, library="stepwell", lora=0, contents=()):
+def build(strategy, bits=32, *, ours=False, library="stepwell", lora=0, contents=(), **more):
     torch.manual_seed(0)
     model = config.HFModelConfig(
         path=BASE,
@@ -98,7 +98,7 @@ def build(strategy, bits=32, *, ours=False, library="stepwell", lora=0, contents
         clip_grad=0.3,
         total_training_steps=5,
         lr_scheduler_type="cosine",
-        override_optimizer_config={"state_bits": bits} if bits < 32 else None,
+        override_optimizer_config=({"state_bits": bits} if bits < 32 else {}) | more,
     )
     precision = {"mixed_precision": {"param_dtype": "fp32"}} if bits == 32 else {}
     engine = config.FSDPEngineConfig(strategy=strategy, use_torch_compile=False, **precision)
@@ -125,7 +125,7 @@ def train(engine, steps, *, moving=False):
         settings |= {"use_remove_padding": False, "use_fused_kernels": False, "temperature": 1.0}
         tensordict_utils.assign_non_tensor(batch, **settings)
         with engine.train_mode():
-            engine.train_batch(batch, loss)
+            engine.metrics = engine.train_batch(batch, loss)["metrics"]
         engine.lr_scheduler_step()
         if moving:
             before = addresses(engine)
@@ -204,11 +204,49 @@ def saves_a_whole_model(strategy):
     assert_same_bits(shards(second), shards(first))
 
 
+def saves_in_the_background(strategy):
+    """The driver leaves the tracker to the workers, and writes `data.pt` after their calls."""
+    root = Path(f"async-{strategy}")
+    tracker = root / "latest_checkpointed_iteration.txt"
+    make = partial(build, strategy, ours=True, contents={"async_save": True}, monitor_every=2)
+    first = make()
+    for step in (1, 2):
+        train(first, [step - 1])
+        assert any(key.startswith("weight_norm/") for key in first.metrics) == (step == 2)
+        first.save_checkpoint(f"{root}/global_step_{step}/actor", None, step, max_ckpt_to_keep=1)
+        assert (tracker.read_text() if tracker.exists() else "0") == str(step - 1)
+        assert (root / "global_step_1/actor").exists()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            torch.save({}, root / f"global_step_{step}/data.pt")
+    expected = shards(train(first, range(2, 4)))
+    first.checkpoint_manager.wait()
+    dist.barrier()
+    assert (tracker.read_text(), len(list(root.glob("*/actor")))) == ("2", 1)
+    (second := make()).load_checkpoint(f"{root}/global_step_2/actor")
+    assert_same_bits(shards(train(second, range(2, 4))), expected)
+
+
+def takes_options_or_refuses_them(strategy):
+    from stepwell.integrations.verl import use_checkpoints
+
+    try:
+        use_checkpoints({"roll_back": {}})
+        with pytest.raises(stepwell.CheckpointError, match="roll_back cannot apply"):
+            build(strategy, ours=True)
+        use_checkpoints({"consolidate": True})
+        train(build(strategy, ours=True), [0]).save_checkpoint(f"all-{strategy}", global_step=1)
+        assert Path(f"all-{strategy}/checkpoint-1/model.safetensors").exists()
+    finally:
+        use_checkpoints({})
+
+
 scenarios = {}
 for strategy in ("fsdp", "fsdp2"):
     calls = [(matches_torchs_adamw,), (saves_a_whole_model,), (resumes_from_our_checkpoints, 32, 2)]
     calls += [(survives_moves_and_verls_checkpoints, bits) for bits in (32, 8)]
-    calls += [(resumes_from_our_checkpoints, 8)]
+    calls += [(resumes_from_our_checkpoints, 8), (saves_in_the_background,)]
+    calls += [(takes_options_or_refuses_them,)]
     for function, *more in calls:
         scenarios[f"{function.__name__} {strategy} {more}"] = partial(function, strategy, *more)
 run_scenarios(scenarios)

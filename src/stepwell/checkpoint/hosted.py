@@ -14,7 +14,7 @@ from stepwell.checkpoint.manager import Checkpoints
 from stepwell.checkpoint.policy import Best
 from stepwell.checkpoint.resume import resume
 from stepwell.checkpoint.roll_back import RollBack, count_in
-from stepwell.checkpoint.save import is_reserved
+from stepwell.checkpoint.save import Draft, is_reserved
 from stepwell.checkpoint.stores.paths import Location
 from stepwell.checkpoint.stores.urls import Address, StorageOptions, scheme_of
 from stepwell.distributed.topology import Topology
@@ -91,6 +91,7 @@ class HostedCheckpoints(Checkpoints):
     Args:
         options: The user's. They beat the host's `defaults`.
         save: Makes a save that is due in the host's way, which ends in a call of `save`.
+        after_commit: Called on rank 0 with each committed step, in the thread that wrote it.
         epoch: The epochs so far, for `every_epochs`.
         local: A folder for the log, if `root` is a URL.
         is_total: `keep` counts the best checkpoint too, and another tool's that the run took over.
@@ -106,12 +107,14 @@ class HostedCheckpoints(Checkpoints):
         options: Mapping[str, object] | None,
         *,
         save: Callable[[int], object] | None = None,
+        after_commit: Callable[[int], object] | None = None,
         epoch: Callable[[], float | None] | None = None,
         local: Path | None = None,
         is_total: bool = False,
         **defaults: Unpack[CheckpointOptions],
     ) -> None:
         self._hosts_save, self._hosts_epoch = save, epoch
+        self._after_commit = after_commit
         given = checked_options({"every_seconds": math.inf, **defaults}) | checked_options(options)
         guarded = [o for o in map(bare, state.values()) if isinstance(o, GuardedOptimizer)]
         if "loggers" not in given and any(each.guard_options.monitor_every for each in guarded):
@@ -125,6 +128,10 @@ class HostedCheckpoints(Checkpoints):
     def roll_backs(self) -> int:
         """How many the run has made. A host with a log of its own keeps the count there."""
         return count_in(self._history.log)
+
+    def adopt(self, step: int) -> None:
+        """Take the folder's checkpoints as this run's, for a host that loads the state itself."""
+        self._go_on_from(step)
 
     def begin(self, step: int | None = None) -> None:
         """Before the first step: refuse another run's folder, and watch for signals.
@@ -170,6 +177,11 @@ class HostedCheckpoints(Checkpoints):
             return self.save(step, metrics)
         self._hosts_save(step)
         return self._path(step)
+
+    def _commit_and_prune(self, draft: Draft, scores: Mapping[int, float | None]) -> None:
+        super()._commit_and_prune(draft, scores)
+        if self._after_commit is not None and not self._ranks.rank:
+            self._after_commit(draft.manifest.step)
 
     def _load_earlier(self, step: int, state: Mapping[str, Stateful]) -> None:
         entries, store = self._entries(state), self._writer.store

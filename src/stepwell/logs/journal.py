@@ -157,12 +157,13 @@ def _details(report: StepResult) -> Row:
     """Each parameter's norms, which are logged for the steps that are monitored or skipped."""
     if not report.monitored and report.culprit is None:
         return {}
+    return {**({"culprit": report.culprit} if report.skipped else {}), **norms_in(report)}
+
+
+def norms_in(report: StepResult) -> dict[str, float]:
     return {
-        **({"culprit": report.culprit} if report.skipped else {}),
-        **{
-            f"{kind}/{name}": norm
-            for name, stats in report.parameters.items()
-            for kind, norm in asdict(stats).items()
-            if norm is not None
-        },
+        f"{kind}/{name}": norm
+        for name, stats in report.parameters.items()
+        for kind, norm in asdict(stats).items()
+        if norm is not None
     }

@@ -98,7 +98,7 @@ class _Decoded(LazyTensor):
         param = nn.Parameter(torch.empty(shape, dtype=self.dtype, device="cpu"))
         # An optimizer with 32-bit state converts whatever precision it is given.
         kind = partial(AdamW, amsgrad=_CODED[2] in part) if _CODED[1] in part else Lion
-        optimizer = kind([param], state_bits=32, backend="reference")
+        optimizer = kind([param], lr=1.0, state_bits=32, backend="reference")
         state = part | {"step": torch.ones(())}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: state}}, assign=True)
         values: Tensor = optimizer.state[param][self.key]

@@ -19,12 +19,14 @@ class Draws:
         self._before_fetch: dict[str, Any] | None = None
         self._resumed: dict[str, Any] | None = None
         self._repeated = 0
+        self.is_training: bool | None = None
+        """The model's mode, for a trainer that generates with it as it fetches."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"before_fetch": self._before_fetch}
+        return {"before_fetch": self._before_fetch, "is_training": self.is_training}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._before_fetch = state["before_fetch"]
+        self._before_fetch, self.is_training = state["before_fetch"], state["is_training"]
 
     def note_resume(self) -> None:
         self._resumed = Generators().state_dict()

@@ -109,6 +109,8 @@ class Resuming(Saving):
         self._checkpoints_of({n: each for n, each in state.items() if n in held}).resume(saved.path)
         run.is_verified = True
         run.draws.note_resume()
+        if run.draws.is_training is not None:
+            self.model_wrapped.train(run.draws.is_training)
         if (step := self.state.best_global_step) and not self.state.best_model_checkpoint:
             best = saved.path.parent / f"checkpoint-{step}"  # the Trainer forgets a URL
             self.state.best_model_checkpoint = str(best) if best.is_dir() else None

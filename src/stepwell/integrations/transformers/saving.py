@@ -206,6 +206,7 @@ class Saving(Publishing):
 
     def _commit(self, extra: Mapping[str, bytes]) -> None:
         state, checkpoints = self.state, self._checkpoints()
+        self._run.draws.is_training = self.model_wrapped.training
         noted = (row.get(history.ROLL_BACKS, 0) for row in state.log_history)
         if checkpoints.roll_backs > max(noted, default=0):
             state.log_history.append(

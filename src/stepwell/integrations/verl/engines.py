@@ -1,19 +1,23 @@
 """Subclasses of verl's FSDP engines, and their entry in verl's registry."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from verl.utils.device import get_device_name, get_vendor
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 
+from stepwell.checkpoint.host import CheckpointOptions
 from stepwell.errors import TrainingError
 from stepwell.integrations.verl.manager import CheckpointManager
+from stepwell.logs.journal import norms_in
+from stepwell.runtime.guarded import GuardedOptimizer
 
 _BACKENDS = ["fsdp", "fsdp2"]
 
 
 class _WithOurCheckpoints(transformer_impl.FSDPEngine):  # type: ignore[misc]
     checkpoint_manager: Any
+    options: ClassVar[CheckpointOptions | None] = None
 
     def initialize(self) -> None:
         super().initialize()
@@ -27,7 +31,21 @@ class _WithOurCheckpoints(transformer_impl.FSDPEngine):  # type: ignore[misc]
             checkpoint_config=self.checkpoint_config,
             trust_remote_code=self.model_config.trust_remote_code,
             scaler=self.scaler,
+            checkpoints=self.options,
+            last_step=self.optimizer_config and self.optimizer_config.total_training_steps,
         )
+        if isinstance(self.optimizer, GuardedOptimizer):
+            self.optimizer.watch(self.module)
+
+    def train_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """The norms by layer join verl's metrics, in the steps that `monitor_every` picks."""
+        optimizer = self.optimizer if isinstance(self.optimizer, GuardedOptimizer) else None
+        earlier = optimizer and optimizer.last_step
+        outputs = super().train_batch(*args, **kwargs)
+        last = optimizer.last_step if optimizer else None
+        if last and last is not earlier and last.monitored and self.is_mp_src_rank_with_outputs():
+            outputs["metrics"].update(norms_in(last))
+        return outputs
 
 
 class LanguageModelEngine(_WithOurCheckpoints, transformer_impl.FSDPEngineWithLMHead):  # type: ignore[misc]
@@ -42,11 +60,16 @@ _ENGINES = {"language_model": LanguageModelEngine, "value_model": ValueModelEngi
 _registered: set[str] = set()
 
 
-def use_checkpoints() -> None:
+def use_checkpoints(checkpoints: CheckpointOptions | None = None) -> None:
     """Have the FSDP engines that verl makes in this process save and load stepwell's checkpoints.
 
     verl prefers an engine that is registered for the device's vendor to its general one.
+
+    Args:
+        checkpoints: Options of `Checkpoints`, as `CheckpointManager` takes them.
     """
+    if checkpoints is not None:
+        _WithOurCheckpoints.options = checkpoints
     for model_type in _ENGINES.keys() - _registered:
         register = EngineRegistry.register(model_type, _BACKENDS, get_device_name(), get_vendor())
         try:
