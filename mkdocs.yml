@@ -63,6 +63,8 @@ nav:
       - precision.md
       - dialects.md
       - trainers.md
+      - lightning.md
+      - torchtitan.md
   - Saving:
       - checkpoints.md
       - object-stores.md

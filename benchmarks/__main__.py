@@ -24,6 +24,7 @@ NAMES = (
     "instructions",
     "checkpoints",
     "pause",
+    "trainer",
     "ranks",
     "signals",
     "buckets",

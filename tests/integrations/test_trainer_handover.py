@@ -79,6 +79,13 @@ def test_the_stock_trainer_fails_on_our_checkpoint_and_shows_the_way(tmp_path):
         trained(STOCK, tmp_path, start=True)
 
 
+def test_the_stock_trainer_fails_on_a_loops_checkpoint(tmp_path):
+    stepper = stepwell.Stepper(model := llama(), {})
+    stepwell.Checkpoints(tmp_path, {"model": model, "stepper": stepper}).save(1)
+    with pytest.raises(TypeError):
+        trained(STOCK, tmp_path, start=True)
+
+
 @pytest.mark.filterwarnings("ignore:the optimizer's options differ")
 def test_a_changed_clip_applies_as_in_the_stock_trainer(tmp_path):
     ends = []

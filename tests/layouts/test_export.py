@@ -200,6 +200,20 @@ def test_each_entry_is_exported_from_its_own_masters(tmp_path, by_stepper):
         assert_same_bits({key: tensors[key] for key in weights}, weights)
 
 
+@pytest.mark.parametrize("only_trained", [False, True])
+def test_diffusers_ema_model_is_exported_under_the_models_names(tmp_path, only_trained):
+    from diffusers.training_utils import EMAModel
+
+    model, other = TinyModel(), TinyModel(seed=1)
+    first, *names = dict(model.named_parameters())
+    model.get_parameter(first).requires_grad_(False)
+    ema = EMAModel(list(other.parameters())[only_trained:])
+    folder = Checkpoints(tmp_path / "run", {"model": model, "ema": ema}).save(1)
+    tensors = exported(tmp_path, folder, entry="ema")
+    assert all(tensors[name].equal(other.get_parameter(name)) for name in names)
+    assert tensors[first].equal((model if only_trained else other).get_parameter(first))
+
+
 def test_experts_are_split_from_their_masters(tmp_path):
     case, model = Case("experts"), experts().bfloat16()
     case.train(model, optimizer := stepwell.AdamW(model.parameters()), range(2))
