@@ -257,3 +257,25 @@ def test_a_resume_from_any_step_is_exact(tmp_path, arguments, options):
         start, quiet = tmp_path / f"checkpoint-{step}", arguments | {"save_strategy": "no"}
         resumed = trained(Trainer, tmp_path / "b", None, quiet, start=start, **options())
         assert_same_bits(weights(resumed), weights(whole))
+        assert logged(resumed, "eval_loss") == logged(whole, "eval_loss")
+
+
+def test_a_run_that_starts_over_with_a_smaller_batch_saves_again(tmp_path):
+    class Crowded(Trainer):
+        def training_step(self, model, inputs, *args):
+            if self.state.global_step == 2 and len(inputs["labels"]) == 4:
+                raise RuntimeError("CUDA out of memory.")
+            return super().training_step(model, inputs, *args)
+
+    arguments = {"auto_find_batch_size": True, "save_steps": 1, "max_steps": 3}
+    with pytest.warns(stepwell.StepwellWarning, match="set-aside"):
+        trained(Crowded, tmp_path, None, arguments)
+    assert [each.step for each in stepwell.inspect_checkpoints(tmp_path)] == [1, 2, 3]
+
+
+def test_the_trainers_own_state_has_the_callbacks_latest(tmp_path):
+    arguments = EVALUATED | {"metric_for_best_model": "loss", "greater_is_better": True}
+    callback = transformers.EarlyStoppingCallback(9, early_stopping_threshold=9)
+    state = trained(Trainer, tmp_path, None, arguments, callbacks=[callback]).state
+    attributes = state.stateful_callbacks["EarlyStoppingCallback"]["attributes"]
+    assert attributes["early_stopping_patience_counter"] == 3

@@ -241,7 +241,8 @@ class Writer:
             self.release()  # or a writer that is refused would keep the right one out
             raise CheckpointError(
                 f"{self.store.root} holds {listing(foreign)} from another run; call resume() "
-                "first to go on with that run, give overwrite=True, or save to another folder"
+                "first to go on with that run (in a Trainer, train(resume_from_checkpoint=True)), "
+                "give overwrite=True, or save to another folder"
             )
         self._note(self.store.sweep())
         self._present = dict.fromkeys(found)

@@ -24,6 +24,7 @@ HOOKS: dict[str, tuple[str, ...] | None] = {
     "_clip_grad_norm": ("model",),
     "_get_grad_norm": ("model", "grad_norm"),
     "_determine_best_metric": ("metrics", "trial"),
+    "_evaluate": ("trial", "ignore_keys_for_eval", "skip_scheduler"),
     "_get_output_dir": ("trial",),
     "_save_checkpoint": ("model", "trial"),
     "_save": ("output_dir", "state_dict"),

@@ -153,7 +153,9 @@ class TrainerMixin(_Trainer):
             return super().train(folder, trial, *args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        batches = self._run.draws.fetching(epoch_iterator) if self.is_in_train else epoch_iterator
+        batches = (
+            self._run.position.fetching(epoch_iterator) if self.is_in_train else epoch_iterator
+        )
         return super().get_batch_samples(batches, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

@@ -1,4 +1,4 @@
-"""The random numbers that the data draws, as a collator does that masks tokens."""
+"""Where the Trainer's loop stands, beyond its step count."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -8,11 +8,12 @@ from stepwell.checkpoint.host import Generators
 Batch = TypeVar("Batch")
 
 
-class Draws:
+class Position:
     """Accelerate's loaders make each batch ahead, while they hand over the one before it.
 
-    So the batch after a checkpoint has drawn its numbers already. A resume fetches the last used
-    batch again, with the generators as they were then, and only afterwards restores them.
+    So if a collator draws random numbers, as to mask tokens, the batch after a checkpoint has drawn
+    them already. A resume fetches the last used batch again, with the generators as they were then,
+    and only afterwards restores them.
     """
 
     def __init__(self) -> None:
@@ -21,12 +22,16 @@ class Draws:
         self._repeated = 0
         self.is_training: bool | None = None
         """The model's mode, for a trainer that generates with it as it fetches."""
+        self.owes_evaluation = False
+        """Whether an epoch's last step is over, and the epoch's evaluation is still to come."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"before_fetch": self._before_fetch, "is_training": self.is_training}
+        flags = {"is_training": self.is_training, "owes_evaluation": self.owes_evaluation}
+        return {"before_fetch": self._before_fetch, **flags}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._before_fetch, self.is_training = state["before_fetch"], state["is_training"]
+        self.owes_evaluation = state["owes_evaluation"]
 
     def note_resume(self) -> None:
         self._resumed = Generators().state_dict()

@@ -22,13 +22,14 @@ _LOADERS = (
 
 class Resuming(Saving):
     _is_streamed = False
+    _ignored: list[str] | None = None
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
         self._is_streamed = not has_length(dataloader)
         return super().set_initial_training_values(args, dataloader, *rest)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return super().get_resumed_dataloader(dataloader, self._run.draws.to_skip(num_batches))
+        return super().get_resumed_dataloader(dataloader, self._run.position.to_skip(num_batches))
 
     def _find(self, *, verify: bool) -> str | None:
         return self._run.find(verify=verify, whole=self._overrides(*_LOADERS, but=("trl",)))
@@ -42,6 +43,7 @@ class Resuming(Saving):
         ignore_keys_for_eval: list[str] | None = None,
     ) -> Any:
         """If loading finds a bucket's checkpoint damaged, start again from the newest whole one."""
+        self._ignored = ignore_keys_for_eval
         loop = partial(super()._inner_training_loop, batch_size, args)
         try:
             return loop(resume_from_checkpoint, trial, ignore_keys_for_eval)
@@ -90,6 +92,8 @@ class Resuming(Saving):
             self._restore(run.saved)
             self._load_optimizer_and_scheduler(resume_from_checkpoint)
             self._load_scaler(resume_from_checkpoint)
+        elif run.checkpoints is not None and run.step:  # auto_find_batch_size starts over
+            run.checkpoints.adopt(0)
         run.step = self.state.global_step
         if self._saves:
             self._checkpoints().begin(run.step)  # a used folder is refused before any step
@@ -108,9 +112,9 @@ class Resuming(Saving):
         state = self._own_state() | extra
         self._checkpoints_of({n: each for n, each in state.items() if n in held}).resume(saved.path)
         run.is_verified = True
-        run.draws.note_resume()
-        if run.draws.is_training is not None:
-            self.model_wrapped.train(run.draws.is_training)
+        run.position.note_resume()
+        if run.position.is_training is not None:
+            self.model_wrapped.train(run.position.is_training)
         if (step := self.state.best_global_step) and not self.state.best_model_checkpoint:
             best = saved.path.parent / f"checkpoint-{step}"  # the Trainer forgets a URL
             self.state.best_model_checkpoint = str(best) if best.is_dir() else None
@@ -121,7 +125,10 @@ class Resuming(Saving):
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The Trainer asks again, after it has skipped the batches that were used."""
-        self._run.draws.restore_generators()
+        (position := self._run.position).restore_generators()
+        if position.owes_evaluation:  # the Trainer goes on with the next epoch
+            position.owes_evaluation = False
+            self._determine_best_metric(self._evaluate(self._trial, self._ignored), self._trial)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         pass

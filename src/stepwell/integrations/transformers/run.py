@@ -18,7 +18,7 @@ from stepwell.checkpoint.host import (
 )
 from stepwell.distributed.ranks import Ranks
 from stepwell.errors import CheckpointError
-from stepwell.integrations.transformers.position import Draws
+from stepwell.integrations.transformers.position import Position
 from stepwell.logs import history
 
 ORIGIN = "resume_from_checkpoint"
@@ -44,7 +44,7 @@ class Run:
     """Made once the Trainer has wrapped the model and made the optimizer."""
     entries: dict[str, Any] = field(default_factory=dict)
     """The state of `checkpoints`."""
-    draws: Draws = field(default_factory=Draws)
+    position: Position = field(default_factory=Position)
     step: int = 0
     """The latest that the loop has finished."""
 

@@ -24,7 +24,7 @@ from stepwell.logs import history
 from stepwell.runtime.result import StepResult
 from stepwell.stepper.averages import ENTRY as AVERAGES
 
-DRAWS = "data_draws"
+POSITION = "position"
 _WRITERS = "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"
 
 
@@ -69,7 +69,7 @@ class Saving(Publishing):
     def _own_state(self) -> dict[str, Any]:
         """The entries that a checkpoint may lack, as a stock one does."""
         has_buffers = self._averages is not None and self._averages.state_dict()
-        return {DRAWS: self._run.draws} | ({AVERAGES: self._averages} if has_buffers else {})
+        return {POSITION: self._run.position} | ({AVERAGES: self._averages} if has_buffers else {})
 
     def _checkpoints_of(self, extra: Mapping[str, Any]) -> HostedCheckpoints:
         run, args = self._run, self.args
@@ -109,19 +109,14 @@ class Saving(Publishing):
             self._run.checkpoints.log(self.state.global_step, result, in_history=False)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """A save at an epoch's last step waits for its evaluation, which a resume would skip."""
-        state, control, run = self.state, self.control, self._run
-        is_new, run.step = state.global_step != run.step, state.global_step
-        by_epochs = self.args.eval_strategy == "epoch" and (state.epoch or 0.5) % 1 == 0
-        if is_new and by_epochs:
-            is_due, control.should_save = control.should_save, False
-            super()._maybe_log_save_evaluate(*args, **kwargs)
-            self.control.should_save |= is_due
-            return
+        run, epoch = self._run, self.state.epoch or 0.0
+        is_new, run.step = self.state.global_step != run.step, self.state.global_step
+        by_epochs = self.args.eval_strategy == "epoch" and epoch >= (self.args.eval_delay or 0)
+        run.position.owes_evaluation = is_new and by_epochs and epoch % 1 == 0
         super()._maybe_log_save_evaluate(*args, **kwargs)
         self._settle()
-        if (is_new or by_epochs) and self._saves and run.checkpoints is not None:
-            run.checkpoints.save_if_due(state.global_step)
+        if is_new and self._saves and run.checkpoints is not None:
+            run.checkpoints.save_if_due(run.step)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._run.checkpoints is not None:
@@ -206,7 +201,7 @@ class Saving(Publishing):
 
     def _commit(self, extra: Mapping[str, bytes]) -> None:
         state, checkpoints = self.state, self._checkpoints()
-        self._run.draws.is_training = self.model_wrapped.training
+        self._run.position.is_training = self.model_wrapped.training
         noted = (row.get(history.ROLL_BACKS, 0) for row in state.log_history)
         if checkpoints.roll_backs > max(noted, default=0):
             state.log_history.append(
@@ -216,12 +211,11 @@ class Saving(Publishing):
         for each in (*self.callback_handler.callbacks, self.control):
             if isinstance(each, ExportableState):
                 callbacks.setdefault(type(each).__name__, []).append(each.state())
-        exported = {name: each if len(each) > 1 else each[0] for name, each in callbacks.items()}
-        progress = files.fields_of(state) | {"stateful_callbacks": exported}
+        state.stateful_callbacks = {n: e if len(e) > 1 else e[0] for n, e in callbacks.items()}  # type: ignore[assignment]
         arguments = files.without_secrets(files.fields_of(self.args)) | {ORIGIN: self._run.origin}
         if self._built is None or "optimizer" in self._sections():
             arguments["optim"] = None  # an export must not go by it
-        ours = {history.NAME: files.as_json(progress), **files.TRIPWIRES}
+        ours = {history.NAME: files.as_json(files.fields_of(state)), **files.TRIPWIRES}
         ours[history.ARGUMENTS] = files.as_json(arguments, indent=1)
         metrics = logged_at(state.global_step, state.log_history)
         if best := state.best_model_checkpoint:
