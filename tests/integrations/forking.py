@@ -1,5 +1,6 @@
 """Ranks that are forked from one process, for a host that takes longer to import than to train."""
 
+import gc
 import multiprocessing
 import os
 import pkgutil
@@ -36,6 +37,7 @@ def launch(function, *arguments, cwd, size=2):
 
 
 def _run(function, arguments, cwd, variables):
+    gc.freeze()  # both hosts collect often, which takes seconds with all that they import
     os.chdir(cwd)
     os.environ |= {name: str(value) for name, value in variables.items()}
     log = os.open(f"rank{variables['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)

@@ -100,8 +100,10 @@ def takes_a_running_job_over():
 
 def takes_moments_only_into_adam():
     train("to_lion", until=2)
-    with pytest.raises(stepwell.CheckpointError, match="only into AdamW"):
+    with pytest.raises(stepwell.CheckpointError, match="not what Lion keeps"):
         train("to_lion", {"recipe": {"optimizer": {"name": "lion"}}})
+    with taking_over():
+        assert train("to_lion", LOW_BITS, until=3)["step"] == 3
 
 
 def resumes_muon_exactly():
@@ -137,6 +139,14 @@ def starts_from_weights():
         assert torch.equal(start["norm.weight"], last["norm.weight"])
         assert torch.equal(start["state.norm.weight.ema_params.decay_0p9"], last["norm.weight"])
 
+    again = loaded(
+        "source",
+        {"checkpoints": {"overwrite": True}},
+        initial_load_path=path_of("source", "step-8"),
+    )
+    assert again["step"] == 0
+    assert torch.equal(again["norm.weight"], last["norm.weight"])
+
     with build("seeded", {}) as trainer, torch.no_grad():
         trainer.engine.model_parts[0].norm.weight.fill_(3)
         trainer.engine.save_checkpoint(last_step=True)
@@ -152,6 +162,24 @@ def saves_for_a_job_without_a_checkpointer():
     assert not names_in("none")
     train("none", {"checkpoints": {"every": 1}}, until=2, edit=remove)
     assert names_in("none") == ["checkpoint-1", "checkpoint-2"]
+
+
+def skips_rolls_back_and_logs():
+    options = {"recipe": {"monitor": {"every": 1}}, "checkpoints": {"roll_back": {"after": 2}}}
+    with build("spoiled", options) as trainer:
+        engine = trainer.engine
+
+        def spoil(*_):  # a hook on the container, as MoE models have
+            if engine.num_completed_steps in (3, 4):
+                engine.model_parts[0].norm.weight.grad.fill_(torch.nan)
+
+        engine.optim.optimizers.register_step_pre_hook(spoil)
+        with pytest.warns(stepwell.StepwellWarning) as told:
+            trainer.train()
+        assert any("rolled back to checkpoint-2" in str(each.message) for each in told)
+        assert all(each.isfinite().all() for each in result_of(trainer).values())
+    dist.barrier()
+    assert "layers.0" in Path("spoiled/checkpoint/metrics.jsonl").read_text()
 
 
 def saves_nothing_after_an_error():
@@ -250,6 +278,7 @@ def run_all():
         obeys_the_jobs_checkpointer,
         starts_from_weights,
         saves_for_a_job_without_a_checkpointer,
+        skips_rolls_back_and_logs,
         saves_nothing_after_an_error,
         pipeline_of_four_stages,
         refuses_what_it_cannot_honour,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchtitan.components.checkpointer import BaseCheckpointManager, CheckpointManager
-from torchtitan.components.checkpointer.base import EMA, MODEL, OPTIMIZER
+from torchtitan.components.checkpointer.base import EMA, MODEL, OPTIMIZER, TRAIN_STATE
 from torchtitan.components.optim import EMA as Average
 from torchtitan.config import derive
 
@@ -42,14 +42,14 @@ class Checkpointer(CheckpointManager):  # type: ignore[misc]
         super().__init__(for_weights, optimizers=optimizers, **arguments)
         self._optimizer = optimizers.optimizer
         self._ema: Average | None = self.states.get(EMA)
-        self._state = self.states | {MODEL: optimizers.model, OPTIMIZER: self._optimizer}
+        ours: dict[str, Any] = {MODEL: optimizers.model, OPTIMIZER: self._optimizer}
+        self._state = self.states | ours
         self.states = {MODEL: self.states[MODEL]}  # all that torchtitan's code may touch
         for name in set(config.exclude_from_loading) - self._state.keys():
             raise CheckpointError(
                 f"exclude_from_loading has {name!r}; {suggestion(name, self._state)}"
             )
-        self._storage_options = config.checkpoints.get("storage_options")
-        self._open = ExitStack()
+        self._options, self._open = config.checkpoints, ExitStack()
         self._checkpoints = self._open.enter_context(
             HostedCheckpoints(
                 self.folder,
@@ -64,23 +64,26 @@ class Checkpointer(CheckpointManager):  # type: ignore[misc]
     def load(self, step: int = -1) -> bool:
         """Go on from the run's folder. While that is empty, start as the job's config says."""
         root = self._checkpoints.root
-        found = [each.name for each in checkpoints_in(root)]
-        if step == 0 or (step < 0 and found == [_SEED]):
-            self._load_weights(self._create_checkpoint_id(0))
-        elif step > 0:
+        found = {each.name for each in checkpoints_in(root)} - {_SEED}
+        is_loaded = True
+        if step > 0:
             ours = root / f"checkpoint-{step}"
             self._resume(ours if ours.name in found else root / f"step-{step}")
-        elif found:
+        elif step < 0 and found and not self._options.get("overwrite"):
             self._resume(None)
+        elif step == 0 or (root / _SEED).is_dir():
+            self._load_weights(self._create_checkpoint_id(0))
         elif self.initial_load_in_hf:
             self._load_weights(self.initial_load_path or self.sd_adapter.hf_assets_path, in_hf=True)
         elif self.initial_load_path and self.initial_load_model_only:
             self._load_weights(self.initial_load_path)
         elif self.initial_load_path:
             self._resume(self.initial_load_path)
+        else:
+            is_loaded = False
         if not self.load_only:
-            self._checkpoints.begin()
-        return bool(found or self.initial_load_in_hf or self.initial_load_path)
+            self._checkpoints.begin(self._state[TRAIN_STATE].num_completed_steps)
+        return is_loaded
 
     def _resume(self, path: Location | str | None) -> None:
         excluded = {name: self._state.pop(name) for name in self.exclude_from_loading}
@@ -90,7 +93,7 @@ class Checkpointer(CheckpointManager):  # type: ignore[misc]
             self._restart_average()
 
     def _load_weights(self, path: str, *, in_hf: bool = False) -> None:
-        if not in_hf and is_native(locate(path, self._storage_options)):
+        if not in_hf and is_native(locate(path, self._options.get("storage_options"))):
             self._checkpoints.resume(path, weights_only=True)
         else:
             is_quantized = in_hf and self.initial_load_in_hf_quantized
