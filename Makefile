@@ -7,7 +7,7 @@ MINIO := $(VENV)/minio/bin/minio
 S3FS := $(VENV)/s3fs
 LOWEST := $(VENV)/lowest
 VERL := $(VENV)/verl
-HOSTS := torchtitan
+HOSTS := torchtitan axolotl
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 

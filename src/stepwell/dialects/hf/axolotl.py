@@ -11,6 +11,12 @@ from stepwell.errors import RecipeError
 from stepwell.recipe.fields import Beta, Fraction, Number, Positive, PositiveCount
 
 _COSINE_KEYS = "cosine_min_lr_ratio", "cosine_constant_lr_ratio", "lr_quadratic_warmup"
+_ALIASES = {"ao_adamw_8bit": "adamw_torch_8bit", "ao_adamw_4bit": "adamw_torch_4bit"}
+_BUILT_BY_AXOLOTL = *_ALIASES, "ao_adamw_fp8", "optimi_adamw", "came_pytorch"
+_EMBEDDINGS = [
+    *("*embed_tokens*", "*lm_head*", "*lora_embedding_*"),
+    *("*modules_to_save.default.weight", "*.trainable_tokens_delta*"),
+]
 
 
 class _RateGroup(Keys):
@@ -50,12 +56,25 @@ class Axolotl(TrainerKeys):
         marked = "micro_batch_size" in block or bool(cls.evidence(block))
         return named + marked + ("learning_rate" in block) > 1
 
+    @property
+    def adam(self) -> Data:
+        """To an optimizer that axolotl builds itself, it passes only what the config sets."""
+        name, given = self.optimizer.lower(), self.model_fields_set
+        own: Data = {}
+        if name == "optimi_adamw":
+            own = {"betas": (0.9, 0.99), "eps": 1e-6}
+        elif name == "muon":
+            own = {"betas": (0.95, 0.95)}
+        is_set = {"betas": {"adam_beta1", "adam_beta2"} <= given, "eps": "adam_epsilon" in given}
+        return super().adam | {key: value for key, value in own.items() if not is_set[key]}
+
     def translate(self, context: Context) -> Data:
         if self.jagged_restart_steps:
             raise RecipeError("jagged_restart_steps asks for a schedule that stepwell lacks")
-        translated = self.sections(context, "optimizer", self.optimizer)
+        name = self.optimizer.lower()
+        translated = self.sections(context, "optimizer", _ALIASES.get(name, self.optimizer))
         section = translated["optimizer"]
-        if self.optimizer.lower() == "came_pytorch":
+        if name == "came_pytorch":
             given = self.model_dump(include=self.model_fields_set)
             betas = self.adam_beta1, self.adam_beta2, self.adam_beta3 or 0.9999
             eps = given.get("adam_epsilon", 1e-30), self.adam_epsilon2 or 1e-16
@@ -63,8 +82,8 @@ class Axolotl(TrainerKeys):
             context.notes[:] = [note for note in context.notes if not note.startswith("adam_")]
         else:
             self.unused(context, ["adam_beta3", "adam_epsilon2"], f"on {self.optimizer}")
-        if self.optimizer.lower() == "muon":
-            section |= self.muon(section["lr"])
+        if name in ("muon", "muon_8bit"):
+            section |= self.muon(section["lr"]) | self.optim_args
             context.notes[:] = [note for note in context.notes if not note.startswith("adam_")]
         groups = translated.get("groups") or self._groups()
         return translated | {"schedule": self._schedule(context), "groups": groups}
@@ -103,15 +122,17 @@ class Axolotl(TrainerKeys):
         return section
 
     def _groups(self) -> list[Data]:
-        rate = self.learning_rate
-        if self.loraplus_lr_ratio is not None:
-            return lora_plus(self.loraplus_lr_ratio, self.loraplus_lr_embedding, rate)
+        """Once axolotl sorts the parameters itself, it exempts the embeddings from decay."""
+        rate, ratio = self.learning_rate, self.loraplus_lr_ratio
+        has_embedding_rate = bool(self.embedding_lr_scale or self.embedding_lr)
+        if ratio is not None and not has_embedding_rate:
+            return lora_plus(ratio, self.loraplus_lr_embedding, rate)
         groups: list[Data] = []
-        if self.embedding_lr_scale or self.embedding_lr:
-            scale = self.embedding_lr_scale or share(self.embedding_lr or 0, rate)
-            match = ["*embed_tokens*", "*lm_head*"]
-            groups.append({"match": match, "optional": True, "lr_scale": scale, "weight_decay": 0})
+        if has_embedding_rate or self.lr_groups or self.optimizer.lower() in _BUILT_BY_AXOLOTL:
+            scale = self.embedding_lr_scale or share(self.embedding_lr or rate, rate)
+            options = {"optional": True, "lr_scale": scale, "weight_decay": 0}
+            groups.append({"match": _EMBEDDINGS, **options})
         for group in self.lr_groups:
             match = [f"*{module}*" for module in group.modules]
-            groups.append({"match": match, "lr_scale": share(group.lr, rate)})
-        return groups
+            groups.append({"match": match, "kind": "matrix", "lr_scale": share(group.lr, rate)})
+        return groups if ratio is None else [*groups, {"match": "*.lora_B.*", "lr_scale": ratio}]
