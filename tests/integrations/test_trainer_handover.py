@@ -115,6 +115,13 @@ def test_a_requeued_branch_goes_on_from_its_own_checkpoint(tmp_path):
     assert_same_bits(weights(trained(Trainer, tmp_path / "branch", start=start)), weights(whole))
 
 
+def test_a_step_that_is_evaluated_after_its_save_can_be_the_best(tmp_path):
+    arguments = {"eval_strategy": "epoch", "save_steps": 1, "save_total_limit": 2}
+    arguments |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    state = trained(Trainer, tmp_path, None, arguments).state
+    assert (state.best_model_checkpoint, steps_in(tmp_path)) == (f"{tmp_path}/checkpoint-5", [5, 8])
+
+
 @pytest.mark.parametrize("limit", [1, 2, 3])
 def test_save_total_limit_leaves_what_the_stock_trainer_leaves(tmp_path, limit):
     arguments = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 5}

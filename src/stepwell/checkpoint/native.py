@@ -156,7 +156,7 @@ class NativeRun(SavedRun):
 
     def optimizer_states(self) -> Iterator[tuple[str, State]]:
         states = [optimizer for _, _, optimizer in self.every_optimizer()]
-        for optimizer in (*states, *self._lightning(tensors=True).get("optimizer_states", ())):
+        for optimizer in (*states, *lightning.optimizer_states(self._lightning(tensors=True))):
             yield from ((str(k), v) for k, v in optimizer["state"].items() if isinstance(v, dict))
 
     def every_optimizer(self, *, tensors: bool = True) -> Iterator[tuple[str, Any, State]]:

@@ -30,7 +30,7 @@ _MAPPINGS: dict[str, type] = {"$dict": dict, "$ordered_dict": OrderedDict, "$cou
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _PLAIN = frozenset({type(None), bool, int, str})
 _EAGER = "$wrapper", "$sparse", "$quantized", "$namespace", "$attributes"
-_LIGHTNING = "lightning.fabric.utilities.data"
+_LIGHTNING = "lightning.fabric.utilities.data", "lightning_fabric.utilities.data"
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
@@ -140,7 +140,7 @@ def _taken_apart(value: Any) -> tuple[str, Any] | None:
         return "$path", str(value)
     if type(value) is Namespace:
         return "$namespace", vars(value)
-    if _path_of(type(value)) == f"{_LIGHTNING}.AttributeDict":
+    if _path_of(type(value)) in (f"{each}.AttributeDict" for each in _LIGHTNING):
         return "$attributes", dict(value)
     if (omegaconf := sys.modules.get("omegaconf")) and isinstance(value, omegaconf.Container):
         return "$omegaconf", omegaconf.OmegaConf.to_container(value, resolve=True)
@@ -181,11 +181,8 @@ def decode(data: Any, tensor: Callable[[str], Any], *, lazily: bool = False) -> 
         case "$namespace":
             return Namespace(**content)
         case "$attributes":  # a program without the library gets the plain content
-            return (
-                library.AttributeDict(content)
-                if (library := sys.modules.get(_LIGHTNING))
-                else content
-            )
+            libraries = (sys.modules[each] for each in _LIGHTNING if each in sys.modules)
+            return next((each.AttributeDict(content) for each in libraries), content)
         case "$omegaconf":
             return (
                 library.OmegaConf.create(content)

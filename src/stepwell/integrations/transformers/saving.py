@@ -139,9 +139,12 @@ class Saving(Publishing):
         self.store_flos()
         self._hide_secrets()
         state, run, local = self.state, self._run, self._local_folder(trial)
-        if state.best_global_step == state.global_step:
-            state.best_model_checkpoint = str(run.root / local.name)
         extra, checkpoints = self._written_by_overrides(local), self._checkpoints()
+        best = run.root / f"checkpoint-{state.best_global_step}"
+        if state.best_global_step and state.best_model_checkpoint != str(best):
+            checkpoints.committed()  # an earlier step may have been evaluated after its save
+            if best.name == local.name or run.ranks.first(best.is_dir):
+                state.best_model_checkpoint = str(best)
         if lends := self._lends_checkpoints():
             checkpoints.hold()
         self._commit(extra)
