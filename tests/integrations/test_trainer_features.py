@@ -110,6 +110,12 @@ def test_keep_best_and_loggers_get_the_trainers_metrics(tmp_path):
     assert [row["eval_loss"] for row in rows if "loss" in row] == losses
 
 
+def test_milestones_outlast_the_end_of_a_run_with_a_limit_of_one(tmp_path):
+    arguments = EVALUATED | {"save_total_limit": 1, "metric_for_best_model": "loss"}
+    trained(Trainer, tmp_path, None, arguments, checkpoints={"keep_every": 2})
+    assert {2, 4} <= set(steps_in(tmp_path))
+
+
 def test_norms_by_layer_reach_the_log(tmp_path):
     arguments = {"max_steps": 4, "save_strategy": "no"}
     run = trained(Trainer, tmp_path, arguments=arguments, recipe={"monitor": {"every": 2}})

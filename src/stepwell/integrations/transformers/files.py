@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
+import os
+import re
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
-
-from stepwell.integrations.transformers.publishing import Secret
+import torch
 
 Stamps = dict[str, tuple[int, int, int]]
 """For each file under a folder, what changes when it is written."""
@@ -22,6 +22,30 @@ TRIPWIRES = dict.fromkeys(["optimizer.pt", "scheduler.pt"], b"\x80\x02c" + _ADVI
 
 Each is a pickle of one name that nothing defines, so `torch.load` fails and shows that name.
 """
+_SECRET = re.compile(
+    r"((hub|hf|auth|access|api|session)_)?token|.*_(hub|auth|access|api)_token"
+    r"|(.*_)?(secret(_access)?(_key)?|password|api_?key|authorization)",
+    re.IGNORECASE,
+)
+
+
+class _Secret(str):
+    """Pickles as None. The Trainer pickles its arguments beside the model, and pushes that file."""
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: object) -> "_Secret":
+        return self
+
+
+def hide_secrets(settings: dict[str, object]) -> None:
+    """Also within such arguments as `model_init_kwargs`. The program can still use them."""
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            hide_secrets(value)
+        elif _is_secret(name, value):
+            settings[name] = _Secret(value)
 
 
 def as_json(settings: Mapping[str, object], indent: int | None = None) -> bytes:
@@ -39,7 +63,7 @@ def fields_of(instance: object) -> dict[str, object]:
 
 
 def without_secrets(settings: Mapping[str, object]) -> dict[str, object]:
-    return {name: _plain(value) for name, value in settings.items()}
+    return {str(k): None if _is_secret(k, v) else _plain(v) for k, v in settings.items()}
 
 
 def stamps_in(folder: Path) -> Stamps:
@@ -59,18 +83,21 @@ def contents(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, Secret):
-        return None
     if isinstance(value, Enum):
         return _plain(value.value)
     if isinstance(value, str | int | float | None):
         return value
-    if isinstance(value, Tensor | np.ndarray | np.generic):
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         return _plain(value.tolist())
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return without_secrets(value)
     if isinstance(value, list | tuple | set | frozenset):
         return list(map(_plain, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _plain(fields_of(value))
-    return str(value)
+    is_a_name = isinstance(value, os.PathLike | torch.dtype | torch.device | complex)
+    return str(value) if is_a_name else f"<{type(value).__name__}>"  # a repr may show a secret
+
+
+def _is_secret(name: object, value: object) -> bool:
+    return isinstance(value, str) and _SECRET.fullmatch(str(name)) is not None

@@ -1,6 +1,5 @@
 """`save_model` and pushes to the Hub: whole weights, a private repository, and no secrets."""
 
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -23,24 +22,9 @@ from stepwell.checkpoint.host import (
     upload,
 )
 from stepwell.distributed.ranks import Ranks
+from stepwell.integrations.transformers.files import hide_secrets
 from stepwell.integrations.transformers.updates import Updates
 from stepwell.optim.schedule_free import ScheduleFreeAdamW
-
-_SECRET = re.compile(
-    r"((hub|hf|auth|access|api|session)_)?token|.*_(hub|auth|access|api)_token"
-    r"|(.*_)?(secret(_access)?(_key)?|password|api_?key|authorization)",
-    re.IGNORECASE,
-)
-
-
-class Secret(str):
-    """Pickles as None. The Trainer pickles its arguments beside the model, and pushes that file."""
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        return type(None), ()
-
-    def __deepcopy__(self, memo: object) -> "Secret":
-        return self
 
 
 class Publishing(Updates):
@@ -109,16 +93,7 @@ class Publishing(Updates):
         super()._push_from_checkpoint(str(pushed or checkpoint_folder))
 
     def _hide_secrets(self) -> None:
-        _hide(vars(self.args))
+        hide_secrets(vars(self.args))
 
     def _locate(self, address: Address) -> Location:
         return locate(address, self._storage_options)
-
-
-def _hide(settings: dict[Any, Any]) -> None:
-    """Also within such arguments as `model_init_kwargs`."""
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            _hide(value)
-        elif isinstance(value, str) and _SECRET.fullmatch(str(name)):
-            settings[name] = Secret(value)

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from transformers.trainer_callback import ExportableState
 
@@ -26,6 +26,11 @@ from stepwell.stepper.averages import ENTRY as AVERAGES
 
 POSITION = "position"
 _WRITERS = "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"
+
+
+@runtime_checkable
+class _HasTokenizer(Protocol):
+    tokenizer: Any
 
 
 @dataclass
@@ -92,13 +97,18 @@ class Saving(Publishing):
                 local=Path(args.output_dir or ""),
                 is_total="keep" not in run.options,
                 keep=max(args.save_total_limit or 0, 0) or None,
-                tokenizer=self.processing_class or vars(self.data_collator).get("tokenizer"),
+                tokenizer=self._tokenizer(),
                 consolidate=args.push_to_hub,
                 at_end=False,
                 on_signal=None if self._saves else False,
             )
             run.checkpoints = run.closing.enter_context(opened)
         return run.checkpoints
+
+    def _tokenizer(self) -> Any:
+        if self.processing_class is None and isinstance(self.data_collator, _HasTokenizer):
+            return self.data_collator.tokenizer
+        return self.processing_class
 
     def _checkpoints(self) -> HostedCheckpoints:
         return self._checkpoints_of(self._own_state() | self.extra_state())
@@ -121,7 +131,13 @@ class Saving(Publishing):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._run.checkpoints is not None:
             self._run.checkpoints.finish()
-        output = super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        limit = self.args.save_total_limit
+        if self._run.options.keys() & {"keep", "keep_best", "keep_every"}:
+            self.args.save_total_limit = None  # at a limit of 1, it deletes all but its own best
+        try:
+            output = super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            self.args.save_total_limit = limit
         self._settle()
         return output
 
@@ -221,8 +237,8 @@ class Saving(Publishing):
         ours = {history.NAME: files.as_json(files.fields_of(state)), **files.TRIPWIRES}
         ours[history.ARGUMENTS] = files.as_json(arguments, indent=1)
         metrics = logged_at(state.global_step, state.log_history)
-        if best := state.best_model_checkpoint:
-            metrics[IS_BEST] = int(best.rpartition("-")[2])
+        if (best := str(state.best_model_checkpoint).rpartition("-")[2]).isdecimal():
+            metrics[IS_BEST] = int(best)
         checkpoints.save(state.global_step, metrics, files=ours | {**extra})
 
     def _settle(self) -> None:

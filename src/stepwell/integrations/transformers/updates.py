@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import DeepSpeedSchedulerWrapper
 from torch import Tensor, nn
 
 from stepwell.checkpoint.host import bare
@@ -187,6 +188,8 @@ class Updates(transformers.Trainer):
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)  # type: ignore[no-untyped-call]
         optimizer, sections = bare(self.optimizer), self._sections()
         self._guarded = optimizer if isinstance(optimizer, GuardedOptimizer) else None
+        if self._guarded not in (None, self._built):  # the user has replaced it since
+            self._built = None
         sets_clip = (self._built is not None or "clip" in sections) and not self._trainer_clips
         self._clips_itself = sets_clip and self._guarded is not None
         if self._built is not None or sections:
@@ -214,7 +217,9 @@ class Updates(transformers.Trainer):
                 f"the recipe's {listing(sorted(unmet))} cannot apply, as an argument, a subclass "
                 "or DeepSpeed's config supplies the optimizer; remove one of the two"
             )
-        scheduler = vars(self.lr_scheduler).get("scheduler", self.lr_scheduler)  # DeepSpeed's
+        scheduler: object = self.lr_scheduler
+        if isinstance(scheduler, DeepSpeedSchedulerWrapper):
+            scheduler = scheduler.scheduler
         if "schedule" in sections and not isinstance(scheduler, Scheduler):
             raise TrainingError(
                 "the recipe's schedule cannot apply, as an argument, a subclass or DeepSpeed's "
