@@ -7,7 +7,7 @@ MINIO := $(VENV)/minio/bin/minio
 S3FS := $(VENV)/s3fs
 LOWEST := $(VENV)/lowest
 VERL := $(VENV)/verl
-HOSTS := torchtitan axolotl
+HOSTS := torchtitan axolotl sentence_transformers
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
@@ -60,8 +60,9 @@ $(VERL)/.ready: pyproject.toml constraints.txt | $(TRAINS)
 		"verl==0.9.1" pytest hypothesis
 	touch $@
 
-# These hosts ask for several GB of GPU libraries, and axolotl for Python 3.12, which its code does
-# not need. So each gets a folder with only what it imports, in front of the main environment.
+# torchtitan and axolotl ask for several GB of GPU libraries, and axolotl for Python 3.12, which its
+# code does not need. With scikit-learn there, every import of transformers is slower.
+# So each host gets a folder with only what it imports, in front of the main environment.
 $(HOSTS:%=$(VENV)/%/.ready): $(VENV)/%/.ready: constraints-%.txt | $(READY)
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --ignore-requires-python \

@@ -64,6 +64,7 @@ nav:
       - dialects.md
       - trainers.md
       - lightning.md
+      - axolotl.md
       - torchtitan.md
   - Saving:
       - checkpoints.md

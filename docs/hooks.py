@@ -11,7 +11,10 @@ import stepwell
 
 ROOT = Path(__file__).parents[1]
 MODULES = ["stepwell", "stepwell.rule", "stepwell.dialects"]
-MODULES += [f"stepwell.integrations.{n}" for n in ("transformers", "trl", "lightning", "verl")]
+MODULES += [
+    f"stepwell.integrations.{n}"
+    for n in ("transformers", "trl", "lightning", "verl", "axolotl", "torchtitan")
+]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

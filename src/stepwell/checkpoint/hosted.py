@@ -8,18 +8,20 @@ from typing import Any, TypedDict, Unpack
 
 from stepwell.checkpoint.entries.base import Stateful
 from stepwell.checkpoint.entries.state import bare
+from stepwell.checkpoint.format.text import load_json
 from stepwell.checkpoint.hub import Hub
 from stepwell.checkpoint.layouts.transformers import Tokenizer
 from stepwell.checkpoint.manager import Checkpoints
+from stepwell.checkpoint.native import NativeRun
 from stepwell.checkpoint.policy import Best
 from stepwell.checkpoint.resume import resume
 from stepwell.checkpoint.roll_back import RollBack, count_in
-from stepwell.checkpoint.save import Draft, is_reserved
-from stepwell.checkpoint.stores.paths import Location
-from stepwell.checkpoint.stores.urls import Address, StorageOptions, scheme_of
+from stepwell.checkpoint.save import Draft
+from stepwell.checkpoint.stores.paths import DamagedError, Location
+from stepwell.checkpoint.stores.urls import Address, StorageOptions, is_url
 from stepwell.distributed.topology import Topology
-from stepwell.errors import CheckpointError, suggestion
-from stepwell.logs import json_lines
+from stepwell.errors import CheckpointError, suggestion, warn
+from stepwell.logs import history, json_lines
 from stepwell.logs.journal import Metrics
 from stepwell.logs.protocol import Logger
 from stepwell.logs.tensorboard import TensorBoardLogger
@@ -98,7 +100,6 @@ class HostedCheckpoints(Checkpoints):
     """
 
     _COUNTS_STEPS = False
-    is_reserved = staticmethod(is_reserved)
 
     def __init__(
         self,
@@ -118,8 +119,7 @@ class HostedCheckpoints(Checkpoints):
         given = checked_options({"every_seconds": math.inf, **defaults}) | checked_options(options)
         guarded = [o for o in map(bare, state.values()) if isinstance(o, GuardedOptimizer)]
         if "loggers" not in given and any(each.guard_options.monitor_every for each in guarded):
-            is_remote = scheme_of(root) not in (None, "file")
-            path = local / json_lines.NAME if local and is_remote else None
+            path = local / json_lines.NAME if local and is_url(root) else None
             given["loggers"] = [json_lines.JSONLinesLogger(path)]
         super().__init__(root, state, **given)
         self._writer.retention = replace(self._writer.retention, is_total=is_total)
@@ -131,7 +131,9 @@ class HostedCheckpoints(Checkpoints):
 
     def adopt(self, step: int) -> None:
         """Take the folder's checkpoints as this run's, for a host that loads the state itself."""
-        self._go_on_from(step)
+        self._finish_write()
+        self._writer.adopt(self._ranks.first(lambda: self._writer.store.survey().committed))
+        self._step, self._overwrite = step, False
 
     def begin(self, step: int | None = None) -> None:
         """Before the first step: refuse another run's folder, and watch for signals.
@@ -186,6 +188,50 @@ class HostedCheckpoints(Checkpoints):
     def _load_earlier(self, step: int, state: Mapping[str, Stateful]) -> None:
         entries, store = self._entries(state), self._writer.store
         resume(self._path(step), store, entries, self._ranks, weights_only=False)
+
+
+class BesideCheckpoints(HostedCheckpoints):
+    """For a host that also saves to paths of its own, and loads every checkpoint by itself.
+
+    Args:
+        alone: The run is this one process, even if there is a process group.
+        claims: Lock the folder from the start. Without that, only a save makes the folder.
+    """
+
+    def __init__(self, *given: Any, alone: bool, claims: bool, **options: Any) -> None:
+        self._ALONE, self._claims = alone, claims
+        super().__init__(*given, **options)
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the run has had SIGTERM."""
+        return self._loop.is_ending()
+
+    def begin_at(self, step: int, *, goes_on: bool) -> None:
+        """With `goes_on`, the folder's checkpoints are this run's, as is their log up to `step`."""
+        if goes_on:
+            found = self._ranks.first(lambda: self._writer.store.survey().committed)
+            self._writer.adopt(found)
+            self._step = max((each for each in found if each <= step), default=None)
+            self._overwrite = False
+            self._journal.go_on_from(step)
+            self._history.restore(self._ranks.first(self._saved_log))
+        self._policy.restart(step)
+        if self._overwrite and self._ranks.first(self.root.exists):
+            self._clear_once()
+        self._claimed = not self._claims
+        self._begin()
+        self._loop.begin()
+
+    def _saved_log(self) -> object:
+        if self._step is None:
+            return None
+        try:
+            file = NativeRun.at(self._path(self._step)).file(history.NAME)
+            return load_json(file, is_state=True).get("log_history")
+        except DamagedError as damage:
+            warn(f"{damage}, so the log history starts afresh")
+            return None
 
 
 def _logger(name: str) -> Logger:

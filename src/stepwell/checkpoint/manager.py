@@ -410,12 +410,6 @@ class Checkpoints:
     def _entries(self, state: Mapping[str, Stateful]) -> dict[str, Entry]:
         return entries_of(state, self._trainable_only, self._ranks)
 
-    def _go_on_from(self, step: int) -> None:
-        """Take the folder's checkpoints as this run's, for a host that loads the state itself."""
-        self._finish_write()
-        self._writer.adopt(self._ranks.first(lambda: self._writer.store.survey().committed))
-        self._step, self._overwrite = step, False
-
     def _locate(self, path: Address) -> Location:
         """The storage options are for the root's kind of store, or for any if the root is local."""
         is_for_it = scheme_of(self.root) in (None, scheme_of(path))

@@ -34,7 +34,7 @@ from stepwell.runtime.resume import note_initial_groups
 from stepwell.runtime.state.fitting import Unread
 from stepwell.stepper.stepper import Stepper
 
-_OWN_LAYOUT = "own_layout"
+OWN_LAYOUT = "own_layout"
 """The key for a state dict of another shape than torch's, as a container of optimizers has."""
 _LOOSE = "loose_tensors"
 
@@ -64,7 +64,7 @@ class OptimizerEntry(Entry):
         if has_torchs_layout(self.optimizer, state := self.optimizer.state_dict()):
             state = self._by_model_names(by_names(self.optimizer, state, self.names))
         else:
-            state = {"state": {}, "param_groups": [], _OWN_LAYOUT: state}
+            state = {"state": {}, "param_groups": [], OWN_LAYOUT: state}
         return self._files(state)
 
     def prepare(self, state: Any) -> Restore:
@@ -110,10 +110,10 @@ class OptimizerEntry(Entry):
 
     def _prepare(self, state: Any) -> Restore:
         optimizer, names = self.optimizer, self.names
-        if _OWN_LAYOUT in state:
+        if OWN_LAYOUT in state:
             if has_torchs_layout(optimizer, live := optimizer.state_dict()):
                 raise CheckpointError("it was saved by another kind of optimizer; use the same")
-            return lambda: optimizer.load_state_dict(_read_like(state[_OWN_LAYOUT], live))
+            return lambda: optimizer.load_state_dict(_read_like(state[OWN_LAYOUT], live))
         state = for_holders(state, optimizer, names)
         check_same_names({name for group in group_names(optimizer, names) for name in group}, state)
         return lambda: load_named_state_dict(optimizer, names, self._placed(state), assign=True)

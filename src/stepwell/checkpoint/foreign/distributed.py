@@ -7,7 +7,7 @@ from typing import Any
 
 from stepwell.checkpoint.entries.base import Entry, resuming
 from stepwell.checkpoint.entries.object import ObjectEntry
-from stepwell.checkpoint.entries.optimizer import _OWN_LAYOUT, OptimizerEntry
+from stepwell.checkpoint.entries.optimizer import OWN_LAYOUT, OptimizerEntry
 from stepwell.checkpoint.foreign.states import Progress, TrainingState
 from stepwell.checkpoint.foreign.weights import ForeignRun
 from stepwell.checkpoint.format.lazy import Assembled, Computed, LazyTensor, Part
@@ -167,7 +167,7 @@ class Torchtitan(Distributed, TrainingState):
             with resuming(self.folder, entry):
                 if name == "ema" and isinstance(entry, OptimizerEntry):
                     averages = {key: self._parts[name][key] for key in entry.optimizer.state_dict()}
-                    states[name] = {_OWN_LAYOUT: averages}
+                    states[name] = {OWN_LAYOUT: averages}
                 elif isinstance(entry, ObjectEntry) and name in self._parts:
                     states[name] = _filled(entry.target.state_dict(), self._parts[name])
         rest = {name: entry for name, entry in entries.items() if name not in states}

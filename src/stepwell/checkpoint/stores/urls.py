@@ -82,6 +82,11 @@ def check_folder(root: Location) -> None:
         raise CheckpointError(f"{blocker} is a file; give a folder for the checkpoints")
 
 
+def is_url(address: Address) -> bool:
+    """Whether it is in a bucket."""
+    return scheme_of(address) not in (None, "file")
+
+
 def is_within(path: Location, root: Location) -> bool:
     return Path(str(root.resolve())) in Path(str(path.resolve())).parents
 

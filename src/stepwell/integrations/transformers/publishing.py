@@ -12,11 +12,11 @@ from torch.distributed.fsdp import StateDictType
 
 from stepwell.checkpoint.host import (
     Address,
-    HostedCheckpoints,
     Location,
     NativeRun,
     check_private,
     download,
+    is_reserved,
     is_url,
     locate,
     upload,
@@ -84,7 +84,7 @@ class Publishing(Updates):
             shutil.rmtree(shown := copies / "model" / folder.name, ignore_errors=True)
             shown.mkdir(parents=True)
             for path in self._pushed.iterdir():
-                if not HostedCheckpoints.is_reserved(path.name):
+                if not is_reserved(path.name):
                     (shown / path.name).symlink_to(path.absolute())
         self._push_from_checkpoint(str(shown))
 
