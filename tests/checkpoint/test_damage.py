@@ -240,7 +240,12 @@ def test_a_write_that_the_system_cuts_short_loses_nothing(tmp_path):
 
 def test_a_background_save_holds_the_values_at_the_time_of_the_call(new_run, tmp_path, monkeypatch):
     release, fsync = threading.Event(), os.fsync
-    monkeypatch.setattr(os, "fsync", lambda fd: (release.wait(30), fsync(fd)))
+
+    def held_back(descriptor):
+        assert threading.current_thread() is threading.main_thread() or release.wait(30)
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", held_back)
     run = new_run(background=True).save_at(3)
     with torch.no_grad():
         for param in run.model.parameters():

@@ -10,6 +10,7 @@ from typing import Any
 from stepwell.checkpoint.host import (
     HostedCheckpoints,
     Location,
+    NativeRun,
     SavedRun,
     download,
     find_checkpoint,
@@ -84,7 +85,7 @@ class Run:
 
 
 def _origin_of(saved: SavedRun) -> str | None:
-    if not (path := saved.folder / history.ARGUMENTS).is_file():
+    if not (isinstance(saved, NativeRun) and (path := saved.folder / history.ARGUMENTS).is_file()):
         return None
     origin = json.loads(path.read_bytes()).get(ORIGIN)
     return origin if isinstance(origin, str) else None

@@ -97,18 +97,13 @@ class Saving(Publishing):
                 local=Path(args.output_dir or ""),
                 is_total="keep" not in run.options,
                 keep=max(args.save_total_limit or 0, 0) or None,
-                tokenizer=self._tokenizer(),
+                tokenizer=_tokenizer_of(self),
                 consolidate=args.push_to_hub,
                 at_end=False,
                 on_signal=None if self._saves else False,
             )
             run.checkpoints = run.closing.enter_context(opened)
         return run.checkpoints
-
-    def _tokenizer(self) -> Any:
-        if self.processing_class is None and isinstance(self.data_collator, _HasTokenizer):
-            return self.data_collator.tokenizer
-        return self.processing_class
 
     def _checkpoints(self) -> HostedCheckpoints:
         return self._checkpoints_of(self._own_state() | self.extra_state())
@@ -190,7 +185,8 @@ class Saving(Publishing):
         writes_model, ranks = self._overrides("save_model", "_save"), self._run.ranks
         if not (writes_model or self._overrides(*_WRITERS, "_save_checkpoint", but=("trl",))):
             return {}
-        draft, found = local.parent / ".draft" / local.name, dict[str, bytes]()
+        # A name that begins with "_" keeps it out of a push that is under way.
+        draft, found = local.parent / "_draft" / local.name, dict[str, bytes]()
 
         def prepare(_: object) -> None:
             shutil.rmtree(draft.parent, ignore_errors=True)
@@ -283,3 +279,9 @@ class Saving(Publishing):
     def _save_rng_state(self, output_dir: str) -> None:
         if self._plain is None:
             super()._save_rng_state(output_dir)
+
+
+def _tokenizer_of(trainer: Saving) -> Any:
+    if trainer.processing_class is None and isinstance(trainer.data_collator, _HasTokenizer):
+        return trainer.data_collator.tokenizer
+    return trainer.processing_class
