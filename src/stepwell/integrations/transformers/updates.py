@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import DeepSpeedSchedulerWrapper
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch import Tensor, nn
 
 from stepwell.checkpoint.host import bare
