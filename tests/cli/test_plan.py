@@ -67,3 +67,100 @@ def test_emit_prints_only_a_native_recipe(plan):
 def test_a_mistake_is_one_message(plan, arguments, message):
     code, out, errors = plan(*arguments)
     assert (code, out, message in errors) == (1, "", True)
+
+
+# A LoRA adds rank * (inputs + outputs) weights to a layer. The model has two blocks.
+ATTENTION, MLP, EMBEDDING = 2 * (32 + 32), 2 * (32 + 48), 100 * 32
+LINEAR = 4 * ATTENTION + 3 * MLP
+WHOLE = 2 * EMBEDDING + 2 * (4 * 32 * 32 + 3 * 32 * 48) + 5 * 32
+AXOLOTL = "base_model: x\nmicro_batch_size: 1\nlearning_rate: 1e-4\n"
+FACTORY = "stage: sft\ntemplate: llama3\nplot_loss: true\nlearning_rate: 1e-4\n"
+TRL = "learning_rate: 1e-4\nwarmup_steps: 1\nweight_decay: 0\n"
+VERL = """
+actor_rollout_ref:
+  model: {lora_rank: 4, target_modules: all-linear, exclude_modules: null}
+  actor: {optim: {_target_: verl.workers.config.FSDPOptimizerConfig, lr: 1e-6}}
+critic:
+  model: {lora_rank: 0}
+  optim: {_target_: verl.workers.config.FSDPOptimizerConfig, lr: 1e-5}
+"""
+
+
+@pytest.fixture
+def counted(cli):
+    transformers.LlamaConfig(
+        vocab_size=100,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        dtype="bfloat16",
+    ).save_pretrained("tiny")
+
+    def run(config, *options):
+        Path("config.yaml").write_text(config)
+        arguments = "--steps", 9, "--model", "tiny", "--json", *options
+        code, out, errors = cli("plan", "config.yaml", *arguments)
+        assert code == 0, errors
+        result = json.loads(out)
+        return sum(group["elements"] for group in result["groups"]), result
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "expected"),
+    [
+        (AXOLOTL + "adapter: lora\nlora_r: 4\nlora_target_modules: [q_proj]", [], 4 * ATTENTION),
+        (
+            AXOLOTL + "adapter: lora\nlora_r: 4\nlora_target_linear: true\n"
+            "lora_target_modules: [lm_head]\nlora_modules_to_save: [embed_tokens]",
+            [],
+            4 * (LINEAR + 32 + 100) + EMBEDDING,
+        ),
+        (TRL + "use_peft: true", [], 16 * 2 * ATTENTION),
+        (TRL + "use_peft: true\nlora_r: 2\nuse_dora: true", [], 2 * 2 * ATTENTION + 4 * 32),
+        (TRL + "use_peft: false\nlora_r: 2", [], WHOLE),
+        (FACTORY, [], 8 * LINEAR),
+        (FACTORY + "lora_target: up_proj,down_proj\nloraplus_lr_ratio: 16", [], 8 * 2 * MLP),
+        (FACTORY + "finetuning_type: full\nlora_rank: 8", [], WHOLE),
+        (FACTORY, ["--lora-rank", 0], WHOLE),
+        ("train_dataset: x\npeft_config: {name: lora, r: 2}", [], 2 * LINEAR),
+        ("tuner_type: lora\nlora_rank: 2\nlearning_rate: 1e-4", [], 2 * LINEAR),
+        (
+            "tuner_type: lora\nlora_rank: 2\nlearning_rate: 1e-4",
+            ["--set", "tuner_type=full"],
+            WHOLE,
+        ),
+        (VERL, ["--section", "actor_rollout_ref.actor.optim"], 4 * LINEAR),
+        (VERL, ["--section", "critic.optim"], WHOLE),
+        ("optimizer: {lr: 1e-4}", ["--lora-rank", 3], 3 * LINEAR),
+    ],
+)
+def test_a_configs_lora_is_counted(counted, config, options, expected):
+    trained, result = counted(config, *options)
+    assert trained == expected
+    assert any("LoRA" in note for note in result["notes"]) == (expected != WHOLE)
+
+
+def test_a_loras_checkpoint_has_no_base_and_a_quantised_base_is_noted(counted):
+    trained, result = counted(AXOLOTL + "adapter: qlora\nlora_r: 4\nlora_target_linear: true")
+    memory = result["memory"]
+    assert memory["weights"] == 2 * WHOLE + 4 * trained
+    assert memory["checkpoint"] == 4 * trained + memory["state"]
+    assert any("quantised base" in note for note in result["notes"])
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (FACTORY + "finetuning_type: freeze", "finetuning_type: freeze"),
+        (AXOLOTL + "adapter: lora\nlora_r: 4\npeft_layers_to_transform: [0]", "peft_layers_to"),
+        (AXOLOTL + "adapter: lora", "lora_r: Field required"),
+        ("optimizer: {_component_: torch.optim.AdamW}\nmodel: {lora_rank: 8}", "model.lora_rank"),
+    ],
+)
+def test_a_lora_that_is_not_counted_is_said_to_be_so(counted, config, reason):
+    trained, result = counted(config)
+    assert trained == WHOLE
+    assert any(f"not counted ({reason}" in note for note in result["notes"])

@@ -1,6 +1,8 @@
 """What a recipe will do to a model, worked out from shapes alone."""
 
 import math
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +52,8 @@ class Memory:
     """The optimizer's moments and master bits. None for another library's optimizer."""
     offloaded: int = 0
     """The part of `state` that is on the host, under `state_device`."""
+    base: int = 0
+    """The part of `weights` that is a PEFT model's frozen base, which a checkpoint leaves out."""
 
     @property
     def on_device(self) -> int | None:
@@ -64,7 +68,7 @@ class Memory:
     @property
     def checkpoint(self) -> int | None:
         """This rank's share of a checkpoint: the weights and the optimizer's state."""
-        return None if self.state is None else self.weights + self.state
+        return None if self.state is None else self.weights - self.base + self.state
 
 
 @dataclass(frozen=True)
@@ -104,11 +108,13 @@ def plan_run(model: nn.Module, recipe: Recipe, *, world_size: int = 1) -> RunPla
         offloaded = sum(layout.host_nbytes(world_size) for layout in layouts)
         rules = [_rule_plans(optimizer, group) for group in optimizer.param_groups]
     held = min(sum(gradients), BUCKET_BYTES + max(gradients)) if release else sum(gradients)
-    weights = sum(_elements(param, world_size) * param.element_size() for param in params)
+    weights = _bytes(params, world_size)
+    has_base = "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+    base = weights - _bytes(trained, world_size) if has_base else 0
     return RunPlan(
         groups=tuple(map(_group_plan, groups, rules)),
         frozen_elements=sum(param.numel() for param in params if not param.requires_grad),
-        memory=Memory(weights, held, state, offloaded),
+        memory=Memory(weights, held, state, offloaded, base),
     )
 
 
@@ -133,6 +139,10 @@ def _group_plan(group: dict[str, Any], rules: tuple[RulePlan, ...]) -> GroupPlan
     options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
     elements = sum(map(torch.numel, group["params"]))
     return GroupPlan(tuple(group["param_names"]), elements, options, rules)
+
+
+def _bytes(params: Iterable[Tensor], world_size: int) -> int:
+    return sum(_elements(param, world_size) * param.element_size() for param in params)
 
 
 def _elements(param: Tensor, world_size: int) -> int:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 from torch import nn
@@ -14,6 +14,9 @@ from stepwell.cli.extras import loading, require
 from stepwell.cli.figures import save_plot
 from stepwell.cli.options import AsJSON, Dialect, DType, Host, Overrides, Section
 from stepwell.cli.plan.report import Report, span
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def plan(
@@ -28,6 +31,10 @@ def plan(
     host: Host = None,
     dtype: Annotated[DType, Option(help="Of the weights; auto is the model's own.")] = DType.auto,
     world_size: Annotated[int, Option(min=1, help="Ranks that share the model, by rows.")] = 1,
+    lora_rank: Annotated[
+        int | None,
+        Option(min=0, help="Count a LoRA on every linear layer, or 0.  [default: the config's]"),
+    ] = None,
     plot: Annotated[Path | None, Option(help="Also draw the curves to this PNG.")] = None,
     emit: Annotated[bool, Option("--emit", help="Print only the native YAML.")] = False,
     as_json: AsJSON = False,
@@ -48,11 +55,25 @@ def plan(
             say(f"note: {note}")
         print(chosen.to_yaml(), end="")
         return
-    report = Report(chosen, None if model is None else _skeleton(model, dtype), world_size)
+    skeleton: nn.Module | None = None
+    notes = list(chosen.notes)
+    if model is not None:
+        skeleton = base = _skeleton(model, dtype)
+        from stepwell.cli.plan.lora import Lora, find_lora  # which imports transformers
+
+        if lora_rank is None:
+            lora, left_out = find_lora(recipe, chosen.dialect, section, overrides or [])
+            notes += left_out
+        else:
+            lora = Lora.on_every_layer(lora_rank) if lora_rank else None
+        if lora is not None:
+            skeleton = lora.add_to(base)
+            notes.append(f"the groups and the memory are those of a LoRA of rank {lora.rank}")
+    report = Report(chosen, skeleton, world_size, notes)
     print(json.dumps(report.to_dict()) if as_json else report)
 
 
-def _skeleton(name: str, dtype: DType) -> nn.Module:
+def _skeleton(name: str, dtype: DType) -> "PreTrainedModel":
     """The model on the meta device, where it takes no memory."""
     require("transformers", "--model")
     from transformers import (
@@ -68,7 +89,7 @@ def _skeleton(name: str, dtype: DType) -> nn.Module:
             AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
         )
         with torch.device("meta"):
-            model: nn.Module = kind.from_config(config, dtype=dtype.torch or config.dtype)
+            model: PreTrainedModel = kind.from_config(config, dtype=dtype.torch or config.dtype)
     return model
 
 

@@ -21,8 +21,10 @@ def span(recipe: Recipe) -> int:
 
 
 class Report:
-    def __init__(self, recipe: Recipe, model: nn.Module | None, world_size: int) -> None:
-        self._recipe, self._world_size = recipe, world_size
+    def __init__(
+        self, recipe: Recipe, model: nn.Module | None, world_size: int, notes: list[str]
+    ) -> None:
+        self._recipe, self._world_size, self._notes = recipe, world_size, notes
         self._plans: dict[str, RunPlan] = {}
         if model is None:
             return
@@ -38,7 +40,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         recipe = self._recipe
-        data = {"dialect": recipe.dialect, "recipe": recipe.to_dict(), "notes": recipe.notes}
+        data = {"dialect": recipe.dialect, "recipe": recipe.to_dict(), "notes": self._notes}
         if not self._plans:
             return data
         memory = {
@@ -57,8 +59,8 @@ class Report:
     def __str__(self) -> str:
         recipe, steps = self._recipe, span(self._recipe)
         parts = [f"Recipe (read as {recipe.dialect})\n{recipe.to_yaml().rstrip()}"]
-        if recipe.notes:
-            parts.append("Notes\n" + "\n".join(f"- {note}" for note in recipe.notes))
+        if self._notes:
+            parts.append("Notes\n" + "\n".join(f"- {note}" for note in self._notes))
         endless = "" if recipe.schedule.total_steps else "; the run has no set length"
         parts.append(
             f"Learning rate (first {recipe.lr_at(0):.4g}, last {recipe.lr_at(steps - 1):.4g}"
