@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         read_log,
         verify_checkpoints,
     )
+    from stepwell.data.loader import DataLoader
     from stepwell.loading import build_optimizer, load_recipe
     from stepwell.logs.json_lines import JSONLinesLogger
     from stepwell.logs.protocol import LogEvent, Logger
@@ -79,6 +80,7 @@ _LAZY = {
     "Hub": "checkpoint.hub",
     "Best": "checkpoint.policy",
     "RollBack": "checkpoint.roll_back",
+    "DataLoader": "data.loader",
     "read_log": "checkpoint.tools",
     "RunLog": "logs.reading",
     "Logger": "logs.protocol",
@@ -110,6 +112,7 @@ __all__ = [
     "Best",
     "CheckpointError",
     "Checkpoints",
+    "DataLoader",
     "Hub",
     "JSONLinesLogger",
     "Lion",

@@ -1,7 +1,8 @@
 """`Topology`: which ranks make up a run, and what each of them holds."""
 
 import copy
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, Literal, Self
 
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stepwell.compat import fsdp1
+from stepwell.compat import fsdp1, fsdp2
 from stepwell.compat.groups import timeout_of
 from stepwell.distributed.groups import Group, SideGroup
 from stepwell.distributed.shards import FlatShard, is_dtensor, local, shard_of, world_size
@@ -62,6 +63,9 @@ class Topology:
         pipeline: The group or mesh with one rank of each pipeline stage.
     """
 
+    _data: tuple[int, int] | None = None
+    """How many ranks the widest wrapper averages over, and this one's place among them."""
+
     def __init__(
         self,
         group: dist.ProcessGroup | DeviceMesh | None = None,
@@ -100,6 +104,7 @@ class Topology:
             result._parts += each._parts
             result._seen |= each._seen
             result._has_shards |= each._has_shards
+            result._data = max(filter(None, [result._data, each._data]), default=None)
         result._settle()
         return result
 
@@ -141,6 +146,23 @@ class Topology:
     def stage(self) -> int:
         """This rank's place in its pipeline."""
         return 0 if self._pipeline is None else self._pipeline.ranks.index(dist.get_rank())
+
+    @property
+    def data_ranks(self) -> int:
+        """How many ranks read different data. Those of one pipeline or tensor read the same."""
+        return self.size // self.stages if self._data is None else self._data[0]
+
+    @property
+    def data_rank(self) -> int:
+        """This process's place among those."""
+        if self._data is not None:
+            return self._data[1]
+        if self._pipeline is None or self.stages == 1:
+            return self.rank
+        first, second = sorted(map(self.ranks.index, self._pipeline.ranks))[:2]
+        return first // ((second - first) * self.stages) * (second - first) + first % (
+            second - first
+        )
 
     @property
     def is_split(self) -> bool:
@@ -262,6 +284,10 @@ class Topology:
             for module in modules:
                 if isinstance(module, DistributedDataParallel):
                     self._note(_Span.of(module.process_group))
+            if wrapped := list(filter(None, map(_averaged_over, modules))):
+                self._note_data(max(wrapped, key=lambda groups: prod(g.size() for g in groups)))
+            elif any(map(is_dtensor, part.parameters())):  # tensor parallelism alone
+                self._note_data([])
         for tensor in part.parameters() if isinstance(part, nn.Module) else [part]:
             if self._device is None and not tensor.is_meta:
                 self._device = local(tensor).device
@@ -271,6 +297,12 @@ class Topology:
 
     def _note(self, span: _Span) -> None:
         self._seen.setdefault(tuple(sorted(span.ranks)), span)
+
+    def _note_data(self, groups: Sequence[dist.ProcessGroup]) -> None:
+        size, place = 1, 0
+        for group in groups:
+            size, place = size * group.size(), place * group.size() + group.rank()
+        self._data = max(self._data or (0, 0), (size, place))
 
     def _settle(self) -> None:
         self._own = {id(tensor): span for part, span in self._parts for tensor in _tensors(part)}
@@ -310,6 +342,18 @@ def _tensors(part: Part) -> list[Tensor]:
     if isinstance(part, Tensor):
         return [part]
     return [*all_names(part), *part.parameters(), *part.buffers()]
+
+
+def _averaged_over(module: nn.Module) -> Sequence[dist.ProcessGroup]:
+    """The groups of a data-parallel wrapper, and none for any other module."""
+    if isinstance(module, DistributedDataParallel):
+        return [module.process_group]
+    if fsdp1.is_wrapper(module):
+        return fsdp1.groups_of(module)
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and needless until then
+    units = fsdp2.parameter_groups(module) if fsdp and isinstance(module, fsdp.FSDPModule) else []
+    meshes = [unit.mesh_info.mesh for unit in units]
+    return max(meshes, key=DeviceMesh.size).get_all_groups() if meshes else []
 
 
 def _held(tensor: Tensor) -> Tensor:

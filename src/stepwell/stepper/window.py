@@ -100,7 +100,7 @@ def terms_in(batch: object) -> int:
             return _targets(labels, ids)
         arrays = (v for v in (ids, *batch.values()) if isinstance(v, Tensor | np.ndarray | Mapping))
         return terms_in(next(arrays, None))
-    if not isinstance(batch, list | tuple) or not batch:
+    if not isinstance(batch, list | tuple):
         return 1
     if len(batch) == 2 and _are_targets(batch[1]) and terms_in(batch[0]) == len(batch[1]):
         return _targets(batch[1], batch[0])

@@ -1,0 +1,1 @@
+"""`DataLoader`, whose position fits any number of ranks."""
