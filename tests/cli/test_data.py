@@ -21,11 +21,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stepwell import StepwellError
-from stepwell.cli.train import readers
 from stepwell.cli.train.corpus import Corpus
 from stepwell.cli.train.sources import find
-
-pytestmark = pytest.mark.filterwarnings("error::pandas.errors.ParserWarning")
 
 DOCUMENTS = ["naïve\u2028text", "two\nlines", 'a "b", c; d\te', "007", "NA", "2020-01-01"]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(DOCUMENTS)]
@@ -86,8 +83,8 @@ def test_a_missing_column_lists_those_that_are_there(name):
         read(write(name, FILES[name]), "body")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_give_the_same_text(encoding, newline):
     def saved(name, text):
         return read(write(name, text.replace("\n", newline).encode(encoding)))
@@ -114,12 +111,10 @@ def test_other_keys_may_differ_from_line_to_line():
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     texts=st.lists(st.text(max_size=9), min_size=1, max_size=5),
-    block=st.integers(1, 60),
     indent=st.sampled_from([None, 1]),
     between=st.sampled_from(["", " ", "\n", "\r\n\n"]),
 )
-def test_json_values_may_cross_blocks(monkeypatch, texts, block, indent, between):
-    monkeypatch.setattr(readers, "_BLOCK", block)
+def test_json_values_may_cross_lines(texts, indent, between):
     content = between.join(json.dumps({"text": t, "n": [1.5, None]}, indent=indent) for t in texts)
     assert read(write("a.jsonl", content)) == texts
     with pytest.raises(StepwellError, match=f"line {content.count(chr(10)) + 2}: this is not JSON"):
@@ -135,13 +130,14 @@ def test_json_values_may_cross_blocks(monkeypatch, texts, block, indent, between
         ("a.jsonl", "3", "line 1: this is not an object"),
         ("a.jsonl", '{"text": "\\ud800"}', "surrogate"),
         ("a.jsonl", b'\n{"text": "\xe9"}', "line 2: byte 0xe9"),
-        ("a.jsonl", '{"text": "a"}'.encode("utf-16-le"), "NUL bytes"),
+        ("a.txt", b"text, then \0", "NUL bytes"),
+        ("a.txt", b"line\r\n" * 9000 + b"\xe9 and more", "line 9001: byte 0xe9"),
         ("a.jsonl", LINES + '{"a": ' + "[" * 10**5 + "]" * 10**5 + "}", "line 7: .* too deeply"),
         ("a.jsonl", '{"messages": ' + "[" * 700 + "]" * 700 + "}", "line 1: .* too deeply"),
         ("a.jsonl", '{"text": ["a", "b"]}', 'holds "a"; make it a string, or a list of mes'),
         ("a.jsonl", LINES + '{"messages": []}', "line 7: the data mixes conversations and"),
         ("a.csv", "id,text\n1,one, two\n", "row 2 has more cells than the header"),
-        ("a.csv", "id,text\n1,a\n2,one, two, three\n", "(Expected 3 fields|more cells).*quotes"),
+        ("a.csv", "id,text\n1,a\n2,one, two, three\n", "row 3 has more cells.*quotes"),
         ("a.csv", 'id,text\n1,"open\n2,b\n', "cannot read a.csv as csv.*double quotes"),
         ("a.tsv", 'id\ttext\n1\t"Hi," she said\n', "cannot read a.tsv as tsv.*double quotes"),
         ("a.csv", "text,text\na,b\n", "two columns named 'text'"),
@@ -150,7 +146,7 @@ def test_json_values_may_cross_blocks(monkeypatch, texts, block, indent, between
         ("a.parquet", parquet([{"text": b"a"}]), "row 1: 'text' is .*make it a string"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "cannot unpack a.jsonl.gz"),
         ("a.bin", parquet(), "a.bin holds NUL bytes|is not valid UTF-8"),
-        ("a.txt", "abc".encode("utf-16")[:-1], "a.txt is not valid UTF-16"),
+        ("a.txt", "abc".encode("utf-16")[:-1], "a.txt, line 1: .* is not valid UTF-16"),
     ],
     ids=lambda value: str(value)[:20],
 )
