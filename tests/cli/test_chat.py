@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from support import llama
 from torch.testing import assert_close
 
+from stepwell import StepwellError
 from stepwell.cli.train.chat import Template, split_conversations
 from stepwell.cli.train.corpus import Conversation, Corpus
 from stepwell.cli.train.sources import find
@@ -54,9 +55,12 @@ def turns(*texts):
 
 
 def shown(template, messages):
+    return learnt(new_tokenizer(template), Conversation("here", messages))
+
+
+def learnt(tokenizer, chat):
     """Each sequence, with brackets around what has a loss."""
-    tokenizer = new_tokenizer(template)
-    stream = Template(tokenizer).tokens(Conversation("here", messages))
+    stream = Template(tokenizer).tokens(chat)
     sequences, _ = split_conversations(stream.repeat(2), 10**4)
     texts = []
     for batch in sequences.scan():
@@ -98,16 +102,18 @@ def test_the_model_learns_to_stop_and_sees_one_date():
         *["gptoss", "glm4moe", "deepseek_r1_distill", "qwen3_training"],
     ],
 )
-def test_a_real_template_has_each_answer_once_and_no_question_in_the_loss(name):
+@pytest.mark.parametrize("weight", [1, 0])
+def test_a_real_template_has_each_answer_once_and_no_question_in_the_loss(name, weight):
     path = files("trl") / "chat_templates" / f"{name}.jinja"
     if not path.is_file():
         pytest.skip("this TRL does not have the template")
-    texts = shown(path.read_text(encoding="utf-8"), turns("Q1", "{A1", "Q2", "{A2", "Q3", "{A3"))
+    messages = marked(turns("Q1", "{A1", "Q2", "{A2", "Q3", "{A3"), 3, weight=weight)
+    texts = shown(path.read_text(encoding="utf-8"), messages)
     texts = [
         text.replace("[INST]", "").replace("[/INST]", "").replace("[gMASK]", "") for text in texts
     ]
     trained = [part.partition("]")[0] for text in texts for part in text.split("[")[1:]]
-    assert [part[part.index("{A") :][:3] for part in trained] == ["{A1", "{A2", "{A3"]
+    assert [part[part.index("{A") :][:3] for part in trained] == ["{A1", *["{A2"] * weight, "{A3"]
     assert not any(word in "".join(trained) for word in ("Q1", "Q2", "Q3", "user", "assistant"))
 
 
@@ -122,6 +128,121 @@ def test_every_format_gives_the_same_messages(tmp_path):
     for name, column in [("a.parquet", None), ("a.csv", "messages"), ("a.json", None)]:
         (chat,) = Corpus(name, find(str(tmp_path / name)), column)
         assert (chat.messages, chat.tools) == (messages, tools)
+
+
+def saved(folder, suffix, records):
+    path = folder / f"records{suffix}"
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    if suffix == ".parquet":
+        pq.write_table(pa.table({key: [r.get(key) for r in records] for key in columns}), path)
+    elif suffix == ".csv":
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, columns)
+            writer.writeheader()
+            for record in records:
+                writer.writerow(
+                    {k: json.dumps(v) if isinstance(v, list) else v for k, v in record.items()}
+                )
+    else:
+        path.write_text("\n".join(map(json.dumps, records)))
+    return path
+
+
+def learnt_from(path, tokenizer, column=None):
+    chats = Corpus(path.name, find(str(path)), column)
+    return [text for chat in chats for text in learnt(tokenizer, chat)]
+
+
+def marked(messages, index, **mark):
+    return [each | mark if at == index else each for at, each in enumerate(messages)]
+
+
+TWICE = turns("a", "b", "c", "d")
+SHARED = [{"from": ("human", "gpt")[i % 2], "value": text} for i, text in enumerate("abcd")]
+ONLY_D = "user:a<end>assistant:b<end>user:c<end>assistant:[d<end>]"
+ALPACA = [
+    {"instruction": "Add.", "input": "1 2", "output": "3"},
+    {"instruction": "Greet.", "input": "", "output": "Hi"},
+    {"instruction": "Nod.", "output": "Yes", "system": "Be brief.", "history": [["a", "b"]]},
+    {"instruction": "Wait.", "output": ""},
+]
+RECORDS = {
+    "strings": (
+        [{"prompt": "[1]+1=", "completion": " 2\n"}, {"prompt": "a", "completion": "007"}],
+        PLAIN,
+        ["[1]+1=[ 2\n<end>]", "a[007<end>]"],
+    ),
+    "capitals": ([{"Prompt": "a", "COMPLETION": "b"}], None, ["a[b<end>]"]),
+    "lists": ([{"prompt": TWICE[:3], "completion": TWICE[3:]}], PLAIN, [ONLY_D]),
+    "list and string": ([{"prompt": TWICE[:3], "completion": "d"}], TAGGED, [ONLY_D]),
+    "alpaca": (
+        ALPACA,
+        PLAIN,
+        [
+            "user:Add.\n\n1 2<end>assistant:[3<end>]",
+            "user:Greet.<end>assistant:[Hi<end>]",
+            "system:Be brief.<end>user:a<end>assistant:[b<end>]user:Nod.<end>assistant:[Yes<end>]",
+        ],
+    ),
+    "alpaca, no template": (
+        ALPACA,
+        None,
+        [
+            "### Instruction:\nAdd.\n\n### Input:\n1 2\n\n### Response:\n[3<end>]",
+            "### Instruction:\nGreet.\n\n### Response:\n[Hi<end>]",
+            "Be brief.\n\n### Instruction:\na\n\n### Response:\n[b<end>]",
+            "Be brief.\n\n### Instruction:\na\n\n### Response:\nb\n\n"
+            "### Instruction:\nNod.\n\n### Response:\n[Yes<end>]",
+        ],
+    ),
+    "weights": (
+        [
+            {"messages": marked(marked(TWICE, 1, weight=0), 3, weight=1)},
+            {"messages": marked(TWICE, 3, weight=0.0)},
+            {"messages": marked(TWICE[:2], 1, weight=0)},
+        ],
+        PLAIN,
+        [ONLY_D, "user:a<end>assistant:[b<end>]"],
+    ),
+    "sharegpt": ([{"conversations": marked(SHARED, 1, weight=0)}], TAGGED, [ONLY_D]),
+    "ms-swift": ([{"messages": marked(TWICE, 1, loss=False)}], TURNS, [ONLY_D]),
+    "two tags a turn": (
+        [{"messages": marked(TWICE, 1, weight=0)}],
+        TAGGED.replace("}}<end>{% endg", "}}{% endgeneration %}{% generation %}<end>{% endg"),
+        [ONLY_D],
+    ),
+}
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+@pytest.mark.parametrize("kind", RECORDS)
+def test_only_the_wanted_answers_are_learnt_from_each_kind_of_record(tmp_path, kind, suffix):
+    records, template, expected = RECORDS[kind]
+    assert learnt_from(saved(tmp_path, suffix, records), new_tokenizer(template)) == expected
+
+
+def test_two_named_columns_are_a_prompt_and_its_answer(tmp_path):
+    path = saved(tmp_path, ".csv", [{"text": "x", "q": "a", "a": "b"}])
+    tokenizer = new_tokenizer(None)
+    assert learnt_from(path, tokenizer, "q,a") == ["a[b<end>]"]
+    start = [("<s>", tokenizer.bos_token_id)]
+    adds_start = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=start)
+    tokenizer.backend_tokenizer.post_processor = adds_start
+    assert learnt_from(path, tokenizer, "q,a") == ["<s>a[b<end>]"]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": marked(TWICE, 1, weight=0.5)}, "'weight' is 0.5; give 1 to learn"),
+        ({"prompt": "a", "completion": 3}, "line 1: the completion is 3; make it a string"),
+        ({"prompt": "a", "chosen": "b"}, "only 'prompt', 'chosen';.*--text-field question,answer"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "make it a list of pairs"),
+    ],
+)
+def test_a_bad_record_is_named(tmp_path, record, message):
+    with pytest.raises(StepwellError, match=message):
+        learnt_from(saved(tmp_path, ".jsonl", [record]), new_tokenizer(PLAIN))
 
 
 CHATS = [turns("q" * (7 - n % 7), "a" * (1 + n * n % 11)) for n in range(12)]
@@ -189,8 +310,8 @@ def test_a_template_may_be_given_and_is_saved_with_the_run(cli, base):
     assert (code, "has no chat template; give --chat-template FILE" in err) == (1, True)
     Path("t.jinja").write_text(PLAIN)
     assert cli(*arguments, "--chat-template", "t.jinja")[0] == 0
-    saved = transformers.AutoTokenizer.from_pretrained("runs/train/checkpoint-1")
-    assert saved.chat_template == PLAIN
+    stored = transformers.AutoTokenizer.from_pretrained("runs/train/checkpoint-1")
+    assert stored.chat_template == PLAIN
     Path("t.jinja").write_text(PLAIN.replace(":", "="))
     assert "another --data or --tokenizer" in cli(*arguments, "--chat-template", "t.jinja")[2]
 

@@ -110,7 +110,7 @@ def test_other_keys_may_differ_from_line_to_line():
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    texts=st.lists(st.text(max_size=9), min_size=1, max_size=5),
+    texts=st.lists(st.text(min_size=1, max_size=9), min_size=1, max_size=5),
     indent=st.sampled_from([None, 1]),
     between=st.sampled_from(["", " ", "\n", "\r\n\n"]),
 )
@@ -157,7 +157,7 @@ def test_a_bad_file_is_named(name, content, message):
 
 def test_what_is_left_out_or_guessed_is_said(capsys):
     assert read(write("a.parquet", parquet([{"text": "a"}, {"text": None}]))) == ["a"]
-    assert "left out 1 empty row" in capsys.readouterr().err
+    assert "left out 1 row with nothing to learn" in capsys.readouterr().err
     assert read(write("a.dat", table())) == read(write("a.txt", table()), "id") == [table()]
     assert capsys.readouterr().err.count("read whole as plain text") == 2
 

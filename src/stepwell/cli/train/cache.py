@@ -26,6 +26,8 @@ from stepwell.cli.train.tokens import Stream, document_tokens
 
 _TOKEN = np.dtype("<i4")
 _SMALLEST_CACHED = 2**20
+_READING = 2
+"""Raised whenever the same data comes to give other tokens."""
 
 
 class TokenFile:
@@ -89,7 +91,7 @@ def _key(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> str:
         tokenizer.save_pretrained(folder)
         saved = [_hash(path) for path in sorted(Path(folder).rglob("*")) if path.is_file()]
     data = [(source.suffix, _hash(source.path)) for source in corpus.files]
-    parts = [__version__, libraries, saved, data, corpus.column]
+    parts = [__version__, _READING, libraries, saved, data, corpus.column]
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 

@@ -18,7 +18,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from stepwell import StepwellError
 from stepwell.cli.console import say
-from stepwell.cli.train.corpus import Conversation, checked
+from stepwell.cli.train.corpus import Conversation, Form, Message, checked
 from stepwell.cli.train.tokens import (
     BLOCK,
     HELD_OUT_MOST,
@@ -28,9 +28,32 @@ from stepwell.cli.train.tokens import (
     as_context,
 )
 
-END_OF_SEQUENCE, END_OF_CONVERSATION = -1, -2
-"""In a stream, one of them follows each sequence. No token is stored as either."""
+END_OF_SEQUENCE = -1
+"""In a stream, this follows each sequence, but a `Form` follows a conversation's last one."""
 
+_JOINED = "{{ messages[0].content }}{% for m in messages[1:] %}"
+_JOINED += "{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+_ALPACA = """\
+{% for m in messages %}
+{% if m.role == 'assistant' %}
+### Response:
+{{ m.content }}{{ '' if loop.last else '\\n\\n' }}{% elif m.role == 'system' %}
+{{ m.content }}
+
+{% else %}
+### Instruction:
+{{ m.instruction | default(m.content) }}
+
+{% if m.input %}
+### Input:
+{{ m.input }}
+
+{% endif %}
+{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}
+### Response:
+{% endif %}"""
 _TODAY = datetime(2025, 1, 1)
 """Some templates write the date, and the tokens must be the same when a run resumes."""
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -43,11 +66,6 @@ Span = tuple[int, int]
 
 class Template:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        if not tokenizer.chat_template:
-            raise StepwellError(
-                "the data holds conversations, but the tokenizer has no chat template; give "
-                "--chat-template FILE with a Jinja template, or a --model or --tokenizer with one"
-            )
         if not tokenizer.is_fast:
             raise StepwellError(
                 "this tokenizer cannot tell which tokens are the assistant's, as it gives no "
@@ -56,11 +74,26 @@ class Template:
         self._tokenizer = tokenizer
         self._variables = tokenizer.special_tokens_map
         self._special = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
-        self._is_checked = False
+        self._checked: set[str] = set()
+        starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        self._start = "{{ bos_token }}" if starts_with_bos else ""
 
-    def prompt(self, text: str) -> str:
+    def source(self, form: Form, tools: list[Any] | None = None) -> str:
+        """The Jinja template for conversations of that form."""
+        if form is Form.JOINED:
+            return self._start + _JOINED
+        if self._tokenizer.chat_template:
+            return self._tokenizer.get_chat_template(tools=tools)
+        if form is Form.ALPACA:
+            return self._start + _ALPACA
+        raise StepwellError(
+            "the data holds conversations, but the tokenizer has no chat template; give "
+            "--chat-template FILE with a Jinja template, or a --model or --tokenizer with one"
+        )
+
+    def prompt(self, text: str, form: Form) -> str:
         """What the model reads before it answers a user's `text`."""
-        chat = Conversation("--prompt", [{"role": "user", "content": text}])
+        chat = Conversation("--prompt", [{"role": "user", "content": text}], form=form)
         return self._render(chat, chat.messages, add_generation_prompt=True)[0]
 
     def tokens(self, chat: Conversation) -> Tensor:
@@ -72,25 +105,38 @@ class Template:
                 f"{chat.place} has no message with the role 'assistant', only {roles or 'none'}; "
                 "rename the role, or drop the record"
             )
-        source = self._tokenizer.get_chat_template(tools=chat.tools)
+        source = self.source(chat.form, chat.tools)
         for role in (message["role"] for message in chat.messages):
             if role not in _ROLES and f"'{role}'" not in source.replace('"', "'"):
                 raise StepwellError(  # many templates would drop the message without a word
                     f"{chat.place}: the chat template does not know the role {role!r}; "
                     f"rename it to one of {', '.join(_ROLES)}"
                 )
-        if not self._is_checked:  # a template for images may drop content that is a plain string
+        if source not in self._checked:  # one for images may drop content that is a plain string
             self._before_content(chat, answers[0])
-            self._is_checked = True
-        if _GENERATION_TAG.search(source):
-            messages = chat.messages[: answers[-1] + 1]
-            texts = [self._render(chat, messages, return_assistant_tokens_mask=True)]
-        else:
-            texts = self._find_answers(chat, answers, "add_generation_prompt" in source)
+            self._checked.add(source)
+        learnt = [index for index in answers if chat.messages[index].get("weight") != 0]
+        texts = (
+            self._tagged_answers(chat, answers, learnt) if _GENERATION_TAG.search(source) else []
+        )
+        texts = texts or self._find_answers(chat, learnt, "add_generation_prompt" in source)
         mark = torch.tensor([END_OF_SEQUENCE], dtype=torch.int32)
         tokens = torch.cat([part for text in texts for part in (self._encode(*text), mark)])
-        tokens[-1] = END_OF_CONVERSATION
+        tokens[-1] = int(chat.form)
         return tokens
+
+    def _tagged_answers(
+        self, chat: Conversation, answers: list[int], learnt: list[int]
+    ) -> list[tuple[str, list[Span]]]:
+        """Nothing, if some answers are not learnt and the tags do not tell which is which."""
+        answers = [index for index in answers if index <= learnt[-1]]
+        messages = chat.messages[: learnt[-1] + 1]
+        text, spans = self._render(chat, messages, return_assistant_tokens_mask=True)
+        if answers == learnt:
+            return [(text, spans)]
+        if len(spans) != len(answers):
+            return []
+        return [(text, [spans[answers.index(index)] for index in learnt])]
 
     def _find_answers(
         self, chat: Conversation, answers: list[int], can_prompt: bool
@@ -130,10 +176,10 @@ class Template:
         return commonprefix([one, other])  # noqa: RUF071
 
     def _render(
-        self, chat: Conversation, messages: list[dict[str, Any]], **options: bool
+        self, chat: Conversation, messages: list[Message], **options: bool
     ) -> tuple[str, list[Span]]:
         """`apply_chat_template` gives no spans, and masks wrongly if one ends outside a token."""
-        source = self._tokenizer.get_chat_template(tools=chat.tools)
+        source = self.source(chat.form, chat.tools)
         source = _DATE_CALL.sub(lambda call: repr(_TODAY.strftime(call[2])), source)
         arguments: dict[str, Any] = {**self._variables, **options}
         try:
@@ -190,8 +236,10 @@ class Padded:
         return (self.batch([row]) for row in range(len(self)))
 
 
-def is_chat(tokens: Stream) -> bool:
-    return tokens[len(tokens) - 1 :].tolist() == [END_OF_CONVERSATION]
+def form_of(tokens: Stream) -> Form | None:
+    """That of the last conversation, or None for plain text."""
+    last = int(tokens[len(tokens) - 1 :])
+    return Form(last) if last < 0 else None
 
 
 def split_conversations(tokens: Stream, length: int) -> tuple[Padded, Tensor]:
@@ -206,7 +254,7 @@ def split_conversations(tokens: Stream, length: int) -> tuple[Padded, Tensor]:
                 firsts.append(len(bounds) // 2)
             bounds.extend((begin, stop))
             is_first = False
-        is_first |= tokens[end : end + 1].item() == END_OF_CONVERSATION
+        is_first |= tokens[end : end + 1].item() != END_OF_SEQUENCE
     spans = np.frombuffer(bounds, np.int64).reshape(-1, 2)
     way_out = f"--seq-len {longest} would hold them all"
     if len(firsts) < 2:
@@ -233,7 +281,7 @@ def _spans(tokens: Stream) -> Iterator[Span]:
     begin = 0
     for offset in range(0, len(tokens), BLOCK):
         block = tokens[offset : offset + BLOCK]
-        is_end = (block == END_OF_SEQUENCE) | (block == END_OF_CONVERSATION)
+        is_end = (block < 0) & (block > IGNORED)
         for end in (offset + is_end.nonzero().flatten()).tolist():
             yield begin, end
             begin = end + 1

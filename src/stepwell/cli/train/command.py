@@ -70,7 +70,10 @@ def train(
     ] = None,
     text_field: Annotated[
         str | None,
-        Option(help="The column of the text or the messages.  [default: text, else messages]"),
+        Option(
+            help="The column of the text or the messages, or those of a prompt and its answer, "
+            "as in question,answer.  [default: by their names]"
+        ),
     ] = None,
     prompt: Annotated[str, Option(help="How the sample begins.")] = "The",
     sample_tokens: Annotated[int, Option(min=0, help="The sample's length; 0 for none.")] = 200,

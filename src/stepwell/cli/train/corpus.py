@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from enum import IntEnum
 from typing import Any
 
 from stepwell import StepwellError
@@ -15,17 +15,36 @@ from stepwell.errors import listing
 
 Document = Iterable[str]
 """A text, whole or in blocks."""
+Message = dict[str, Any]
 
 _CHAT_COLUMNS = ("messages", "conversations")
+_LAYOUTS = ("text", *_CHAT_COLUMNS, "prompt,completion", "instruction,output")
+_ALPACA_COLUMNS = ("input", "system", "history")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_WEIGHT_KEYS = ("weight", "loss", "train", "training")
+"""As OpenAI, ms-swift and axolotl say whether an answer is learnt."""
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+class Form(IntEnum):
+    """How a conversation's messages become text. In a stream, the value marks its end."""
+
+    CHAT = -2
+    """Through the tokenizer's chat template."""
+    JOINED = -3
+    """A prompt and its completion, with nothing around them."""
+    ALPACA = -4
+    """Through the chat template if there is one, and else under Alpaca's headings."""
 
 
 @dataclass(frozen=True)
 class Conversation:
     place: str
-    messages: list[dict[str, Any]]
+    messages: list[Message]
+    """An answer that is read but not learnt has the "weight" 0."""
     tools: list[Any] | None = None
+    form: Form = Form.CHAT
 
 
 def builtin_documents() -> list[str]:
@@ -78,40 +97,60 @@ class Corpus:
         else:
             records = readers.table_records(file, self._choose)
         for place, record in records:
-            column = self._choose(list(record), place)[0]
-            value = record[column]
-            if kind != "json" and value in (None, ""):
+            item = self._item(record, place, in_table=kind != "json")
+            if item is None or (isinstance(item, Conversation) and _is_all_masked(item)):
                 empty += 1
-            elif self._holds_messages(column, value, kind):
-                yield place, _conversation(value, record.get("tools"), f"{place}: {column!r}")
-            elif isinstance(value, str):
-                yield place, [checked(value, f"{place}: {column!r}")]
             else:
-                raise StepwellError(
-                    f"{place}: {column!r} is {_brief(value)}; make it a string, "
-                    "or name another column with --text-field"
-                )
+                yield place, item
         if empty:
-            say(f"note: {file.name}: left out {empty:,} empty row{'s' * (empty > 1)}")
+            rows = f"{empty:,} row{'s' * (empty > 1)}"
+            say(f"note: {file.name}: left out {rows} with nothing to learn")
 
-    def _holds_messages(self, column: str, value: Any, kind: str) -> bool:
-        is_json_text = kind != "json" and isinstance(value, str) and value.startswith("[")
-        return isinstance(value, list) or (
+    def _item(
+        self, record: dict[str, Any], place: str, *, in_table: bool
+    ) -> Document | Conversation | None:
+        """None if the text or the answer is empty."""
+        *first, column = self._layout(list(record), place)
+        value, where = record[column], f"{place}: {column!r}"
+        if value == "" or (value is None and in_table):
+            return None
+        if first and first[0].lower() == "instruction":
+            return _alpaca(record, record[first[0]], _string(value, where), place)
+        if first:
+            prompt, completion = (
+                _parsed(each, place) if in_table and _is_messages_as_text(each) else each
+                for each in (record[first[0]], value)
+            )
+            return _pair(prompt, completion, _tools(record, place), place)
+        is_json_text = in_table and isinstance(value, str) and value.startswith("[")
+        if isinstance(value, list) or (
             column.lower() in _CHAT_COLUMNS and (self.column is None or is_json_text)
+        ):
+            return Conversation(
+                where, _messages(_parsed(value, where), where), _tools(record, place)
+            )
+        return [_string(value, where)]
+
+    def _layout(self, columns: Sequence[str], place: str) -> list[str]:
+        """The one column to train on, or those of the prompt and the answer."""
+        if self.column is not None and self.column in columns:
+            return [self.column]
+        spelt = {name.lower(): name for name in reversed(columns)}
+        for layout in _LAYOUTS if self.column is None else (self.column,):
+            keys = [key.strip() for key in layout.split(",", 1)]
+            if all(key.lower() in spelt for key in keys):
+                return [key if key in columns else spelt[key.lower()] for key in keys]
+        there = listing((repr(column[:60]) for column in columns), most=50) or "nothing"
+        raise StepwellError(
+            f"{place}: there is no {self.column or 'text'!r}, only {there}; name the right column "
+            "with --text-field, or a prompt's and its answer's, as in --text-field question,answer"
         )
 
     def _choose(self, columns: Sequence[str], place: str) -> list[str]:
-        """The column to train on, and then `tools` if it is there."""
-        wanted = ("text", *_CHAT_COLUMNS) if self.column is None else (self.column,)
-        in_any_case = (name for key in wanted for name in columns if name.lower() == key.lower())
-        for column in chain(wanted, in_any_case):
-            if column in columns:
-                return [column, *({"tools"} & set(columns) - {column})]
-        there = listing((repr(column[:60]) for column in columns), most=50) or "nothing"
-        raise StepwellError(
-            f"{place}: there is no {wanted[0]!r}, only {there}; name the right column with "
-            "--text-field"
-        )
+        """The columns of a table that are read."""
+        layout = self._layout(columns, place)
+        others = ("tools", *_ALPACA_COLUMNS) if len(layout) > 1 else ("tools",)
+        return [name for name in columns if name in layout or name.lower() in others]
 
 
 def checked(text: str, place: str) -> str:
@@ -120,22 +159,76 @@ def checked(text: str, place: str) -> str:
     return text
 
 
-def _conversation(messages: Any, tools: Any, place: str) -> Conversation:
-    """CSV, and tables that avoid nested types, hold messages and tools as JSON text."""
-    try:
-        messages, tools = (
-            _without_nulls(json.loads(value) if value and isinstance(value, str) else value)
-            for value in (messages, tools)
+def _is_messages_as_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(_MESSAGES_AS_TEXT.match(value))
+
+
+def _string(value: Any, place: str) -> str:
+    if not isinstance(value, str):
+        raise StepwellError(
+            f"{place} is {_brief(value)}; make it a string, or name another column with "
+            "--text-field"
         )
+    return checked(value, place)
+
+
+def _pair(prompt: Any, completion: Any, tools: list[Any] | None, place: str) -> Conversation:
+    """As TRL has them: two strings, or two lists of messages. Only the completion is learnt."""
+    asked = _turns(prompt, "user", f"{place}: the prompt")
+    messages = [each | {"weight": 0} for each in asked]
+    messages += _turns(completion, "assistant", f"{place}: the completion")
+    is_plain = isinstance(prompt, str) and isinstance(completion, str)
+    return Conversation(place, messages, tools, Form.JOINED if is_plain else Form.CHAT)
+
+
+def _turns(value: Any, role: str, place: str) -> list[Message]:
+    if isinstance(value, list):
+        return _messages(_parsed(value, place), place)
+    return [{"role": role, "content": _string(value, place)}]
+
+
+def _alpaca(record: dict[str, Any], instruction: Any, output: str, place: str) -> Conversation:
+    """With LLaMA-Factory's "system", and its "history" of earlier questions and answers."""
+    given = {name.lower(): value for name, value in record.items() if value is not None}
+    system, text = (_string(given.get(key, ""), f"{place}: {key!r}") for key in ("system", "input"))
+    instruction = _string(instruction, f"{place}: 'instruction'")
+    messages: list[Message] = [{"role": "system", "content": system}] if system else []
+    for turn in _parsed(given.get("history"), f"{place}: 'history'") or []:
+        match turn:
+            case [str(asked), str(answer)]:
+                messages.append({"role": "user", "content": asked})
+                messages.append({"role": "assistant", "content": answer})
+            case _:
+                raise StepwellError(
+                    f"{place}: 'history' holds {_brief(turn)}; make it a list of pairs, such as "
+                    '[["Hello", "Hi"]]'
+                )
+    content = "\n\n".join(filter(None, (instruction, text)))
+    messages.append({"role": "user", "content": content, "instruction": instruction, "input": text})
+    messages.append({"role": "assistant", "content": output})
+    return Conversation(place, messages, form=Form.ALPACA)
+
+
+def _tools(record: dict[str, Any], place: str) -> list[Any] | None:
+    return _parsed(record.get("tools"), f"{place}: 'tools'") or None
+
+
+def _parsed(value: Any, place: str) -> Any:
+    """CSV, and tables that avoid nested types, hold lists as JSON text."""
+    try:
+        return _without_nulls(json.loads(value) if value and isinstance(value, str) else value)
     except RecursionError:
         raise StepwellError(f"{place} is nested too deeply; mend or drop the record") from None
     except ValueError as cause:
-        raise StepwellError(f"{place} or 'tools' is text that is not JSON: {cause}") from cause
-    parts = messages if isinstance(messages, list) else [messages]
-    return Conversation(place, [_message(part, place) for part in parts], tools or None)
+        raise StepwellError(f"{place} holds text that is not JSON: {cause}") from cause
 
 
-def _message(message: Any, place: str) -> dict[str, Any]:
+def _messages(value: Any, place: str) -> list[Message]:
+    parts = value if isinstance(value, list) else [value]
+    return [_message(part, place) | _weight(part, place) for part in parts]
+
+
+def _message(message: Any, place: str) -> Message:
     match message:
         case {"role": str(role), "content": str() | list()}:
             return {**message, "role": _role(role)}
@@ -147,6 +240,23 @@ def _message(message: Any, place: str) -> dict[str, Any]:
         f"{place} holds {_brief(message)}; make it a string, or a list of messages such as "
         '{"role": "user", "content": "Hello"}'
     )
+
+
+def _weight(message: Message, place: str) -> Message:
+    for key in _WEIGHT_KEYS:
+        if (weight := message.get(key, 1)) in (0, "0"):
+            return {"weight": 0}
+        if weight not in (1, "1"):
+            raise StepwellError(
+                f"{place} has a message whose {key!r} is {_brief(weight)}; give 1 to learn an "
+                "answer, or 0 to leave it out of the loss"
+            )
+    return {}
+
+
+def _is_all_masked(chat: Conversation) -> bool:
+    weights = {each.get("weight", 1) for each in chat.messages if each["role"] == "assistant"}
+    return weights == {0}
 
 
 def _role(name: str) -> str:

@@ -15,8 +15,8 @@ from stepwell import Checkpoints, JSONLinesLogger, Recipe, Stepper, StepwellErro
 from stepwell.cli.console import say
 from stepwell.cli.train import engines, models
 from stepwell.cli.train.cache import tokens_of
-from stepwell.cli.train.chat import Template, is_chat, split_conversations
-from stepwell.cli.train.corpus import Corpus, builtin_documents
+from stepwell.cli.train.chat import Template, form_of, split_conversations
+from stepwell.cli.train.corpus import Corpus, Form, builtin_documents
 from stepwell.cli.train.inference import evaluate, mean_loss, sample
 from stepwell.cli.train.loader import Loader
 from stepwell.cli.train.progress import progress
@@ -68,7 +68,9 @@ def _train(
     tokenizer: PreTrainedTokenizerBase,
     tokens: Stream,
 ) -> Result:
-    chat = is_chat(tokens)
+    chat = (form := form_of(tokens)) is not None
+    if form is Form.ALPACA and not tokenizer.chat_template:  # so that checkpoints have it
+        tokenizer.chat_template = Template(tokenizer).source(form)
     training, held_out = (split_conversations if chat else split)(tokens, settings.seq_len)
     model_name = settings.model and Path(settings.model).resolve().name  # a folder may be moved
     loader = Loader(training, settings.batch_size, settings.seed, model_name, world)
@@ -111,7 +113,7 @@ def _train(
 
     text, is_whole = None, stepper.engine in ("local", "ddp")
     if settings.sample_tokens and math.isfinite(eval_loss) and is_whole and not world.rank:
-        opening = Template(tokenizer).prompt(settings.prompt) if chat else settings.prompt
+        opening = Template(tokenizer).prompt(settings.prompt, form) if form else settings.prompt
         text = sample(model, tokenizer, opening, settings.sample_tokens)
     engines.leave()
     return Result(
