@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from importlib.resources import files
 from pathlib import Path
 
@@ -18,11 +19,12 @@ from safetensors.torch import load_file
 from support import llama
 from torch.testing import assert_close
 
+import stepwell
 from stepwell import StepwellError
-from stepwell.cli.train.chat import Template, split_conversations
+from stepwell.cli.train.chat import Padded, Template
 from stepwell.cli.train.corpus import Conversation, Corpus
 from stepwell.cli.train.sources import find
-from stepwell.cli.train.tokens import inputs_and_labels
+from stepwell.cli.train.tokens import collate
 
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}"
 PLAIN = TURNS + "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -61,10 +63,9 @@ def shown(template, messages):
 def learnt(tokenizer, chat):
     """Each sequence, with brackets around what has a loss."""
     stream = Template(tokenizer).tokens(chat)
-    sequences, _ = split_conversations(stream.repeat(2), 10**4)
     texts = []
-    for batch in sequences.scan():
-        inputs, labels = inputs_and_labels(batch[0])
+    for batch in Padded.of(stream, None).scan():
+        inputs, labels = (each[0] for each in collate(list(batch)).values())
         kinds, counts = (labels >= 0).unique_consecutive(return_counts=True)
         runs = zip(kinds, map(tokenizer.decode, inputs.split(counts.tolist())), strict=True)
         texts.append("".join(f"[{text}]" if is_answer else text for is_answer, text in runs))
@@ -316,6 +317,41 @@ def test_a_template_may_be_given_and_is_saved_with_the_run(cli, base):
     assert "another --data or --tokenizer" in cli(*arguments, "--chat-template", "t.jinja")[2]
 
 
+def test_by_default_no_answer_is_cut_short(cli, base):
+    write_chats([turns(f"q{n}", "word " * 60) for n in range(3)])
+    Path("t.jinja").write_text(PLAIN)
+    arguments = "train", "--data", "c.jsonl", "--epochs", 1, "--sample-tokens", 0, "--json"
+    code, _, err = cli(*arguments, "--model", "base")
+    assert code == 1
+    assert "has 319 tokens, but the model has only 64 positions" in err
+    code, out, _ = cli(*arguments, "--tokenizer", "base")
+    assert (code, json.loads(out)["tokens_seen"]) == (0, 2 * 301)
+    config = transformers.AutoConfig.from_pretrained("runs/train/checkpoint-1")
+    assert config.max_position_embeddings == 319
+
+
+def test_an_alpaca_run_saves_its_headings_as_the_template(cli, tmp_path):
+    data = saved(tmp_path, ".jsonl", ALPACA[:2])
+    code, out, err = cli("train", "--data", data, "--steps", 1, "--sample-tokens", 1, "--json")
+    assert code == 0, err
+    tokenizer = transformers.AutoTokenizer.from_pretrained(json.loads(out)["checkpoint"])
+    prompt = tokenizer.apply_chat_template(turns("The"), add_generation_prompt=True, tokenize=False)
+    assert prompt == "### Instruction:\nThe\n\n### Response:\n"
+    assert json.loads(out)["sample"].startswith(prompt)
+
+
+def test_a_released_run_goes_on_in_its_order_and_at_its_length(cli):
+    """The zip holds a model, its data, and step 2 of a run by commit bff7548, which cut
+    conversations at 128 tokens. `expected.json` has that release's steps 3 to 12."""
+    shutil.unpack_archive(Path(__file__).with_name("released-run.zip"))
+    expected = json.loads(Path("expected.json").read_text())
+    code, _, err = cli(*expected["command"].split())
+    assert (code, "resumed from step 2" in err) == (0, True), err
+    rows = stepwell.read_log("runs/train").rows[2:]
+    assert [row["tokens_seen"] for row in rows] == expected["tokens_seen"]
+    assert [row["loss"] for row in rows] == pytest.approx(expected["loss"], rel=1e-4)
+
+
 def test_long_conversations_are_cut_and_counted(cli, base):
     write_chats([turns("q", "a" * 60), turns("q" * 60, "a"), turns("q", "a")])
     code, out, err = cli("train", *COMMON, "--steps", 1, "--sample-tokens", 0)
@@ -331,7 +367,7 @@ def test_long_conversations_are_cut_and_counted(cli, base):
         ([[{"role": "usr", "content": "q"}, CHATS[0][1]]], PLAIN, "not know the role 'usr'"),
         ([[{"role": "user"}]], PLAIN, "line 1: 'messages' holds an object with 'role'"),
         ([turns("q", "\ud800")], PLAIN, "half a surrogate pair"),
-        ([turns("q" * 60, "a")] * 3, PLAIN, "only 0 has an answer within 48 tokens; --seq-len 78"),
+        ([turns("q" * 60, "a")] * 3, PLAIN, "has an answer within 48 tokens; --seq-len 78"),
         (CHATS, "{{ raise_exception('no') }}", "line 1: 'messages': the chat template fails on"),
         (CHATS, "{% for", "the chat template fails on"),
         (CHATS, PLAIN.replace("m.content", "m.content.text"), "leaves out what the assistant says"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,10 @@ from hypothesis import strategies as st
 from stepwell import StepwellError
 from stepwell.cli.train import cache
 from stepwell.cli.train.corpus import Corpus
-from stepwell.cli.train.engines import Engine, World
-from stepwell.cli.train.loader import Loader
+from stepwell.cli.train.resuming import TrainingData
+from stepwell.cli.train.run import windows
 from stepwell.cli.train.sources import find
-from stepwell.cli.train.tokens import IGNORED, Packed, split
-
-CPU = torch.device("cpu")
+from stepwell.cli.train.tokens import IGNORED, Packed, Summary
 
 
 def marking_tokenizer():
@@ -58,43 +57,30 @@ def test_a_run_of_the_first_release_goes_on_with_the_same_batches(tmp_path, name
     identity["--data or --tokenizer"] = f"tokens that hash to {tokens}"
     (tmp_path / name).write_bytes(released_data(name))
     with tokens_of(tmp_path / name) as stream:
-        training, held_out = split(stream, 64)
-        loader = Loader(training, 100, 7, None, World(Engine.ddp, CPU, rank=1, size=2))
+        training, held_out = Packed(stream, len(stream), 64).split()
+        assert Summary.of(training).digest == tokens
+        loader = TrainingData(training, 200, 7, identity)
         loader.load_state_dict({"epoch": 0, "position": 600, "identity": identity})
-        seen = [batch for _ in range(20) for batch in loader.window(3)]
-    assert xxhash.xxh3_64_hexdigest(torch.cat([*seen, held_out]).numpy().tobytes()) == batches
+        seen = []
+        for window in islice(windows(loader, 3), 20):  # the record is rank 1's half of each batch
+            halves = [batch["labels"][100:].int() for batch in window]
+            seen += [half if len(half) else torch.full((1, 64), IGNORED).int() for half in halves]
+        seen += held_out.scan()
+    assert xxhash.xxh3_64_hexdigest(torch.cat(seen).numpy().tobytes()) == batches
 
 
 @given(count=st.integers(40, 400), length=st.integers(2, 70))
 def test_each_token_is_a_target_once_on_one_side_of_the_split(count, length):
-    sequences, held_out = split(torch.arange(count), length)
-    training = sequences.batch(range(len(sequences)))
+    sequences, rest = Packed(torch.arange(count), count, length).split()
+    training, held_out = (
+        torch.stack([each[row] for row in range(len(each))]) for each in (sequences, rest)
+    )
     targets = torch.cat([training, held_out])[:, 1:].flatten()
     assert targets[targets != IGNORED].tolist() == [
         t for t in range(1, count) if t != held_out[0, 0]
     ]
     assert training.max() < held_out[0, 0]
     assert torch.equal(torch.cat(list(sequences.scan())), training)
-
-
-@given(stops=st.sets(st.integers(0, 11)))
-def test_the_order_is_the_same_wherever_the_loader_is_rebuilt(stops):
-    def new_loader():
-        return Loader(Packed(torch.arange(65), 65, 2), 6, 0, None, World(Engine.local, CPU))
-
-    def ids(stops):
-        loader, seen = new_loader(), []
-        for step in range(12):
-            if step in stops:
-                state, loader = loader.state_dict(), new_loader()
-                loader.load_state_dict(state)
-            seen += torch.cat(loader.window(2))[:, 0].tolist()
-        return seen
-
-    seen = ids(stops)
-    assert seen == ids(())
-    assert sorted(seen[:64]) == sorted(seen[64:]) == list(range(64))
-    assert seen[:64] != seen[64:]
 
 
 @pytest.fixture

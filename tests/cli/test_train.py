@@ -1,13 +1,17 @@
 import json
 import math
+import signal
 from pathlib import Path
 
 import pytest
+import stores
 import torch
 import transformers
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+import stepwell
+from stepwell.cli.train import run
 from stepwell.cli.train.corpus import builtin_documents
 
 SMALL = ["--seq-len", 24, "--batch-size", 4, "--sample-tokens", 5, "--data", "text.txt"]
@@ -18,12 +22,12 @@ TEXT = builtin_documents()[0][:1200]
 def train(cli):
     Path("text.txt").write_text(TEXT, encoding="utf-8")
 
-    def run(*arguments):
+    def call(*arguments):
         code, out, err = cli("train", *SMALL, "--json", *arguments)
         assert code == 0, err
         return json.loads(out), err
 
-    return run
+    return call
 
 
 def metrics(folder="runs/train"):
@@ -98,6 +102,76 @@ def test_an_epoch_sees_every_token_once_however_it_is_accumulated(train):
     assert_close(*(load_file(f"{f}/checkpoint-7/model.safetensors") for f in ("whole", "parts")))
 
 
+def test_epochs_are_whole_passes_even_if_the_batch_size_changes(train):
+    tokens = len(TEXT.encode()) + 1
+    train("--epochs", 0.5, "--accumulate", 2)
+    assert len(metrics()) == 4  # of the 7 that 50 sequences take
+    Path("r.yaml").write_text("learning_rate: 1e-3\nwarmup_ratio: 0.5\nlr_scheduler_type: linear")
+    train("--epochs", 1, "--batch-size", 13, "--recipe", "r.yaml", "--out", "foreign")
+    assert [row["lr"] for row in metrics("foreign")] == pytest.approx([0, 5e-4, 1e-3, 5e-4])
+    result, _ = train("--epochs", 2, "--batch-size", 20)
+    assert (result["step"], result["tokens_seen"]) == (4 + 1 + 3, 2 * (tokens - tokens // 20 - 1))
+
+
+def test_eval_data_is_evaluated_whole_and_all_the_rest_is_trained_on(train):
+    Path("data").mkdir()
+    for name, text in {"a.txt": TEXT[:100], "b.txt": "Held out."}.items():
+        Path("data", name).write_text(text)
+    result, _ = train("--data", "data", "--eval-data", "data/b.txt", "--epochs", 1)
+    assert result["tokens_seen"] == len(TEXT[:100].encode())
+    model = transformers.AutoModelForCausalLM.from_pretrained(result["checkpoint"])
+    ids = torch.tensor([[*b"Held out.", 0]])
+    loss = model.float()(ids, labels=ids).loss.item()
+    assert result["eval_loss"] == pytest.approx(loss, rel=1e-5)
+    Path("data/a.txt").rename("data/train.txt")
+    Path("data/b.txt").rename("data/validation.txt")
+    assert train("--data", "data", "--eval-data", "data", "--epochs", 1)[0] == result
+    assert train("--data", "data", "--eval-split", "validation", "--epochs", 1)[0] == result
+
+
+def test_the_best_checkpoint_is_saved_and_kept(train):
+    """Learning to write "a" makes "b" less likely, so the first evaluation is the best."""
+    Path("text.txt").write_text("a" * 200)
+    Path("b.txt").write_text("bcdefgh")
+    options = "--eval-data", "b.txt", "--eval-every", 1, "--save-every", 2, "--keep", 1
+    train(*options, "--steps", 3)
+    result, _ = train(*options, "--steps", 6)
+    best = min(metrics(), key=lambda row: row["eval_loss"])["step"]
+    assert (best, result["best_checkpoint"]) == (1, "runs/train/checkpoint-1")
+    assert [info.step for info in stepwell.inspect_checkpoints("runs/train")] == [1, 6]
+
+
+def test_sigterm_saves_the_step_and_the_run_ends_as_an_unbroken_one(cli, train, monkeypatch):
+    def terminated_in_step_3(stepper, batch):
+        if stepper.step_count == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return mean_loss(stepper, batch)
+
+    options, mean_loss = ("--steps", 5, "--eval-every", 3), run.mean_loss
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "mean_loss", terminated_in_step_3)
+        code, _, err = cli("train", *SMALL, *options)
+    assert (code, "the last step is saved" in err) == (143, True)
+    assert "resumed from step 3" in train(*options)[1]
+    train(*options, "--out", "unbroken")
+    ends = (Path(out, "checkpoint-5/model.safetensors") for out in ("runs/train", "unbroken"))
+    assert len({path.read_bytes() for path in ends}) == 1
+    assert metrics()[2]["eval_loss"] == metrics("unbroken")[2]["eval_loss"]
+
+
+def test_a_run_in_a_bucket_resumes_and_keeps_its_log(train, monkeypatch):
+    with stores.moto() as port:
+        for name in ("endpoint", "access_key_id", "secret_access_key", "region"):
+            monkeypatch.setenv(f"AWS_{name.upper()}", stores.s3_options(port)[name])
+        url = stores.new_url()
+        train("--out", url, "--epochs", 0.1)
+        result, err = train("--out", f"{url}/", "--epochs", 1, "--batch-size", 21)
+        assert "resumed from step 2" in err
+        assert result["checkpoint"] == f"{url}/checkpoint-4"
+        assert [row["step"] for row in stepwell.read_log(url).rows if "loss" in row] == [1, 2, 3, 4]
+    assert [path.name for path in Path().iterdir()] == ["text.txt"]
+
+
 def test_a_recipe_file_and_overrides_set_the_rates(train):
     Path("r.yaml").write_text("optimizer: {lr: 1e-3}\nschedule: {name: linear, total_steps: 4}")
     train("--recipe", "r.yaml", "--set", "optimizer.lr=4e-3", "--save-every", 1, "--keep", 2)
@@ -132,6 +206,7 @@ def test_a_checkpoint_serves_as_the_model_of_a_new_run(train):
         (["--seed", 1], "another --seed (0, not 1)"),
         (["--seq-len", 30], "another --seq-len"),
         (["--data", "other.txt"], "another --data"),
+        (["--eval-data", "other.txt"], "another --eval-data"),
         (["--dtype", "float32"], "saved as torch.bfloat16"),
     ],
 )
@@ -166,6 +241,10 @@ def test_a_different_run_is_not_resumed(cli, train, change, message):
             ["--set", "clip.norm=0", "--set", "optimizer.gradient_release=true", "--accumulate", 2],
             "leave out --accumulate",
         ),
+        (["--epochs", 0], "--epochs with a number above 0"),
+        (["--epochs", 1, "--steps", 1], "either --steps, or --epochs"),
+        (["--eval-data", "absent.txt"], "cannot read absent.txt"),
+        (["--out", "nosuch://bucket/run"], "cannot use nosuch:// URLs"),
         (["--device", "tpu"], "--device tpu is not available"),
         (["--out", "empty.txt"], "empty.txt is a file"),
         (["--set", "optimizer.lr=1e30", "--set", "skip.max_consecutive=2"], "2 steps in a row"),

@@ -20,9 +20,9 @@ from transformers import PreTrainedTokenizerBase
 from stepwell import StepwellError, __version__
 from stepwell.cli.console import say, size
 from stepwell.cli.train.chat import Template
-from stepwell.cli.train.corpus import Conversation, Corpus
+from stepwell.cli.train.corpus import Conversation, Corpus, builtin_documents
 from stepwell.cli.train.sources import cache_folder
-from stepwell.cli.train.tokens import Stream, document_tokens
+from stepwell.cli.train.tokens import Stream, document_tokens, tokenise
 
 _TOKEN = np.dtype("<i4")
 _SMALLEST_CACHED = 2**20
@@ -48,8 +48,11 @@ class TokenFile:
 
 
 @contextmanager
-def tokens_of(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> Iterator[Stream]:
-    """Small data is tokenised at each start, and leaves nothing behind."""
+def tokens_of(corpus: Corpus | None, tokenizer: PreTrainedTokenizerBase) -> Iterator[Stream]:
+    """None is Python's manual. Small data is tokenised at each start, and leaves nothing behind."""
+    if corpus is None:
+        yield tokenise(builtin_documents(), tokenizer)
+        return
     with ExitStack() as stack:
         file: IO[bytes]
         try:
@@ -113,6 +116,6 @@ def _write(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, file: IO[bytes]) 
         file.write(part.numpy().astype(_TOKEN).tobytes())
     if not file.tell():
         raise StepwellError(
-            f"{corpus.name} has no text: it is empty or blank; give --data a file that has"
+            f"{corpus.name} has no text: it is empty or blank; give a file that has"
         )
     file.flush()

@@ -2,17 +2,16 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from datetime import datetime
 from os.path import commonprefix
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -223,58 +222,67 @@ class Padded:
 
     tokens: Stream
     spans: np.ndarray
+    firsts: np.ndarray
+    """Each conversation's first row."""
     length: int
+
+    @classmethod
+    def of(cls, tokens: Stream, length: int | None) -> Self:
+        """Cut to `length`, if there is one."""
+        bounds, firsts = array("q"), array("q")
+        total, cut, longest, is_first = 0, 0, 0, True
+        for begin, end in _spans(tokens):
+            stop = end if length is None else min(end, begin + length)
+            total, cut, longest = total + 1, cut + (stop < end), max(longest, end - begin)
+            if (tokens[begin + 1 : stop] >= 0).any():
+                if is_first:
+                    firsts.append(len(bounds) // 2)
+                bounds.extend((begin, stop))
+                is_first = False
+            is_first |= tokens[end : end + 1].item() != END_OF_SEQUENCE
+        spans = np.frombuffer(bounds, np.int64).reshape(-1, 2)
+        way_out = f"--seq-len {longest} would hold them all"
+        if not firsts:
+            raise StepwellError(
+                f"no conversation has an answer within {length or longest} tokens; "
+                + (way_out if cut else "check the data and the chat template")
+            )
+        if cut:
+            say(
+                f"note: {cut:,} of {total:,} sequences are cut to {length} tokens, and "
+                f"{total - len(spans):,} of those are left out as no answer remains; {way_out}"
+            )
+        return cls(tokens, spans, np.frombuffer(firsts, np.int64), length or longest)
 
     def __len__(self) -> int:
         return len(self.spans)
 
-    def batch(self, rows: Iterable[int]) -> Tensor:
-        sequences = [self.tokens[slice(*self.spans[row].tolist())] for row in rows]
-        return pad_sequence(sequences, batch_first=True, padding_value=IGNORED)
+    def __getitem__(self, row: int) -> Tensor:
+        return self.tokens[slice(*self.spans[row].tolist())]
 
     def scan(self) -> Iterator[Tensor]:
-        return (self.batch([row]) for row in range(len(self)))
+        return (self[row][None] for row in range(len(self)))
+
+    def split(self) -> tuple[Self, Self]:
+        """The sequences to train on, and those of the last conversations, which are held out."""
+        if len(self.firsts) < 2:
+            raise StepwellError(
+                "training and evaluation need a conversation each, but there is only one; give "
+                "--data more, or give --eval-data"
+            )
+        held = max(1, int(len(self.firsts) * HELD_OUT_SHARE))
+        first = self.firsts[-1]
+        for row in reversed(self.firsts[-held:]):
+            if np.diff(self.spans[row:]).sum() > HELD_OUT_MOST:
+                break
+            first = row
+        return replace(self, spans=self.spans[:first]), replace(self, spans=self.spans[first:])
 
 
 def form_of(tokens: Stream) -> Form | None:
     """That of the last conversation, or None for plain text."""
     last = int(tokens[len(tokens) - 1 :])
     return Form(last) if last < 0 else None
-
-
-def split_conversations(tokens: Stream, length: int) -> tuple[Padded, Tensor]:
-    """The sequences to train on, and those of the last conversations, which are held out."""
-    bounds, firsts = array("q"), array("q")  # `firsts` has each conversation's first row
-    total, cut, longest, is_first = 0, 0, 0, True
-    for begin, end in _spans(tokens):
-        total, cut, longest = total + 1, cut + (end - begin > length), max(longest, end - begin)
-        stop = min(end, begin + length)
-        if (tokens[begin + 1 : stop] >= 0).any():
-            if is_first:
-                firsts.append(len(bounds) // 2)
-            bounds.extend((begin, stop))
-            is_first = False
-        is_first |= tokens[end : end + 1].item() != END_OF_SEQUENCE
-    spans = np.frombuffer(bounds, np.int64).reshape(-1, 2)
-    way_out = f"--seq-len {longest} would hold them all"
-    if len(firsts) < 2:
-        raise StepwellError(
-            f"training and evaluation need a conversation each, but only {len(firsts)} has an "
-            f"answer within {length} tokens; " + (way_out if cut else "give --data more")
-        )
-    if cut:
-        say(
-            f"note: {cut:,} of {total:,} sequences are cut to {length} tokens, and "
-            f"{total - len(spans):,} of those are left out as no answer remains; {way_out}"
-        )
-    held = max(1, int(len(firsts) * HELD_OUT_SHARE))
-    first = firsts[-1]
-    for row in reversed(firsts[-held:]):
-        if np.diff(spans[row:]).sum() > HELD_OUT_MOST:
-            break
-        first = row
-    held_out = Padded(tokens, spans, length).batch(range(first, len(spans)))
-    return Padded(tokens, spans[:first], length), held_out
 
 
 def _spans(tokens: Stream) -> Iterator[Span]:

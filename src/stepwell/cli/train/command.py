@@ -1,22 +1,33 @@
 """The command's options."""
 
 import json
+import math
 import os
-import re
+import signal
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from stepwell import Logger, RollBack, StepwellError, TensorBoardLogger, WandbLogger
+from stepwell import RollBack, StepwellError
 from stepwell.cli.console import console, say
 from stepwell.cli.extras import require
 from stepwell.cli.options import AsJSON, Dialect, DType, Host, Overrides, Section
 from stepwell.cli.train.corpus import Corpus
-from stepwell.cli.train.settings import DEFAULT_STEPS, Engine, Settings, choose_recipe
+from stepwell.cli.train.settings import (
+    DEFAULT_LENGTH,
+    DEFAULT_STEPS,
+    Engine,
+    Settings,
+    choose_recipe,
+)
 from stepwell.cli.train.sources import find
 from stepwell.text import read_text
+
+_LONG_RUN = 10**9
+"""Stands for the length in steps while the recipe is checked, before the data has been read."""
 
 
 def train(
@@ -40,16 +51,25 @@ def train(
     steps: Annotated[
         int | None, Option(min=1, help=f"Updates.  [default: the recipe's, or {DEFAULT_STEPS}]")
     ] = None,
-    out: Annotated[Path, Option(help="The run's folder. A run found there goes on.")] = Path(
-        "runs/train"
-    ),
+    epochs: Annotated[
+        float | None, Option(help="Passes over the data, in place of --steps.")
+    ] = None,
+    out: Annotated[
+        str, Option(help="The run's folder or URL. A run found there goes on.")
+    ] = "runs/train",
     save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 100,
-    keep: Annotated[int, Option(min=1, help="How many checkpoints to keep.")] = 3,
+    keep: Annotated[int, Option(min=1, help="The checkpoints to keep, besides the best.")] = 3,
     eval_every: Annotated[int, Option(min=1, help="Steps between evaluations.")] = 100,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For weights, order and dropout.")] = 0,
     batch_size: Annotated[int, Option(min=1, help="Sequences in a micro-batch.")] = 16,
     accumulate: Annotated[int, Option(min=1, help="Micro-batches in an update.")] = 1,
-    seq_len: Annotated[int, Option(min=2, help="Tokens in a sequence.")] = 128,
+    seq_len: Annotated[
+        int | None,
+        Option(
+            min=2,
+            help=f"Tokens in a sequence.  [default: {DEFAULT_LENGTH}, or whole conversations]",
+        ),
+    ] = None,
     dtype: Annotated[
         DType, Option(help="Of weights and gradients; auto is the model's own, or bfloat16.")
     ] = DType.auto,
@@ -82,6 +102,12 @@ def train(
     data_split: Annotated[
         str | None, Option(help="Of a Hub dataset or a folder.  [default: train]")
     ] = None,
+    eval_data: Annotated[
+        str | None, Option(help="As --data, to evaluate on.  [default: the last 5% of --data]")
+    ] = None,
+    eval_split: Annotated[
+        str | None, Option(help="Of --eval-data, or else --data.  [default: validation or test]")
+    ] = None,
     chat_template: Annotated[
         Path | None, Option(help="A Jinja file, for conversations.  [default: the tokenizer's]")
     ] = None,
@@ -95,19 +121,20 @@ def train(
     """Train a causal language model. Run it again to resume, after any kill."""
     is_first = os.environ.get("RANK", "0") == "0"
     console.quiet = not is_first
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", out.as_posix()):
-        raise StepwellError("--out is a URL, but the run's logs need a folder; give a local one")
+    if epochs is not None and (steps is not None or not 0 < epochs < math.inf):
+        raise StepwellError("give either --steps, or --epochs with a number above 0")
     if lora and model is None:
         raise StepwellError("--lora adapts a trained model; name one with --model")
-    chosen = choose_recipe(
+    read_recipe = partial(
+        choose_recipe,
         recipe,
         pretrained=model is not None,
         overrides=overrides or [],
-        total_steps=steps,
         dialect=dialect,
         section=section,
         host=host,
     )
+    chosen = read_recipe(total_steps=steps if epochs is None else _LONG_RUN)
     if dict(chosen.optimizer).get("gradient_release") and accumulate > 1:
         raise StepwellError(
             "gradient_release updates during each backward, so it cannot accumulate; "
@@ -116,17 +143,26 @@ def train(
     for note in chosen.notes:
         say(f"note: {note}")
     template = read_text(chat_template.expanduser(), StepwellError) if chat_template else None
-    corpus = None
+    corpus = eval_corpus = None
     if data is not None:
         corpus = Corpus(data, find(data, data_config, data_split), text_field)
-    elif data_config or data_split:
-        raise StepwellError("--data-config and --data-split choose a part of --data; give --data")
+    elif data_config or data_split or (eval_split and not eval_data):
+        raise StepwellError("a --data-config or a split chooses a part of --data; give --data")
+    if (eval_data := data if eval_split and eval_data is None else eval_data) is not None:
+        config = data_config if eval_data == data else None
+        files = find(eval_data, config, eval_split, usual=("validation", "test"))
+        eval_corpus = Corpus(eval_data, files, text_field)
+        corpus = corpus and corpus.without(eval_corpus)
     require("transformers", "stepwell train")
-    loggers: list[Logger] = [TensorBoardLogger()] if tensorboard else []
-    loggers += [WandbLogger(project=wandb, config=chosen.to_dict())] if wandb else []
+    for package, is_wanted in {"tensorboard": tensorboard, "wandb": wandb}.items():
+        if is_wanted:
+            require(package, f"--{package}")
     from stepwell.cli.train.run import run  # importing transformers is slow
 
     settings = Settings(
+        recipe=chosen,
+        read_recipe=read_recipe,
+        epochs=epochs or chosen.schedule.total_epochs,
         model=model,
         tokenizer=tokenizer,
         chat_template=template,
@@ -138,21 +174,26 @@ def train(
         batch_size=batch_size,
         accumulate=accumulate,
         seed=seed,
-        out=out.expanduser(),
+        out=out.rstrip("/") if "://" in out else str(Path(out).expanduser()),
         save_every=save_every,
         eval_every=eval_every,
         keep=keep,
         overwrite=overwrite,
-        loggers=loggers,
+        tensorboard=tensorboard,
+        wandb=wandb,
         monitored=recipe is None,
         roll_back=RollBack(limit=roll_back, data="data") if roll_back else None,
         prompt=prompt,
         sample_tokens=sample_tokens,
     )
     try:
-        result = run(settings, chosen, corpus)
+        result = run(settings, corpus, eval_corpus)
     except KeyboardInterrupt:
         say("interrupted; run the same command to go on from the last checkpoint")
         raise typer.Exit(130) from None
+    except SystemExit as ending:
+        if ending.code == 128 + signal.SIGTERM:  # as Checkpoints ends a run, once it has saved
+            say("terminated; the last step is saved, so run the same command to go on")
+        raise
     if is_first:
         print(json.dumps(result.to_dict()) if as_json else result)

@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Self
 
 from stepwell import StepwellError
 from stepwell.cli.console import say
@@ -66,6 +66,12 @@ class Corpus:
     name: str
     files: list[DataFile]
     column: str | None = None
+
+    def without(self, held_out: "Corpus") -> Self:
+        """A folder may hold the files to evaluate on. If it has no others, it is trained on too."""
+        paths = {file.path.resolve() for file in held_out.files}
+        rest = [file for file in self.files if file.path.resolve() not in paths]
+        return replace(self, files=rest or self.files)
 
     def __iter__(self) -> Iterator[Document | Conversation]:
         has_chats, unsure = None, []

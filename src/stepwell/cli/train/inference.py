@@ -1,33 +1,40 @@
 """The model's loss, on a batch and on held-out text, and a sample of what it writes."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from stepwell import Stepper
+from stepwell import DataLoader, Stepper
 from stepwell.cli.train.models import context_length, forward
-from stepwell.cli.train.tokens import count_tokens, inputs_and_labels
+from stepwell.cli.train.tokens import Batch, Sequences, collate, count_targets
 
 _TEMPERATURE = 0.7
 
 
-def mean_loss(stepper: Stepper, batch: Tensor) -> Tensor:
-    """Padding is only ever at the end, where causal attention keeps it from mattering."""
+def mean_loss(stepper: Stepper, batch: Batch) -> Tensor:
     device = next(stepper.model.parameters()).device
-    inputs, labels = inputs_and_labels(batch.to(device, torch.int64))
-    loss: Tensor = forward(stepper, input_ids=inputs, labels=labels, use_cache=False).loss
+    inputs = {name: tensor.to(device) for name, tensor in batch.items()}
+    loss: Tensor = forward(stepper, **inputs, use_cache=False).loss
     return loss
 
 
 @torch.no_grad()
-def evaluate(stepper: Stepper, sequences: Tensor, batch_size: int) -> float:
+def evaluate(stepper: Stepper, sequences: Sequences, batch_size: int) -> float:
     """The mean loss of a token. It leaves the generators alone, so it cannot change the run."""
     stepper.model.eval()
+    sums = torch.zeros(2, dtype=torch.float64)
     with torch.random.fork_rng(devices=[]):
-        batches = sequences.split(batch_size)
-        total = sum(mean_loss(stepper, batch).item() * count_tokens(batch) for batch in batches)
+        for batch in DataLoader(sequences, batch_size, collate_fn=collate):
+            loss = mean_loss(
+                stepper, batch
+            ).item()  # of an empty share too, as the ranks meet in it
+            if count := count_targets(batch):
+                sums += sums.new_tensor([loss * count, count])
     stepper.model.train()
-    return total / count_tokens(sequences)
+    if dist.is_available() and dist.is_initialized():
+        dist.all_reduce(sums := sums.to(next(stepper.model.parameters()).device))
+    return float(sums[0] / sums[1])
 
 
 @torch.no_grad()

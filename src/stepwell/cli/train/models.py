@@ -38,12 +38,30 @@ def load(
         tokenizer = _tokenizer(settings.tokenizer or _own_tokenizer(name, model))
     if settings.chat_template is not None:
         tokenizer.chat_template = settings.chat_template
-    if (limit := context_length(model)) is not None and settings.seq_len > limit:
-        raise StepwellError(
-            f"--seq-len {settings.seq_len} is more than the model's {limit} positions; lower it"
-        )
     torch.nn.Module.to(model, device)
     return model, tokenizer
+
+
+def check_fit(model: PreTrainedModel, settings: Settings, length: int, highest_token: int) -> None:
+    """A new model is given as many positions as the sequences need."""
+    if highest_token >= (size := vocabulary_size(model)):
+        raise StepwellError(
+            f"the tokenizer gives token {highest_token}, but the model has only {size}; "
+            "name the model's own with --tokenizer"
+        )
+    if length <= (limit := context_length(model) or length):
+        return
+    if settings.model is None:
+        model.config.max_position_embeddings = length
+    elif settings.seq_len is not None:
+        raise StepwellError(
+            f"--seq-len {length} is more than the model's {limit} positions; lower it"
+        )
+    else:
+        raise StepwellError(
+            f"the longest conversation has {length} tokens, but the model has only {limit} "
+            f"positions; take out the long ones, or cut them short with --seq-len {limit}"
+        )
 
 
 def context_length(model: PreTrainedModel) -> int | None:
@@ -89,7 +107,7 @@ def _small_llama(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> PreT
         intermediate_size=352,
         num_hidden_layers=3,
         num_attention_heads=4,
-        max_position_embeddings=max(settings.seq_len, 256),
+        max_position_embeddings=256,
         tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,

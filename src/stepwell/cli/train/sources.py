@@ -6,7 +6,7 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from lzma import LZMAError
@@ -18,6 +18,8 @@ from stepwell import StepwellError
 from stepwell.cli.console import say
 from stepwell.cli.extras import require
 from stepwell.errors import listing
+
+Splits = Sequence[str]
 
 FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
@@ -64,8 +66,14 @@ def cache_folder() -> Path:
     return folder
 
 
-def find(data: str, config: str | None = None, split: str | None = None) -> list[DataFile]:
-    """The files of a path, a pattern or a Hub name, in an order that depends on names alone."""
+def find(
+    data: str, config: str | None = None, split: str | None = None, usual: Splits = ("train",)
+) -> list[DataFile]:
+    """The files of a path, a pattern or a Hub name, in an order that depends on names alone.
+
+    Args:
+        usual: Without a `split`, the first of these that the data has is taken.
+    """
     path = Path(os.path.expanduser(data))  # noqa: PTH111, as pathlib raises on `~$draft.txt`
     if not data or _URL.match(data):
         raise StepwellError("--data takes a local file, a folder, a pattern or a Hub name; no URL")
@@ -73,11 +81,11 @@ def find(data: str, config: str | None = None, split: str | None = None) -> list
         exists, file = path.exists(), DataFile.at(path, data)
         looks_local = file.suffix in FORMATS or file.is_packed or path.parent.exists()
         if not exists and not looks_local and _HUB_NAME.fullmatch(data):
-            return _on_hub(data, config, split or "train")
+            return _on_hub(data, config, [split] if split else usual)
         if config is not None:
             raise StepwellError(f"--data-config is for a Hub name, not for {data}; leave it out")
         if path.is_dir():
-            return _in_folder(path, data, split)
+            return _in_folder(path, data, split, usual)
         if split is not None:
             raise StepwellError(f"--data-split is for a folder or a Hub name, not for {data}")
         if not exists and glob.escape(data) != data:
@@ -107,7 +115,7 @@ def unpacked(file: DataFile) -> Iterator[DataFile]:
         ) as cause:
             raise StepwellError(f"cannot unpack {file.name}: {cause}") from cause
         if path.is_dir():
-            for member in _in_folder(path, file.name, split=None):
+            for member in _in_folder(path, file.name, None, ["train"]):
                 yield from unpacked(member)
         else:
             yield DataFile(path, file.name, file.suffix)
@@ -121,7 +129,7 @@ def _matches(pattern: str, folder: Path) -> list[Path]:
         return []
 
 
-def _in_folder(folder: Path, name: str, split: str | None) -> list[DataFile]:
+def _in_folder(folder: Path, name: str, split: str | None, usual: Splits) -> list[DataFile]:
     folder = folder.resolve()
     files, others = [], []
     for path in _matches("**", folder):
@@ -143,16 +151,21 @@ def _in_folder(folder: Path, name: str, split: str | None) -> list[DataFile]:
     if links := [str(path) for path in folders if path.is_symlink()]:
         say(f"note: left out, as links to folders are not followed: {listing(links)}")
     splits = _splits(folder, {file.path for file in files})
-    if split is None and "train" not in splits:
+    if split is None and (len(splits) == 1 or splits.keys().isdisjoint(usual)):
         return files
-    if (split := split or "train") not in splits:
-        raise StepwellError(
-            f"{name} has no split {split!r}, only {', '.join(map(repr, splits))}; "
-            "choose one with --data-split"
-        )
+    split = _chosen([split] if split else usual, list(splits), name)
     if left_out := [file.name for file in files if file.path not in splits[split]]:
         say(f"note: left out, as not in the split {split!r}: {listing(left_out)}")
     return [file for file in files if file.path in splits[split]]
+
+
+def _chosen(wanted: Splits, there: Splits, name: str) -> str:
+    if (split := next((each for each in wanted if each in there), None)) is None:
+        raise StepwellError(
+            f"{name} has no split {' or '.join(map(repr, wanted))}, only "
+            f"{', '.join(map(repr, there))}; choose one with --data-split or --eval-split"
+        )
+    return split
 
 
 def _splits(folder: Path, paths: set[Path]) -> dict[str, set[Path]]:
@@ -168,16 +181,13 @@ def _splits(folder: Path, paths: set[Path]) -> dict[str, set[Path]]:
     return splits
 
 
-def _on_hub(name: str, config: str | None, split: str) -> list[DataFile]:
+def _on_hub(name: str, config: str | None, wanted: Splits) -> list[DataFile]:
     """The Arrow files that `datasets` keeps of it, so a resume needs no network."""
     datasets = datasets_library()
     with _hub_errors(name, datasets):
         builder = datasets.load_dataset_builder(name, config)
-        if (splits := builder.config.data_files or builder.info.splits) and split not in splits:
-            raise StepwellError(
-                f"{name} has no split {split!r}, only {', '.join(repr(str(s)) for s in splits)}; "
-                "choose one with --data-split"
-            )
+        splits = builder.config.data_files or builder.info.splits or wanted
+        split = _chosen(wanted, list(map(str, splits)), name)
         say(f"fetching {name}, unless it is in the cache")
         builder.download_and_prepare()
         files = builder.as_dataset(split).cache_files

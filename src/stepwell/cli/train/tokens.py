@@ -1,16 +1,18 @@
 """From documents to a stream of tokens, and from the stream to sequences.
 
-Streams and batches are tensors of int32. A token that the model reads but is not trained to write,
-such as one of a prompt, is stored as `as_context(token)`, which is below `IGNORED`.
+Streams and sequences are tensors of int32. A token that the model reads but is not trained to
+write, such as one of a prompt, is stored as `as_context(token)`, which is below `IGNORED`.
 """
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self
 
 import torch
+import xxhash
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from stepwell import StepwellError
@@ -22,6 +24,8 @@ HELD_OUT_SHARE = 0.05
 HELD_OUT_MOST = 2**14
 BLOCK = 2**18
 """How many characters are tokenised, or tokens scanned, at a time."""
+
+Batch = dict[str, Tensor]
 
 _FEWEST_TOKENS = 40
 _PIECE = 2**16
@@ -41,12 +45,25 @@ class Sequences(Protocol):
     @property
     def length(self) -> int: ...
     def __len__(self) -> int: ...
-
-    def batch(self, rows: Iterable[int]) -> Tensor:
-        """Padded at the end."""
+    def __getitem__(self, row: int, /) -> Tensor: ...
 
     def scan(self) -> Iterator[Tensor]:
-        """All the rows in order, as batches of a bounded size."""
+        """All the rows in order, in blocks of a bounded size."""
+
+
+class Summary(NamedTuple):
+    targets: int
+    highest_token: int
+    digest: str
+
+    @classmethod
+    def of(cls, sequences: Sequences) -> Self:
+        digest, targets, highest = xxhash.xxh3_64(), 0, 0
+        for block in sequences.scan():
+            digest.update(block.contiguous().numpy().data)
+            targets += count_targets(batch := _as_batch(block))
+            highest = max(highest, int(batch["input_ids"].max()))
+        return cls(targets, highest, digest.hexdigest())
 
 
 def as_context(tokens: Tensor) -> Tensor:
@@ -54,15 +71,20 @@ def as_context(tokens: Tensor) -> Tensor:
     return IGNORED - 1 - tokens
 
 
-def inputs_and_labels(batch: Tensor) -> tuple[Tensor, Tensor]:
-    is_context = batch < IGNORED
-    inputs = torch.where(is_context, as_context(batch), batch.clamp(min=0))
-    return inputs, batch.masked_fill(is_context, IGNORED)
+def collate(rows: list[Tensor]) -> Batch:
+    """Padding is only ever at the end, where causal attention keeps it from mattering."""
+    return _as_batch(pad_sequence(rows, batch_first=True, padding_value=IGNORED).long())
 
 
-def count_tokens(batch: Tensor) -> int:
+def _as_batch(rows: Tensor) -> Batch:
+    is_context = rows < IGNORED
+    inputs = torch.where(is_context, as_context(rows), rows.clamp(min=0))
+    return {"input_ids": inputs, "labels": rows.masked_fill(is_context, IGNORED)}
+
+
+def count_targets(batch: Batch) -> int:
     """How many tokens a batch predicts."""
-    return int((batch[:, 1:] >= 0).sum())
+    return int((batch["labels"][:, 1:] != IGNORED).sum())
 
 
 def tokenise(documents: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> Tensor:
@@ -122,8 +144,8 @@ class Packed:
     def __len__(self) -> int:
         return -(-(self.count - 1) // (self.length - 1))
 
-    def batch(self, rows: Iterable[int]) -> Tensor:
-        return torch.cat([self._run(row, 1) for row in rows])
+    def __getitem__(self, row: int) -> Tensor:
+        return self._run(row, 1)[0]
 
     def scan(self) -> Iterator[Tensor]:
         rows = max(1, BLOCK // self.length)
@@ -135,13 +157,12 @@ class Packed:
         padded = torch.nn.functional.pad(tokens, (0, -(len(tokens) - 1) % stride), value=IGNORED)
         return padded.unfold(0, self.length, stride)
 
-
-def split(tokens: Stream, length: int) -> tuple[Packed, Tensor]:
-    """The sequences to train on, and those held out from the stream's end."""
-    if len(tokens) < _FEWEST_TOKENS:
-        raise StepwellError(
-            f"the data has only {len(tokens)} tokens; give --data at least {_FEWEST_TOKENS}"
-        )
-    held = min(int(len(tokens) * HELD_OUT_SHARE), HELD_OUT_MOST)
-    held_out = Packed(tokens[len(tokens) - held :], held, length)
-    return Packed(tokens, len(tokens) - held, length), torch.cat(list(held_out.scan()))
+    def split(self) -> tuple[Self, Self]:
+        """The sequences to train on, and those held out from the stream's end."""
+        if self.count < _FEWEST_TOKENS:
+            raise StepwellError(
+                f"the data has only {self.count} tokens; give --data at least {_FEWEST_TOKENS}"
+            )
+        held = min(int(self.count * HELD_OUT_SHARE), HELD_OUT_MOST)
+        held_out = replace(self, tokens=self.tokens[self.count - held :], count=held)
+        return replace(self, count=self.count - held), held_out
