@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from stepwell import RollBack, StepwellError
+from stepwell import CheckpointError, Checkpoints, RollBack, StepwellError
 from stepwell.cli.console import console, say
 from stepwell.cli.extras import require
 from stepwell.cli.options import AsJSON, Dialect, DType, Host, Overrides, Section
@@ -121,6 +121,10 @@ def train(
     """Train a causal language model. Run it again to resume, after any kill."""
     is_first = os.environ.get("RANK", "0") == "0"
     console.quiet = not is_first
+    try:
+        root = Checkpoints(out, {}, on_signal=False).root
+    except CheckpointError as cause:
+        raise StepwellError(f"--out is a URL or a path that cannot be used: {cause}") from cause
     if epochs is not None and (steps is not None or not 0 < epochs < math.inf):
         raise StepwellError("give either --steps, or --epochs with a number above 0")
     if lora and model is None:
@@ -174,7 +178,8 @@ def train(
         batch_size=batch_size,
         accumulate=accumulate,
         seed=seed,
-        out=out.rstrip("/") if "://" in out else str(Path(out).expanduser()),
+        out=str(root if "://" in out else Path(out).expanduser()),
+        is_in_bucket=not isinstance(root, Path),
         save_every=save_every,
         eval_every=eval_every,
         keep=keep,

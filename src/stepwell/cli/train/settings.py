@@ -52,6 +52,7 @@ class Settings:
     accumulate: int
     seed: int
     out: str
+    is_in_bucket: bool
     save_every: int
     eval_every: int
     keep: int
@@ -63,10 +64,6 @@ class Settings:
     roll_back: RollBack | None
     prompt: str
     sample_tokens: int
-
-    @property
-    def is_in_bucket(self) -> bool:
-        return "://" in self.out and not self.out.lower().startswith("file:")
 
     def loggers(self, recipe: Recipe) -> list[Logger]:
         """No file in a bucket can be appended to, so there the checkpoints hold the log."""
