@@ -125,7 +125,7 @@ def test_json_values_may_cross_lines(texts, indent, between):
     ("name", "content", "message"),
     [
         ("a.jsonl", LINES + '\n{"text": "cut', "line 8: this is not JSON"),
-        ("a.jsonl", LINES + '{"content": "a"}', "line 7: there is no 'text', only 'content'"),
+        ("a.jsonl", LINES + '{"content": "a"}', "line 7: there is no 'text' or .*, only 'content'"),
         ("a.jsonl", '{"text": null}', "line 1: 'text' is null"),
         ("a.jsonl", "3", "line 1: this is not an object"),
         ("a.jsonl", '{"text": "\\ud800"}', "surrogate"),

@@ -142,14 +142,15 @@ class Corpus:
         if self.column is not None and self.column in columns:
             return [self.column]
         spelt = {name.lower(): name for name in reversed(columns)}
-        for layout in _LAYOUTS if self.column is None else (self.column,):
+        layouts = _LAYOUTS if self.column is None else (self.column,)
+        for layout in layouts:
             keys = [key.strip() for key in layout.split(",", 1)]
             if all(key.lower() in spelt for key in keys):
                 return [key if key in columns else spelt[key.lower()] for key in keys]
         there = listing((repr(column[:60]) for column in columns), most=50) or "nothing"
         raise StepwellError(
-            f"{place}: there is no {self.column or 'text'!r}, only {there}; name the right column "
-            "with --text-field, or a prompt's and its answer's, as in --text-field question,answer"
+            f"{place}: there is no {' or '.join(map(repr, layouts))}, only {there}; name the right "
+            "column with --text-field, or a prompt's and an answer's: --text-field question,answer"
         )
 
     def _choose(self, columns: Sequence[str], place: str) -> list[str]:
