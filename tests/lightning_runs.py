@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import lightning
@@ -98,3 +99,22 @@ def fit(
 
 def weights(trainer):
     return dict(trainer.lightning_module.state_dict())
+
+
+SEEN = []
+
+
+class Recording(Net):
+    def training_step(self, batch):
+        SEEN.append(batch)
+        return self.head(batch).square().mean()
+
+    def predict_step(self, batch):
+        return batch
+
+
+def leg(batch_size, **options):
+    """Of a run on stepwell's loader, whose batches `SEEN` then has."""
+    saving, SEEN[:] = {"every_n_train_steps": 1}, []
+    loader = partial(stepwell.DataLoader, DATA[:13], batch_size, True)
+    return fit("lightning", kind=Recording, loader=loader, saving=saving, max_epochs=2, **options)

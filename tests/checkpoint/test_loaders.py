@@ -7,7 +7,7 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import BatchSampler, StatefulDistributedSampler
 
-from stepwell import CheckpointError, Checkpoints, StepwellWarning
+from stepwell import CheckpointError, Checkpoints, DataLoader, StepwellWarning
 
 ROWS, BATCHES = range(24), 3
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
@@ -108,10 +108,13 @@ def test_a_position_past_the_end_is_refused_with_the_way_out(tmp_path, shuffle, 
         Checkpoints(tmp_path, {"data": smaller}).resume()
 
 
-def test_data_of_another_length_is_named(tmp_path):
+def test_data_of_another_length_is_refused_until_it_is_restarted(tmp_path):
     save_after(tmp_path, StatefulDataLoader(range(40), 4), 2)
-    with pytest.warns(StepwellWarning, match="'data' may resume on other .* had 10 .* now has 5"):
-        Checkpoints(tmp_path, {"data": StatefulDataLoader(range(20), 4)}).resume()
+    checkpoints = Checkpoints(tmp_path, {"data": (loader := StatefulDataLoader(range(20), 4))})
+    with pytest.raises(CheckpointError, match=r'had 10 .* now has 5.* restart=\["data"\]'):
+        checkpoints.resume()
+    assert checkpoints.resume(restart=["data"]) == 2
+    assert torch.cat(list(loader)).tolist() == list(range(20))
 
 
 class Private(data.SequentialSampler):
@@ -127,10 +130,30 @@ class Private(data.SequentialSampler):
         (Private(ROWS), "Private, whose epoch cannot be read"),
     ],
 )
-def test_a_sampler_that_cannot_repeat_its_order_is_named(tmp_path, sampler, message):
-    save_after(tmp_path, StatefulDataLoader(ROWS, 4, sampler=sampler), 2)
-    with pytest.warns(StepwellWarning, match=message):
-        Checkpoints(tmp_path, {"data": StatefulDataLoader(ROWS, 4, sampler=sampler)}).resume()
+def test_a_sampler_that_forgets_its_order_resumes_only_between_epochs(tmp_path, sampler, message):
+    def resume_after(count):
+        save_after(tmp_path / str(count), StatefulDataLoader(ROWS, 4, sampler=sampler), count)
+        loader = StatefulDataLoader(ROWS, 4, sampler=sampler)
+        return Checkpoints(tmp_path / str(count), {"data": loader}).resume()
+
+    with pytest.raises(CheckpointError, match=rf'{message}.*restart=\["data"\]'):
+        resume_after(2)
+    assert [resume_after(6), resume_after(7)] == [6, 7]
+
+
+def test_a_loader_of_another_kind_is_refused(tmp_path):
+    kinds = [StatefulDataLoader, DataLoader]
+    for then, now in (kinds, kinds[::-1]):
+        with Checkpoints(tmp_path / then.__name__, {"data": (first := then(ROWS, 4))}) as saves:
+            next(iter(first))
+            saves.save(1)
+        with pytest.raises(CheckpointError, match=r'restart=\["data"\]'):
+            Checkpoints(tmp_path / then.__name__, {"data": now(ROWS, 4)}).resume()
+
+
+def test_torchs_loader_is_refused_with_the_name_of_ours(tmp_path):
+    with pytest.raises(CheckpointError, match=r"cannot save its position.*stepwell\.DataLoader"):
+        Checkpoints(tmp_path, {"data": data.DataLoader(ROWS)})
 
 
 def test_a_checkpoint_that_has_only_the_position_still_resumes(tmp_path):

@@ -231,7 +231,9 @@ def test_missing_state_raises_unless_only_weights_are_asked_for(new_run, tmp_pat
     model = TinyModel(seed=5)
     folder = Checkpoints(tmp_path / "a", {"model": model}).save(7)
     other = new_run(tmp_path / "b", dtype=torch.float32)
-    with pytest.raises(CheckpointError, match=r"no state for 'stepper'.*weights_only=True"):
+    with pytest.raises(
+        CheckpointError, match=r"no state for 'stepper'.*restart=.*weights_only=True"
+    ):
         other.checkpoints.resume(folder)
     assert_same_bits(other.model.state_dict(), TinyModel().state_dict())
 
@@ -248,19 +250,12 @@ def test_saved_state_that_is_left_out_is_warned_of(new_run, tmp_path):
         Checkpoints(tmp_path, {"model": model}).resume()
 
 
-def partly_frozen():
-    model = TinyModel(torch.bfloat16, seed=1)
-    model.embed.requires_grad_(False)
-    return model
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: nn.Linear(2, 2), "it lacks weight, bias; it also has"),
         (lambda: TinyModel(torch.bfloat16, width=4), r"is \[8\], not \[4\]"),
         (lambda: TinyModel(), "saved as torch.bfloat16, and is now torch.float32"),
-        (partly_frozen, "trained embed.weight as well"),
     ],
 )
 def test_a_mismatch_is_reported_before_anything_changes(new_run, tmp_path, build, message):

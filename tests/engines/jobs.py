@@ -130,9 +130,9 @@ class Job:
         fully_shard(experts, mesh=GRID["data"], shard_placement_fn=lambda param: Shard(1))
         self.fsdp2(model)
 
-    def pipeline(self, model):
+    def pipeline(self, model, first=("block",)):
         """On four ranks, FSDP2 shards each stage."""
-        for name in ["block"] if RANK % 2 else ["experts", "head"]:
+        for name in first if RANK % 2 else {"block", "experts", "head"}.difference(first):
             setattr(model, name, None)
         if SIZE > 2:
             fully_shard(model, mesh=GRID["data"])
@@ -140,6 +140,9 @@ class Job:
         self.trainable = PipelineStage(model, RANK % 2, 2, torch.device("cpu"), group=group)
         self.schedule = Schedule1F1B(self.trainable, n_microbatches=4, loss_fn=loss_of)
         self.data_rank, self.data_ranks = RANK // 2, SIZE // 2
+
+    def late_pipeline(self, model):
+        self.pipeline(model, first=("block", "experts"))
 
     def step(self):
         stepper = self.stepper

@@ -79,6 +79,7 @@ def seeded():
 LOADERS = {
     "plain": lambda: data.DataLoader(Noisy(), 4, shuffle=True),
     "stateful": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True, generator=seeded()),
+    "ours": lambda: stepwell.DataLoader(Noisy(), 4, shuffle=True),
     "own generator": lambda: data.DataLoader(Noisy(), 4, shuffle=True, generator=seeded()),
     "stream": lambda: data.DataLoader(Stream(), 4),
     "stateful stream": lambda: StatefulDataLoader(Stream(), 4),
@@ -147,7 +148,7 @@ def test_a_resumed_run_does_not_save_amid_an_accumulation(tmp_path):
     assert_same_bits(weights(run(tmp_path / "run", start="last")), weights(run(tmp_path / "whole")))
 
 
-def test_data_that_begins_elsewhere_is_not_skipped(tmp_path):
+def test_data_that_begins_elsewhere_is_refused_or_else_not_skipped(tmp_path):
     with pytest.raises(KilledError):
         fit(
             tmp_path,
@@ -159,10 +160,51 @@ def test_data_that_begins_elsewhere_is_not_skipped(tmp_path):
     also = lightning.pytorch.callbacks.LambdaCallback(
         on_train_batch_start=lambda trainer, module, batch, index: seen.append(batch)
     )
-    with pytest.warns(stepwell.StepwellWarning, match="cannot be replayed"):
-        rest = partial(data.DataLoader, DATA.roll(8, 0), 4)
-        fit(tmp_path, start="last", loader=rest, also=[also], max_epochs=1)
+    rest = partial(data.DataLoader, DATA.roll(8, 0), 4)
+    run = partial(fit, tmp_path, start="last", also=[also], max_epochs=1)
+    with pytest.raises(stepwell.CheckpointError, match=r'cannot be replayed.*restart=\["data"\]'):
+        run(loader=rest)
+    with pytest.raises(stepwell.CheckpointError, match="with other ranks or batches"):
+        run(loader=partial(data.DataLoader, DATA, 2))
+    run(loader=rest, ours={"restart": ["data"]})
     assert_same_bits(torch.cat(seen), DATA[8:])
+
+
+@pytest.mark.parametrize(("saved_at", "size"), [(2, 2), (2, 8), (4, 2), (5, 3)])
+def test_our_loader_goes_on_with_another_batch_size(tmp_path, saved_at, size):
+    seen = []
+    also = lightning.pytorch.callbacks.LambdaCallback(
+        on_train_batch_start=lambda trainer, module, batch, index: seen.append(batch)
+    )
+    run = partial(fit, tmp_path, also=[also], max_epochs=2, saving={"every_n_train_steps": 1})
+    with pytest.raises(KilledError):
+        run(kill=saved_at, loader=partial(stepwell.DataLoader, DATA, 4, True))
+    seen.pop()
+    trainer = run(start="last", loader=partial(stepwell.DataLoader, DATA, size, True))
+    unbroken = stepwell.DataLoader(DATA, 16, True)
+    assert_same_bits(torch.cat(seen), torch.cat([*unbroken, *unbroken]))
+    assert trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.completed == 4
+
+
+def test_our_loader_validates_and_predicts_on_all_of_its_data(tmp_path):
+    class Echo(Net):
+        seen = 0
+
+        def validation_step(self, batch):
+            self.seen += len(batch) * (not self.trainer.sanity_checking)
+
+        def predict_step(self, batch):
+            return batch
+
+        def predict_dataloader(self):
+            return stepwell.DataLoader(DATA, 5)
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer, module = lightning.Trainer(max_epochs=2, **quiet), Echo()
+    trainer.fit(module, stepwell.DataLoader(DATA, 4, True), stepwell.DataLoader(DATA, 3))
+    assert module.seen == 32
+    for loader in (None, stepwell.DataLoader(DATA, 5)):
+        assert_same_bits(torch.cat(trainer.predict(module, loader)), DATA)
 
 
 def interrupted(folder, step, **options):

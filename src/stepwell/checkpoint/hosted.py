@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from stepwell.checkpoint.entries.base import Stateful
 from stepwell.checkpoint.entries.state import bare
 from stepwell.checkpoint.format.text import load_json
 from stepwell.checkpoint.hub import Hub
@@ -17,6 +16,7 @@ from stepwell.checkpoint.policy import Best
 from stepwell.checkpoint.resume import resume
 from stepwell.checkpoint.roll_back import RollBack, count_in
 from stepwell.checkpoint.save import Draft
+from stepwell.checkpoint.stage import Stage
 from stepwell.checkpoint.stores.paths import DamagedError, Location
 from stepwell.checkpoint.stores.urls import Address, StorageOptions, is_url
 from stepwell.distributed.topology import Topology
@@ -185,9 +185,9 @@ class HostedCheckpoints(Checkpoints):
         if self._after_commit is not None and not self._ranks.rank:
             self._after_commit(draft.manifest.step)
 
-    def _load_earlier(self, step: int, state: Mapping[str, Stateful]) -> None:
-        entries, store = self._entries(state), self._writer.store
-        resume(self._path(step), store, entries, self._ranks, weights_only=False)
+    def _load_earlier(self, step: int, stage: Stage) -> None:
+        entries, store = self._entries(self._state), self._writer.store
+        resume(self._path(step), store, entries, self._ranks, stage, weights_only=False)
 
 
 class BesideCheckpoints(HostedCheckpoints):

@@ -2,10 +2,11 @@
 
 import math
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, cast
@@ -14,6 +15,7 @@ from stepwell.checkpoint.arguments import SaveArguments
 from stepwell.checkpoint.background import Background
 from stepwell.checkpoint.entries.base import Entry, Stateful
 from stepwell.checkpoint.entries.deepspeed import ZeroEntry
+from stepwell.checkpoint.entries.loader import check_loaders
 from stepwell.checkpoint.entries.object import GENERATORS
 from stepwell.checkpoint.entries.optimizer import OptimizerEntry
 from stepwell.checkpoint.entries.state import ENGINE, entries_of, half_loaded, topology_of, watch
@@ -27,6 +29,7 @@ from stepwell.checkpoint.policy import IS_BEST, Best, Retention, SavePolicy
 from stepwell.checkpoint.resume import resume
 from stepwell.checkpoint.roll_back import RollBack, Trouble, Watch
 from stepwell.checkpoint.save import Draft, checked_step, collect, commit, divide
+from stepwell.checkpoint.stage import Stage
 from stepwell.checkpoint.stores import lease
 from stepwell.checkpoint.stores.base import COMMITTED
 from stepwell.checkpoint.stores.manifest import NAME as MANIFEST
@@ -66,9 +69,10 @@ class Checkpoints:
 
     Args:
         root: The run's folder, or an s3://, gs:// or az:// URL.
-        state: Names for objects with `state_dict` and `load_state_dict`. The one called "model"
-            is written in Hugging Face layout. The global random generators are always included,
-            and so is whatever an optimizer trains. None stands for an entry that is given up.
+        state: Names for objects with `state_dict` and `load_state_dict`, and for dicts, lists,
+            tensors, arrays and generators. The one called "model" is written in Hugging Face
+            layout. The global random generators are always included, and so is whatever an
+            optimizer trains. None stands for an entry that is given up.
         every: The steps between the saves of `save_if_due`; likewise `every_epochs` and
             `every_seconds`. With none of them, it saves every half hour.
         at_end: A loop that calls `save_if_due` saves its last step: once the state's Stepper is
@@ -169,6 +173,7 @@ class Checkpoints:
         """The step that this run last saved, or resumed from its own folder."""
         self._unloaded: set[str] = set()
         """The entries of this run's checkpoint that its resume did not load."""
+        self._stage = ""
         self._agreed = self._claimed = self._saved = self._uploading = False
         self._arguments: SaveArguments | None = None
 
@@ -312,49 +317,78 @@ class Checkpoints:
                 self._writer.prune_again(busy=())
                 self._writer.report()
 
-    def resume(self, path: Address | None = None, *, weights_only: bool = False) -> int:
+    def resume(
+        self,
+        path: Address | None = None,
+        *,
+        weights_only: bool = False,
+        restart: str | Collection[str] = (),
+        strict: bool = True,
+    ) -> int:
         """Restore the state in place, and return the checkpoint's step; 0 if there is none yet.
+
+        `restart` and `strict` begin a new stage of the run, once. When that stage has checkpoints
+        in `root`, the same call goes on from the newest.
 
         Args:
             path: A checkpoint or a run's folder, stepwell's or another tool's. By default, the
                 newest checkpoint in `root` that verifies.
             weights_only: Restore only the modules, to start a new run from them.
+            restart: The entries that begin afresh. "data" stands for the loaders, and "schedule"
+                for the schedulers and a Stepper's schedule.
+            strict: If False, take whatever fits, and the leading rows of a tensor that has grown.
+                A warning lists the rest.
         """
         try:
             with alone(self._calls):
                 self._finish_write()
                 self._journal.settle()
-                if path is None and (given := self._arguments) is not None:
-                    return self._resume_as_told(given, weights_only=weights_only)
-                return self._resume(path, weights_only=weights_only) or 0
+                given = self._arguments if path is None else None
+                told = None if given is None else given.resume_from_checkpoint
+                source = told if isinstance(told, Path) else path
+                place = None if source is None else self._locate(source)
+                stage = Stage.of(restart, self._entries(self._state), place, strict=strict)
+                load = partial(self._resume, stage=stage, weights_only=weights_only)
+                if place is not None and not weights_only and self._has_begun(stage):
+                    return load(None) or 0
+                return (load(path) if given is None else self._resume_as_told(given, load)) or 0
         except CheckpointError as error:
             if half_loaded(self._entries(self._state)):
                 error.args = (f"{error}. The state is now half loaded, and cannot be saved",)
             raise
 
-    def _resume_as_told(self, given: SaveArguments, *, weights_only: bool) -> int:
+    def _has_begun(self, stage: Stage) -> bool:
+        def has_a_checkpoint() -> bool:
+            steps = sorted(self._writer.store.survey().committed, reverse=True)
+            manifests = filter(None, (Manifest.read_if_whole(self._path(step)) for step in steps))
+            return any(each.stage == stage.mark for each in islice(manifests, 1))
+
+        return bool(stage.mark) and not self._overwrite and self._ranks.first(has_a_checkpoint)
+
+    def _resume_as_told(self, given: SaveArguments, load: Callable[..., int | None]) -> int | None:
         """A run that began from another's checkpoint goes on from its own once it has one."""
         source = given.resume_from_checkpoint
         if isinstance(source, Path) and is_within(self._locate(source), self.root):
-            return self._resume(source, weights_only=weights_only) or 0
+            return load(source)
         afresh = source is False or self._overwrite
-        if not afresh and (step := self._resume(None, weights_only=weights_only)) is not None:
+        if not afresh and (step := load(None)) is not None:
             return step
         if isinstance(source, Path):
-            return self._resume(source, weights_only=weights_only) or 0
+            return load(source)
         if given.init_from_checkpoint is not None:
-            self._resume(given.init_from_checkpoint, weights_only=True)
+            load(given.init_from_checkpoint, weights_only=True)
         if afresh:  # only now, as those weights may have come from what an overwrite deletes
             self._claim()
-        return 0
+        return None
 
-    def _resume(self, path: Address | None, *, weights_only: bool) -> int | None:
+    def _resume(self, path: Address | None, *, stage: Stage, weights_only: bool) -> int | None:
         source = None if path is None else self._locate(path)
         self._agree_on_root(is_used=source is None)
+        self._stage = stage.mark or self._stage
         if source is None and self._overwrite:
             self._claim()
             return None
-        step = self._restore(source, self._state, weights_only=weights_only)
+        step = self._restore(source, stage, weights_only=weights_only)
         if step is not None and not weights_only:
             self._journal.mark(LogEvent("resume", step))
         return step
@@ -363,7 +397,8 @@ class Checkpoints:
         if not self._claimed:
             self._check_complete()
             self._claim()  # better now than after `every` steps of work
-            watch(self._entries(self._state))
+            watch(entries := self._entries(self._state))
+            check_loaders(entries, self._ranks)
             self._claimed = True
             self._loop.begin()
 
@@ -382,24 +417,22 @@ class Checkpoints:
         watcher.roll_back(trouble, step, saved, self._load_earlier, self._journal)
         self._ranks.first(self._journal.flush)
 
-    def _load_earlier(self, step: int, state: Mapping[str, Stateful]) -> None:
-        self._restore(self._path(step), state, weights_only=False)
+    def _load_earlier(self, step: int, stage: Stage) -> None:
+        self._restore(self._path(step), stage, weights_only=False)
 
-    def _restore(
-        self, source: Location | None, state: Mapping[str, Stateful], *, weights_only: bool
-    ) -> int | None:
-        watch(self._entries(self._state))
-        entries, store = self._entries(state), self._writer.store
-        if (
-            found := resume(source, store, entries, self._ranks, weights_only=weights_only)
-        ) is None:
+    def _restore(self, source: Location | None, stage: Stage, *, weights_only: bool) -> int | None:
+        watch(entries := self._entries(self._state))
+        store = self._writer.store
+        found = resume(source, store, entries, self._ranks, stage, weights_only=weights_only)
+        if found is None:
             return None
-        step, progress, present, unloaded = found
+        step, progress, present, unloaded, mark = found
         self._loop.last_call = None
         if not weights_only:
             self._history.restore(progress.get("log_history"))
             self._journal.scores = {}
-            self._unloaded = set() if present is None else unloaded - {ENGINE}
+            self._unloaded = set() if present is None else unloaded
+            self._stage = mark
             self._policy.restart(step)
             self._journal.go_on_from(0 if present is None else step)
             if present is not None:
@@ -466,7 +499,8 @@ class Checkpoints:
                 hint = suggestion(best.metric, given)
                 warn(f"keep_best's metric {best.metric!r} is absent; {hint}")
         kinds = {name: entry.kind for name, entry in entries.items() if name != GENERATORS}
-        return Manifest(step, metrics, kinds, {}, self._ranks.size, keep_best=ranking)
+        size, stage = self._ranks.size, self._stage
+        return Manifest(step, metrics, kinds, {}, size, keep_best=ranking, stage=stage)
 
     def _progress(self, step: int) -> dict[str, object]:
         progress: dict[str, object] = {"global_step": step}

@@ -1,20 +1,22 @@
 """Reading a checkpoint that stepwell wrote."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, reduce
 from typing import Any, Self
 
 from stepwell import migrations
 from stepwell.checkpoint.entries.base import Entry, resuming
 from stepwell.checkpoint.entries.deepspeed import EngineFiles, ZeroEntry
-from stepwell.checkpoint.entries.loader import LoaderEntry
+from stepwell.checkpoint.entries.loader import LoaderEntry, OwnLoaderEntry, is_data, lost_position
 from stepwell.checkpoint.entries.module import ModuleEntry
 from stepwell.checkpoint.entries.object import GENERATORS, ObjectEntry
 from stepwell.checkpoint.entries.optimizer import StepperEntry
-from stepwell.checkpoint.entries.state import ENGINE
+from stepwell.checkpoint.entries.plain import PlainEntry
+from stepwell.checkpoint.fitting import names_in
 from stepwell.checkpoint.foreign import lightning
 from stepwell.checkpoint.foreign.deepspeed import DeepSpeed
 from stepwell.checkpoint.format import shards
@@ -62,7 +64,7 @@ class NativeRun(SavedRun):
         self.path, self.manifest, self._snapshot = snapshot.top, snapshot.manifest, snapshot
         self._own, self._modules = own or {}, dict[str, StoredModule]()
         self.modules = [name for name, kind in self.entries.items() if kind == "module"]
-        self.has_model = self.main_module is not None
+        self.stage, self.has_model = self.manifest.stage, self.main_module is not None
 
     @classmethod
     def at(cls, path: Location) -> Self:
@@ -193,57 +195,95 @@ class NativeRun(SavedRun):
     def deferring_errors(self) -> AbstractContextManager[None]:
         return self._snapshot.deferring_errors()
 
-    def as_seen_by(self, rank: int, size: int, *, weights_only: bool) -> "NativeRun":
-        """If as many ranks saved the checkpoint, a reader of that rank's own values.
+    def _seen_by(self, rank: int) -> "NativeRun":
+        name = shards.differences_file(rank)
+        own = load_json(self.file(name)) if self.has(name) else {}
+        return NativeRun(self._snapshot, own | migrations.own_differences(self._differences, rank))
 
-        Otherwise this reader, of the common ones, unless the ranks had different models.
-        """
-        if not self.has(shards.DIFFERENCES):
-            return self
-        record, saved_by = load_json(self.file(shards.DIFFERENCES)), self.manifest.ranks
-        if size == saved_by:
-            name = shards.differences_file(rank)
-            own = load_json(self.file(name)) if self.has(name) else {}
-            return NativeRun(self._snapshot, own | migrations.own_differences(record, rank))
-        if record["own"]:
+    @cached_property
+    def _differences(self) -> Mapping[str, Any]:
+        has_any = self.has(shards.DIFFERENCES)
+        return load_json(self.file(shards.DIFFERENCES)) if has_any else {}
+
+    @property
+    def stages(self) -> int:
+        """Of the pipeline that saved it."""
+        return int(self._differences.get("stages", 1))
+
+    def check_single_model(self) -> None:
+        """Before the ranks' values are taken for one model's."""
+        record, saved_by = self._differences, self.manifest.ranks
+        if record.get("own"):
             raise CheckpointError(
                 f"each of the {saved_by} ranks that saved {self.path} had its own "
-                f"{listing(record['own'])}, so it holds no single model; resume it on as many ranks"
+                f"{listing(record['own'])}, so it holds no single model; resume it on as many "
+                "ranks, split in the same way"
             )
-        if record["stages"] > 1 and not weights_only:
-            raise CheckpointError(
-                f"{self.path} holds the states of {record['stages']} pipeline stages; resume it on "
-                f"{saved_by} ranks, or start a new run from its weights with weights_only=True"
-            )
-        if record["diverged"]:
+        if record.get("diverged"):
             warn(
                 f"the ranks that saved {self.path} differed in {listing(record['diverged'])}, and "
                 f"only the lowest rank's values are used; to get each rank's, resume on {saved_by} "
                 "ranks"
             )
-        return self
+
+    def _views(self, entries: Mapping[str, Entry], ranks: Ranks) -> list["NativeRun"]:
+        """If as many ranks saved the same modules, a reader of this rank's own values.
+
+        Otherwise a reader of the common ones, or one for each stage of a pipeline.
+        """
+        if not self._differences:
+            return [self]
+        saved_by = self.manifest.ranks
+        if ranks.size == saved_by:
+            view = self._seen_by(ranks.rank)
+            if self.stages == 1 or view._has_all_of(entries):
+                return [view]
+        self.check_single_model()
+        if self.stages == 1:
+            return [self]
+        views = map(self._seen_by, reversed(range(saved_by)))
+        by_files = {tuple(v._own.get(f"state/{n}.json") for n in self.entries): v for v in views}
+        return list(by_files.values())[::-1]
+
+    def _has_all_of(self, entries: Mapping[str, Entry]) -> bool:
+        modules = {name: each for name, each in entries.items() if name in self.modules}
+        for name, live in names_in(modules).items():
+            saved = self.module(name).weights()
+            if not live <= {*saved.tensors, *saved.aliases, *saved.extra, *saved.frozen}:
+                return False
+        return True
 
     def states_for(
         self, entries: Mapping[str, Entry], ranks: Ranks, *, weights_only: bool
     ) -> dict[str, Any]:
-        view = self.as_seen_by(ranks.rank, ranks.size, weights_only=weights_only)
-        kinds = {**self.entries, GENERATORS: ObjectEntry.kind}
-        if not weights_only and (unused := sorted(kinds.keys() - {*entries, ENGINE})):
-            warn(f"{self.folder} also holds {listing(map(repr, unused))}, which is not restored")
+        views, kinds = self._views(entries, ranks), {**self.entries, GENERATORS: ObjectEntry.kind}
         if missing := [name for name in entries if name not in kinds]:
-            way_out = "use the same names" + ("" if weights_only else ", or weights_only=True")
+            way_out = (
+                "" if weights_only else f", restart={json.dumps(missing)} or weights_only=True"
+            )
             raise CheckpointError(
                 f"{self.folder} has no state for {listing(map(repr, missing))}, only for "
-                f"{listing(map(repr, self.entries), most=16)}; {way_out}"
+                f"{listing(map(repr, self.entries), most=16)}; use the same names{way_out}"
             )
-        states = {}
+        states, saved_by = {}, self.manifest.ranks
         for name, entry in entries.items():
             with resuming(self.folder, entry):
                 if entry.kind != kinds[name]:
                     raise CheckpointError(f"its kind was {kinds[name]}, and is now {entry.kind}")
+                is_ours = isinstance(entry, OwnLoaderEntry)
+                if saved_by != ranks.size and is_data(entry.target) and not is_ours:
+                    raise lost_position(
+                        name,
+                        f"it was saved by {saved_by} ranks, and only stepwell.DataLoader's "
+                        f"position fits this run's {ranks.size}",
+                    )
                 # Ranks that are new keep their generators, rather than repeat another's dropout.
-                if name != GENERATORS or ranks.rank < self.manifest.ranks:
-                    states[name] = view._state_for(entry, ranks.rank, resumes=not weights_only)
+                if name != GENERATORS or ranks.rank < saved_by:
+                    parts = [
+                        view._state_for(entry, ranks.rank, resumes=not weights_only)
+                        for view in views[: 1 if entry.per_rank else None]
+                    ]
+                    states[name] = reduce(_joined, parts)
         if not weights_only:
             self._warn_if_inexact(entries, ranks.size)
         return states
@@ -268,12 +308,11 @@ class NativeRun(SavedRun):
     def _warn_if_inexact(self, entries: Mapping[str, Entry], size: int) -> None:
         steppers = (each for each in entries.values() if isinstance(each, StepperEntry))
         if self.manifest.ranks != size:
-            own = [repr(n) for n, each in entries.items() if each.per_rank and n != GENERATORS]
+            own = [repr(n) for n, e in entries.items() if type(e) in (ObjectEntry, PlainEntry)]
             warn(
                 f"{self.folder} was saved by {self.manifest.ranks} ranks, and this run has {size}. "
                 "Weights and moments are re-split, but each rank had its own state of "
-                f"{listing([*own, 'the generators'], 9)}, so the data's order and dropout are no "
-                "longer exact"
+                f"{listing([*own, 'the generators'], 9)}, so dropout is no longer exact"
             )
         elif size > 2 and any(each.regroups_buckets for each in steppers):
             warn(
@@ -287,3 +326,15 @@ class NativeRun(SavedRun):
             return {}
         state = self.state(f"state/{lightning.ENTRY}", lazily=True, tensors=tensors)
         return state if isinstance(state, dict) else {}
+
+
+def _joined(first: Any, second: Any, key: object = None) -> Any:
+    """Two pipeline stages' states as one model's. Counts and options are the same on both."""
+    if isinstance(first, Weights):
+        return Weights(**_joined(vars(first), vars(second)))
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        both = {name: _joined(first[name], second[name], name) for name in first if name in second}
+        return {**first, **second, **both}
+    if key in ("param_groups", "built_groups"):
+        return [*first, *second]
+    return second if first is None else first

@@ -5,19 +5,26 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import is_tensor
+from torch.optim.lr_scheduler import LRScheduler
+
 from stepwell.checkpoint.discovery import Use, candidates
 from stepwell.checkpoint.entries.base import Entry, Restore, resuming
+from stepwell.checkpoint.entries.loader import is_data, lost_position
 from stepwell.checkpoint.entries.module import ModuleEntry
+from stepwell.checkpoint.entries.object import GENERATORS
 from stepwell.checkpoint.entries.optimizer import OptimizerEntry
-from stepwell.checkpoint.entries.state import mark_half_loaded, mark_loaded
+from stepwell.checkpoint.entries.state import ENGINE, mark_half_loaded, mark_loaded
+from stepwell.checkpoint.fitting import Fitting, names_in
 from stepwell.checkpoint.format.text import STATE_BYTES, parse_json
 from stepwell.checkpoint.saved import SavedRun, read_on_each
+from stepwell.checkpoint.stage import Stage
 from stepwell.checkpoint.stores.base import Store
 from stepwell.checkpoint.stores.paths import DamagedError, Location
 from stepwell.checkpoint.stores.reading import read_limited, untrusted
 from stepwell.checkpoint.stores.urls import is_in_run
 from stepwell.distributed.ranks import Ranks
-from stepwell.errors import CheckpointError, warn
+from stepwell.errors import CheckpointError, listing, warn
 from stepwell.logs import history
 from stepwell.runtime.schedulers import realign_schedulers
 
@@ -30,6 +37,8 @@ class Resumed(NamedTuple):
     """The steps that the run's folder held then. None if the checkpoint is another run's."""
     unloaded: set[str]
     """The checkpoint's entries that the state lacks."""
+    stage: str
+    """The mark for the checkpoints that follow."""
 
 
 def resume(
@@ -37,6 +46,7 @@ def resume(
     run: Store,
     entries: Mapping[str, Entry],
     ranks: Ranks,
+    stage: Stage,
     *,
     weights_only: bool,
 ) -> Resumed | None:
@@ -56,13 +66,26 @@ def resume(
                 progress = read_on_each(ranks, partial(_read_progress, saved))
                 if is_in_run(saved.path, run.root):
                     present = ranks.first(lambda: set(run.survey().committed))
-            steps = read_on_each(ranks, partial(_prepare, saved, entries, ranks, weights_only))
-            mark_half_loaded(entries)
+            now = Stage() if stage.mark and saved.stage == stage.mark else stage
+            taken = {name: each for name, each in entries.items() if name not in now.fresh}
+            fitting = Fitting(now.strict, now.restarts_schedule, _elsewhere(taken, ranks))
+            unloaded = saved.entries.keys() - {*entries, ENGINE}
+            if unloaded and now.strict and not weights_only:
+                names = listing(map(repr, sorted(unloaded)))
+                warn(f"{saved.folder} also holds {names}, which is not restored")
+            elif not weights_only:
+                fitting.note("not taken", sorted(map(repr, unloaded)))
+            steps = read_on_each(
+                ranks, partial(_prepare, saved, taken, ranks, fitting, weights_only)
+            )
+            if fitting.left:
+                warn(f"this run differs from {saved.path}; {fitting}")
+            mark_half_loaded(taken)
             read_on_each(ranks, partial(_apply, saved, steps, ranks))
             mark_loaded(entries)
-            return Resumed(
-                saved.step or 0, progress, present, saved.entries.keys() - entries.keys()
-            )
+            unloaded = unloaded if now.strict else set()
+            mark = stage.mark or saved.stage
+            return Resumed(saved.step or 0, progress, present, unloaded, mark)
     return None
 
 
@@ -83,16 +106,41 @@ def _read_progress(saved: SavedRun) -> dict[str, Any]:
     return {}
 
 
+def _elsewhere(entries: Mapping[str, Entry], ranks: Ranks) -> dict[str, set[str]]:
+    """By entry, the names of the tensors that only a pipeline's other stages have."""
+    if ranks.size == 1 or ranks.topology.stages == 1:
+        return {}
+    own = names_in(entries)
+
+    def joined(stages: list[dict[str, set[str]]]) -> dict[str, set[str]]:
+        return {name: set().union(*(each.get(name, ()) for each in stages)) for name in own}
+
+    everywhere = ranks.decide({} if ranks.topology.data_rank else own, joined)
+    return {name: everywhere.get(name, set()) - names for name, names in own.items()}
+
+
 def _prepare(
-    saved: SavedRun, entries: Mapping[str, Entry], ranks: Ranks, weights_only: bool
+    saved: SavedRun,
+    entries: Mapping[str, Entry],
+    ranks: Ranks,
+    fitting: Fitting,
+    weights_only: bool,
 ) -> list[tuple[Entry, Restore]]:
     if not entries:
         raise CheckpointError("the state has no module to take the weights; add the model")
+    if saved.entries and not fitting.strict:
+        known = {*saved.entries, GENERATORS, ENGINE}
+        new = [n for n, each in entries.items() if n not in known and not is_data(each.target)]
+        entries = {name: each for name, each in entries.items() if name not in new}
+        fitting.note("started afresh", list(map(repr, new)))
     with untrusted(saved.path, CheckpointError):
         states, steps = saved.states_for(entries, ranks, weights_only=weights_only), []
-    for name, state in states.items():
-        with resuming(saved.folder, entries[name]):
-            steps.append((entries[name], entries[name].prepare(state)))
+    for name, entry in entries.items():
+        with resuming(saved.folder, entry):
+            if name in states:
+                steps.append((entry, entry.prepare(fitting.fitted(entry, states[name]))))
+            elif is_data(entry.target) and saved.step:
+                raise lost_position(name, "the checkpoint has no position for it")
     return steps
 
 
@@ -104,3 +152,12 @@ def _apply(saved: SavedRun, steps: list[tuple[Entry, Restore]], ranks: Ranks) ->
     for entry, _ in steps:
         if type(entry) is OptimizerEntry:
             realign_schedulers(entry.optimizer)
+    loaded = [
+        entry.optimizer.param_groups for entry, _ in steps if isinstance(entry, OptimizerEntry)
+    ]
+    for entry, _ in steps:
+        if isinstance(scheduler := entry.target, LRScheduler):
+            groups = scheduler.optimizer.param_groups
+            if not any(groups is each for each in loaded):  # a new optimizer, on the old schedule
+                for group, rate in zip(groups, scheduler.get_last_lr(), strict=False):
+                    group["lr"] = group["lr"].fill_(rate) if is_tensor(group["lr"]) else rate

@@ -11,9 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stepwell.checkpoint.entries.base import Stateful
-from stepwell.checkpoint.entries.object import Generators
+from stepwell.checkpoint.entries.loader import is_data
+from stepwell.checkpoint.entries.object import GENERATORS
 from stepwell.checkpoint.entries.state import bare
 from stepwell.checkpoint.policy import check_count
+from stepwell.checkpoint.stage import Stage
 from stepwell.errors import CheckpointError, TrainingError, listing, suggestion, warn
 from stepwell.logs.history import ROLL_BACKS
 from stepwell.logs.journal import Journal
@@ -129,7 +131,7 @@ class Watch:
         trouble: Trouble,
         now: int,
         saved: Collection[int],
-        load: Callable[[int, Mapping[str, Stateful]], None],
+        load: Callable[[int, Stage], None],
         journal: Journal,
     ) -> None:
         """Restore one of the `saved` steps with `load`. All ranks call this."""
@@ -138,21 +140,18 @@ class Watch:
                 f"{trouble}, and the run has rolled back {done} time(s) already; lower the rate, "
                 "check that the batches do not follow from the step count, or raise the limit"
             )
-        state = {
-            name: _Untouched() if self._goes_on(name, target) else target
-            for name, target in self._state.items()
-        }
-        generators, targets = Generators().state_dict(), trouble.targets(saved)
-        with nullcontext() if self._counts_steps else _rates_kept(state):
+        going_on = (name for name, target in self._state.items() if self._goes_on(name, target))
+        stage = Stage(frozenset([*going_on, GENERATORS]))
+        targets = trouble.targets(saved)
+        with nullcontext() if self._counts_steps else _rates_kept(self._state):
             for step in targets:
                 try:
-                    load(step, state)
+                    load(step, stage)
                     break
                 except CheckpointError as problem:
                     if step == targets[-1]:
                         raise
                     warn(f"cannot roll back to checkpoint-{step}: {problem}")
-        Generators().load_state_dict(generators)
         goes_on_from = step if self._counts_steps else now
         journal.history.add(goes_on_from, {ROLL_BACKS: done + 1})
         journal.mark(LogEvent("roll_back", goes_on_from, str(trouble)))
@@ -160,7 +159,7 @@ class Watch:
 
     def _goes_on(self, name: str, target: Stateful) -> bool:
         if self._counts_steps:
-            return name in self._named or _is_data(target)
+            return name in self._named or is_data(bare(target))
         is_trained = isinstance(bare(target), nn.Module | Optimizer | BufferAverages | None)
         return not is_trained
 
@@ -192,17 +191,3 @@ def _rates_kept(state: Mapping[str, object]) -> Iterator[None]:
     groups = (group for each in optimizers for group in each.param_groups)
     for group, values in zip(groups, kept, strict=True):
         group.update(values)
-
-
-def _is_data(target: Stateful) -> bool:
-    return isinstance(target, Iterable) and not isinstance(target, nn.Module | Mapping)
-
-
-class _Untouched:
-    """Stands for an entry whose saved state is passed over."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Any) -> None:
-        del state

@@ -165,6 +165,10 @@ class DataLoader(data.DataLoader[Sample], Preparable):
                 "different data; give it topology=, such as stepwell.Topology.of(model)"
             )
 
+    def shared_order(self) -> str | None:
+        """A digest of the present epoch's order. None if no other rank has a share of it."""
+        return self._order(self._epoch).digest if self._division().ranks > 1 else None
+
     def _division(self) -> Division:
         topology = self._stated or self._followed or Topology()
         is_divided = any(isinstance(each, Share) for each in samplers_in(self._source))

@@ -224,15 +224,13 @@ def a_bare_recipe_cannot_split_a_flat_parameter():
 
 
 @scenario()
-def a_pipelines_weights_are_one_model_and_its_state_is_not():
+def a_pipelines_weights_are_one_model():
     job = Job("pipeline").to(1)
     folder = job.checkpoints("stages", consolidate=True).save(1)
     expected = {n: t for part in on_all_ranks(weights_of(job.model)) for n, t in part.items()}
     assert_same_bits(load_file(folder / "model.safetensors"), expected)
     (alone := Alone()).resume(folder, weights_only=True)
     assert_same_bits(dict(alone.model.state_dict()), expected)
-    with pytest.raises(CheckpointError, match="2 pipeline stages; resume it on 2 ranks"):
-        alone.resume(folder)
     with pytest.raises(TrainingError, match="schedule runs the backward pass"):
         job.stepper.backward(torch.ones((), requires_grad=True))
     with pytest.raises(TrainingError, match="one batch"):

@@ -36,7 +36,7 @@ from stepwell.stepper.stepper import Stepper
 
 OWN_LAYOUT = "own_layout"
 """The key for a state dict of another shape than torch's, as a container of optimizers has."""
-_LOOSE = "loose_tensors"
+LOOSE = "loose_tensors"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class OptimizerEntry(Entry):
         return self._files(state)
 
     def prepare(self, state: Any) -> Restore:
-        live, saved = self._loose(), state.pop(_LOOSE, {})
+        live, saved = self.loose(), state.pop(LOOSE, {})
         if unsaved := [name for name in live if name not in saved]:
             warn(
                 f"{self.name!r} trains {listing(unsaved)}, which the checkpoint does not have; "
@@ -90,10 +90,10 @@ class OptimizerEntry(Entry):
 
     def _files(self, state: Mapping[str, Any]) -> Files:
         return state_files(
-            self.stem(0), {**state, _LOOSE: loose} if (loose := self._loose()) else state
+            self.stem(0), {**state, LOOSE: loose} if (loose := self.loose()) else state
         )
 
-    def _loose(self) -> dict[str, Tensor]:
+    def loose(self) -> dict[str, Tensor]:
         """The trained parameters that none of the state's modules has."""
         held = {param for module in self.modules for param in names_of(module)}
         held |= {flat for module in self.modules for flat in fsdp1.flat_parameters(module)}
@@ -172,14 +172,14 @@ class StepperEntry(OptimizerEntry):
         state["optimizer"] = state["optimizer"] and self._by_model_names(state["optimizer"])
         return self._files(state)
 
-    def _loose(self) -> dict[str, Tensor]:
+    def loose(self) -> dict[str, Tensor]:
         """With the buffers that go with them. DeepSpeed saves its model itself."""
         model = unwrap(self.target.model)
         if model in map(unwrap, self.modules) or self.target.engine == "deepspeed":
             return {}
         held = {buffer for module in self.modules for buffer in module.buffers()}
         buffers = {canonical(n): each for n, each in model.named_buffers() if each not in held}
-        return loose | buffers if (loose := super()._loose()) else {}
+        return loose | buffers if (loose := super().loose()) else {}
 
     def _prepare(self, state: Any) -> Restore:
         if state.get("optimizer") is not None:

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils import data
 
 from stepwell.checkpoint.entries.base import Entry, Stateful
 from stepwell.checkpoint.entries.deepspeed import ZeroEntry
-from stepwell.checkpoint.entries.loader import LoaderEntry
+from stepwell.checkpoint.entries.loader import LoaderEntry, OwnLoaderEntry
 from stepwell.checkpoint.entries.module import ModuleEntry
 from stepwell.checkpoint.entries.object import GENERATORS, Generators, GeneratorsEntry, ObjectEntry
 from stepwell.checkpoint.entries.optimizer import OptimizerEntry, StepperEntry
+from stepwell.checkpoint.entries.plain import PLAIN, PlainEntry
+from stepwell.data.loader import DataLoader
 from stepwell.distributed.ranks import ALONE, Ranks
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, listing
@@ -58,8 +60,12 @@ def entries_of(
             rest[name] = StepperEntry(name, target, names_of(target.model), topology, saved)
         elif isinstance(target, torch.optim.Optimizer):
             rest[name] = OptimizerEntry(name, target, parameter_names(modules), topology, saved)
+        elif isinstance(target, DataLoader):
+            rest[name] = OwnLoaderEntry(name, target, ranks.rank, topology)
+        elif not isinstance(target, Stateful):
+            rest[name] = PlainEntry(name, target, ranks.rank)
         elif name not in modules:
-            kind = LoaderEntry if isinstance(target, DataLoader) else ObjectEntry
+            kind = LoaderEntry if isinstance(target, data.DataLoader) else ObjectEntry
             rest[name] = kind(name, target, ranks.rank)
     names = {name: each.names for name, each in rest.items() if isinstance(each, OptimizerEntry)}
     entries: dict[str, Entry] = {}
@@ -133,21 +139,24 @@ def _named_targets(entries: Mapping[str, Entry]) -> dict[str, object]:
     return {name: each.target for name, each in entries.items() if name not in (ENGINE, GENERATORS)}
 
 
-def _checked(name: object, target: object) -> Stateful:
+def _checked(name: object, target: object) -> object:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise CheckpointError(
             f"the state's name {name!r} cannot name a file; use letters, digits, _, . and -"
         )
-    if not isinstance(inner := bare(target), Stateful):
-        raise CheckpointError(
-            f"state[{name!r}] is a {type(target).__name__}; give it state_dict() and "
-            "load_state_dict(), or for a DataLoader use torchdata's StatefulDataLoader"
+    if isinstance(inner := bare(target), (Stateful, *PLAIN)):
+        return inner
+    way_out = "give it state_dict() and load_state_dict(), or keep its values in a dict"
+    if isinstance(inner, data.DataLoader):
+        way_out = (
+            "it cannot save its position, so use stepwell.DataLoader, which takes the same "
+            "arguments, or for a stream torchdata's StatefulDataLoader"
         )
-    return inner
+    raise CheckpointError(f"state[{name!r}] is a {type(target).__name__}; {way_out}")
 
 
 def bare(target: Any) -> object:
-    """The optimizer within a trainer's wrappers."""
+    """The optimizer or the loader within a trainer's wrappers."""
     while any(_WRAPPERS.get(each.__module__) == each.__name__ for each in type(target).__mro__):
         target = target.optimizer
-    return target
+    return target._dataloader if type(target).__name__ == "_FabricDataLoader" else target

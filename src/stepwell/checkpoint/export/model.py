@@ -83,9 +83,14 @@ class Model:
 
 def read_model(saved: SavedRun, entry: str | None, *, weights_only: bool = True) -> Model:
     if isinstance(saved, NativeRun):
-        common = saved.as_seen_by(0, 1, weights_only=weights_only)  # ranks may have had their own
-        is_object = common.entries.get(entry or "") == "object"
-        model = _with_shadows(common, entry) if entry and is_object else _native(common, entry)
+        saved.check_single_model()
+        if saved.stages > 1 and not weights_only:
+            raise CheckpointError(
+                f"{saved.path} holds the states of {saved.stages} pipeline stages; resume it in "
+                "one process, save it, and export that checkpoint"
+            )
+        is_object = saved.entries.get(entry or "") == "object"
+        model = _with_shadows(saved, entry) if entry and is_object else _native(saved, entry)
     else:
         model = _foreign(saved, entry)
     check_placeholders(model.tensors, saved.folder)

@@ -22,10 +22,17 @@ from torch.utils.data import (
 )
 
 from stepwell.compat.lightning.packages import beside
-from stepwell.errors import warn
+from stepwell.errors import CheckpointError
 
 State = dict[str, Any]
 _RANDOM = DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+
+@runtime_checkable
+class _FitsAnyRanks(Protocol):
+    def batches_left(self) -> int: ...
+
+    def __len__(self) -> int: ...
 
 
 @runtime_checkable
@@ -40,10 +47,11 @@ class DataPosition:
 
     Args:
         generators: The global random generators.
+        may_restart: Whether data whose position is lost may begin its epoch afresh.
     """
 
-    def __init__(self, fit_loop: Any, generators: Stateful) -> None:
-        self._loop, self._generators = fit_loop, generators
+    def __init__(self, fit_loop: Any, generators: Stateful, *, may_restart: bool) -> None:
+        self._loop, self._generators, self._may_restart = fit_loop, generators, may_restart
         self._epoch: State = {}
         """What it takes to replay the present epoch."""
         self._ahead: State | None = None
@@ -75,7 +83,27 @@ class DataPosition:
             **self._epoch,
             **(self._ahead or {"loaders": self._loader_states()}),
             "used": fetcher.fetched - len(_in_hand(fetcher)) - unfinished,
+            "division": self._division(),
         }
+
+    def is_redivided(self, saved: State) -> bool:
+        """Whether the saved run had other ranks, or another number of batches in an epoch."""
+        return "division" in saved and self._division() != saved["division"]
+
+    def fits_any_ranks(self) -> bool:
+        return all(isinstance(e, _FitsAnyRanks) for e in self._loop._combined_loader.flattened)
+
+    def batches_used(self, *, is_spent: bool) -> int:
+        """Of this epoch, as the loaders are divided now."""
+        loaders = self._loop._combined_loader.flattened
+        return max(len(each) - (0 if is_spent else each.batches_left()) for each in loaders)
+
+    def refuse(self, cause: str) -> None:
+        if not self._may_restart:
+            raise CheckpointError(
+                f"{cause}, so the run would repeat or drop data; use stepwell.DataLoader from the "
+                'next epoch on, and until then give Stepwell(restart=["data"])'
+            )
 
     def before_iterator(self, saved: State, epoch: int, *, is_spent: bool) -> None:
         """At a resume, just before Lightning makes its first iterator, for the saved `epoch`."""
@@ -112,12 +140,10 @@ class DataPosition:
             {key: saved[key] for key in ("fetch", "loaders")} if "fetch" in saved else None
         )
         has_plain = len(saved["loaders"]) < len(self._loop._combined_loader.flattened)
-        if used and has_plain and (saved["loaders"] or not self._replay(saved)):
-            warn(
-                "the training data cannot be replayed, so this epoch's batches that were used are "
-                "not skipped; unless the data resumes by itself, seed it, or use torchdata's "
-                "StatefulDataLoader for every loader"
-            )
+        is_lost = used and has_plain and (saved["loaders"] or not self._replay(saved))
+        module = self._loop.trainer.datamodule
+        if is_lost and not (module is not None and module.state_dict()):  # which has the position
+            self.refuse("the training data cannot be replayed up to the saved batch")
 
     def end_epoch(self) -> None:
         """At a resume after an epoch's last batch, or a sampler would begin the next at its end."""
@@ -152,6 +178,11 @@ class DataPosition:
             if "first" not in self._epoch:
                 self._epoch["first"] = _fingerprint(batch)
             yield batch
+
+    def _division(self) -> list[int | None]:
+        loaders = self._loop._combined_loader.flattened
+        length = beside(self._loop.trainer, "utilities.combined_loader", "sized_len")
+        return [self._loop.trainer.world_size, *map(length, loaders)]
 
     def _loader_states(self) -> list[State]:
         states: list[State] = deepcopy(self._loop._combined_loader._state_dicts())

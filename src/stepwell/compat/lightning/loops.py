@@ -6,14 +6,14 @@ its validation, its plateau schedulers, or the end of its epoch.
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
 
 from stepwell.compat.lightning.connectors import metrics_of
-from stepwell.compat.lightning.data import DataPosition, State, Stateful, start_persistent_workers
+from stepwell.compat.lightning.data import DataPosition, State, start_persistent_workers
 from stepwell.compat.lightning.packages import beside, savers
 
 Owed = Literal["validation", "schedulers", "nothing"]
@@ -41,23 +41,28 @@ class _Resume:
         is_done = batches["current"]["ready"] == batches["current"]["processed"]
         return self.is_between_epochs or bool(batches["is_last_batch"] and is_done)
 
+    def count_from(self, used: int) -> None:
+        """The epoch's batches are others now, of which so many are used."""
+        assert self.position is not None
+        counts = self.progress["epoch_loop.batch_progress"]["current"]
+        counts |= {key: count + used - counts["processed"] for key, count in counts.items()}
+        self.position["data"]["used"] = used
+
 
 class Follower:
     """Wraps methods of one trainer's loops, until `close`.
 
     Args:
         callback: While the trainer lacks it, as in a search for the rate, nothing is followed.
-        generators: The global random generators.
         after_step: Called when an update is done with all that it owed, such as its epoch's end.
     """
 
     def __init__(
-        self, trainer: Any, callback: object, generators: Stateful, after_step: Callable[[], None]
+        self, trainer: Any, callback: object, data: DataPosition, after_step: Callable[[], None]
     ) -> None:
         self._trainer, self._callback = trainer, callback
-        self._generators, self._after_step = generators, after_step
+        self._data, self._after_step = data, after_step
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._data = DataPosition(self._fit, generators)
         self._resume: _Resume | None = None
         self._has_begun = self._is_in_epoch = self._is_ending_step = False
         self._setting_up = ExitStack()
@@ -128,11 +133,21 @@ class Follower:
         return "schedulers" if 0 < validated.completed == validated.ready else "validation"
 
     def _before_iterator(self, stock: Callable[[], None]) -> None:
-        if (resume := self._resume) is None or resume.position is None:
+        resume, data = self._resume, self._data
+        is_redivided = bool(
+            resume and resume.position and data.is_redivided(resume.position["data"])
+        )
+        if resume and is_redivided and not data.fits_any_ranks():
+            if not resume.is_spent:
+                data.refuse("the run was saved within an epoch, with other ranks or batches")
+            resume = self._resume = replace(resume, position=None)
+        if resume is None or resume.position is None:
             stock()
         else:
             epoch = resume.progress["epoch_progress"]["current"]["started"] - 1
-            self._data.before_iterator(resume.position["data"], epoch, is_spent=resume.is_spent)
+            data.before_iterator(resume.position["data"], epoch, is_spent=resume.is_spent)
+            if is_redivided and not resume.is_between_epochs:
+                resume.count_from(data.batches_used(is_spent=resume.is_spent))
         self._data.note_iterator(self._data.random_state(), is_first=True)
         if resume is not None and resume.is_spent:
             self._setting_up.enter_context(self._data.untouched())

@@ -1,6 +1,6 @@
 """The callback that switches a Lightning `Trainer` over."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,6 +17,7 @@ from stepwell.checkpoint.host import (
     locate,
 )
 from stepwell.compat.lightning import connectors
+from stepwell.compat.lightning.data import DataPosition
 from stepwell.compat.lightning.loops import Follower
 from stepwell.compat.lightning.packages import (
     Callback,
@@ -53,6 +54,7 @@ class Stepwell(Callback):
             `dirpath` that `ModelCheckpoint` was given, or else in `default_root_dir`.
         averaged: Validate, test and predict with the optimizers' EMA in place of the weights.
         keep: How many versions to keep of a path that is written repeatedly, such as `last.ckpt`.
+        restart: With ["data"], data whose position cannot be restored begins its epoch afresh.
         storage_options: The endpoint and credentials for URLs, as `Checkpoints` takes them.
     """
 
@@ -63,6 +65,7 @@ class Stepwell(Callback):
         checkpoint_dir: Address | None = None,
         averaged: bool = False,
         keep: int = 2,
+        restart: Collection[str] = (),
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._options = checked_options(checkpoints)
@@ -71,6 +74,9 @@ class Stepwell(Callback):
                 "Lightning loads a whole state dict, so trainable_only has no meaning here; delete "
                 "the frozen weights from checkpoint['state_dict'] in on_save_checkpoint"
             )
+        if set([restart] if isinstance(restart, str) else restart) - {"data"}:
+            raise CheckpointError(f"restart={restart!r}; under Lightning only ['data'] can restart")
+        self.restarts_data = bool(restart)
         storage_options = self._options.get("storage_options", storage_options)
         self._io = CheckpointIO(keep=keep, storage_options=storage_options)
         self._folder, self._is_averaged = checkpoint_dir, averaged
@@ -170,17 +176,15 @@ class Stepwell(Callback):
         record, rank = checkpoint.get(RUN, {}), trainer.global_rank
         positions = record.get("positions", [])
         if states and len(states) != trainer.world_size:
-            positions = []
             warn(
                 f"the checkpoint was saved by {len(states)} ranks, and this run has "
-                f"{trainer.world_size}, so the data's order and dropout are no longer exact"
+                f"{trainer.world_size}, so dropout is no longer exact"
             )
         if checkpoint.get("global_step"):  # Lightning's tuner saves and loads before the first
             self._fit.goes_on |= record.get("folder") == self._record["folder"]
-        position = positions[rank] if positions else None
-        self._fit.follower.resume(
-            checkpoint, position, states[rank] if rank < len(states) else None
-        )
+        position = positions[rank % len(positions)] if positions else None
+        own = Generators().state_dict() if states else None  # a new rank keeps its own
+        self._fit.follower.resume(checkpoint, position, states[rank] if rank < len(states) else own)
 
     def choose(
         self, trainer: Trainer, asked: Address | None, stock: Callable[[], Address | None]
@@ -254,7 +258,8 @@ class _Fit:
 
     def __init__(self, trainer: Trainer, callback: Stepwell) -> None:
         self._trainer, self.ending = trainer, ExitStack()
-        self.follower = Follower(trainer, callback, Generators(), self._after_step)
+        data = DataPosition(trainer.fit_loop, Generators(), may_restart=callback.restarts_data)
+        self.follower = Follower(trainer, callback, data, self._after_step)
         self.ending.callback(self.follower.close)
         self.run: Run | None = None
         self.goes_on = False

@@ -95,6 +95,7 @@ class Resuming(Saving):
         elif run.checkpoints is not None and run.step:  # auto_find_batch_size starts over
             run.checkpoints.adopt(0)
         run.step = self.state.global_step
+        self._check_data_goes_on()
         if self._saves:
             self._checkpoints().begin(run.step)  # a used folder is refused before any step
         elif self._guarded is not None and self._guarded.guard_options.monitor_every:
@@ -118,6 +119,17 @@ class Resuming(Saving):
         if (step := self.state.best_global_step) and not self.state.best_model_checkpoint:
             best = saved.path.parent / f"checkpoint-{step}"  # the Trainer forgets a URL
             self.state.best_model_checkpoint = str(best) if best.is_dir() else None
+
+    def _check_data_goes_on(self) -> None:
+        """The Trainer works out its place in the data from the steps and today's batch size."""
+        position, now = self._run.position, self.get_total_train_batch_size(self.args)
+        then, position.samples_per_step = position.samples_per_step, now
+        if self._run.step and then not in (None, now) and not self.args.ignore_data_skip:
+            raise CheckpointError(
+                f"the saved run took {then} samples a step, and this one takes {now}, so it would "
+                "repeat or drop data; keep the product of the ranks, the batch size and the "
+                "accumulation, or start the data afresh with ignore_data_skip=True"
+            )
 
     def _lacking(self, extra: dict[str, Any], saved: SavedRun) -> list[str]:
         """The names of what a resume from `saved` would start afresh."""
