@@ -53,6 +53,7 @@ nav:
       - moe-muon.md
       - slurm-s3.md
       - data.md
+      - stages.md
       - monitoring.md
       - migrating.md
   - Training:
@@ -68,6 +69,7 @@ nav:
       - torchtitan.md
   - Saving:
       - checkpoints.md
+      - loader.md
       - object-stores.md
       - libraries.md
       - export.md

@@ -10,7 +10,6 @@ import argparse
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stepwell
 
@@ -77,7 +76,7 @@ def main() -> None:
     critic = stepwell.Stepper(network(1), {"optimizer": {"lr": 1e-2}, **shared})
     controller = KLController(target=0.02)
     prompts = torch.cartesian_prod(torch.arange(10), torch.arange(10)).repeat(4, 1)
-    loader = StatefulDataLoader(prompts, batch_size=100, shuffle=True)
+    loader = stepwell.DataLoader(prompts, batch_size=100, shuffle=True)
 
     state = {
         "model": actor.model,

@@ -14,12 +14,6 @@ def python_manual(length: int, count: int) -> Tensor:
     return torch.tensor(list(text[: count * length])).view(count, length)
 
 
-def share(data: Tensor) -> Tensor:
-    """This rank's rows. Every rank gets as many, so that all end an epoch together."""
-    ranks = dist.get_world_size()
-    return data[dist.get_rank() :: ranks][: len(data) // ranks]
-
-
 def join() -> torch.device:
     """Join over NCCL with a GPU for each rank, or else over gloo. Gives this rank's device."""
     if not torch.cuda.is_available():

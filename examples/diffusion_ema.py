@@ -8,7 +8,6 @@ import argparse
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
 from torch import Tensor, nn
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stepwell
 
@@ -56,7 +55,7 @@ def main() -> None:
         layers_per_block=1,
         norm_num_groups=4,
     ).to(device)
-    loader = StatefulDataLoader(discs(64, seed=0), batch_size=16, shuffle=True)
+    loader = stepwell.DataLoader(discs(64, seed=0), batch_size=16, shuffle=True)
     held_out = discs(32, seed=1).to(device)
     recipe = {
         "optimizer": {"name": "adamw", "lr": 3e-3, "ema_decay": 0.999, "ema_warmup": True},

@@ -11,10 +11,9 @@ from itertools import islice
 import torch
 import torch.distributed as dist
 import transformers
-from common import join, python_manual, share
+from common import join, python_manual
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stepwell
 
@@ -56,7 +55,7 @@ def main() -> None:
 
     device = join()
     model = sharded_model(device)
-    loader = StatefulDataLoader(share(python_manual(64, 256)), batch_size=8, shuffle=True)
+    loader = stepwell.DataLoader(python_manual(64, 256), batch_size=8, shuffle=True, drop_last=True)
     recipe = {
         "optimizer": {"name": "muon", "lr": 0.02, "adamw_lr": 3e-3},
         "groups": [

@@ -11,9 +11,8 @@ import argparse
 import torch
 import torch.distributed as dist
 import transformers
-from common import join, python_manual, share
+from common import join, python_manual
 from torch.nn.parallel import DistributedDataParallel
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stepwell
 
@@ -40,8 +39,8 @@ def main() -> None:
     model = transformers.LlamaForCausalLM(CONFIG).to(device)
     # This option fixes the order of DDP's sums, which an exact resume needs on three ranks or more.
     wrapped = DistributedDataParallel(model, find_unused_parameters=True)
-    data = share(python_manual(64, 256))
-    loader = StatefulDataLoader(data, batch_size=8, shuffle=True, num_workers=1)
+    data = python_manual(64, 256)
+    loader = stepwell.DataLoader(data, batch_size=8, shuffle=True, num_workers=1, drop_last=True)
     recipe = {
         "optimizer": {"name": "adamw", "lr": 3e-3, "weight_decay": 0.1},
         "schedule": {"name": "cosine", "total_steps": args.steps, "warmup_ratio": 0.05},
@@ -60,8 +59,8 @@ def main() -> None:
         checkpoints.resume()
         while not stepper.done:
             for batch in loader:
-                tokens = batch.to(device)
-                stepper.backward(stepper.model(tokens, labels=tokens).loss)
+                for tokens in stepper.accumulate([batch.to(device)]):
+                    stepper.backward(stepper.model(tokens, labels=tokens).loss)
                 report = stepper.step()
                 if report.step % 10 == 0 and dist.get_rank() == 0:
                     print(f"step {report.step}: loss {report.loss:.4f}", flush=True)

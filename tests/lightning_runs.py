@@ -106,7 +106,7 @@ SEEN = []
 
 class Recording(Net):
     def training_step(self, batch):
-        SEEN.append(batch)
+        SEEN.extend([batch] if self.training else [])
         return self.head(batch).square().mean()
 
     def predict_step(self, batch):

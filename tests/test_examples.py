@@ -199,8 +199,6 @@ def test_a_task_page_quotes_its_script(name):
 
 
 def test_a_loader_that_joins_the_state_after_a_resume_starts_afresh_and_is_saved(tmp_path):
-    """What the page on checkpoints advises when a rank's share of the data has changed."""
-
     def state_with(rows):
         return {"model": torch.nn.Linear(1, 1), "data": StatefulDataLoader(range(rows))}
 

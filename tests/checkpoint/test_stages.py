@@ -153,7 +153,16 @@ def test_data_restarts_once_though_the_script_keeps_asking(tmp_path):
 
     run(range(5))
     assert [run(range(9), restart=["data"]) for _ in range(2)] + [run(range(9))] == [0, 1, 2]
-    assert run(range(9), restart=["data"]) == 3
+    assert [run(range(size), restart=["data"]) for size in (9, 7, 7)] == [3, 0, 1]
+
+
+def test_a_model_may_grow_again_in_the_same_folder(tmp_path):
+    Checkpoints(tmp_path, {"model": Tagger()}).save(0)
+    for step in (1, 2):
+        with Checkpoints(tmp_path, {"model": Tagger(70 + step)}) as checkpoints:
+            with pytest.warns(StepwellWarning, match="new rows"):
+                assert checkpoints.resume(strict=False) == step - 1
+            checkpoints.save(step)
 
 
 def test_another_tools_checkpoint_has_no_position_for_the_data(tmp_path):

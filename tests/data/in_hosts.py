@@ -45,6 +45,7 @@ def under_accelerate():
 
 def under_fabric():
     fabric = lightning.Fabric(accelerator="cpu", **RANKS)
+    fabric.launch()
     first, second = fabric.setup_dataloaders(DataLoader(range(9), 2), DataLoader(range(9), 1))
     with Checkpoints("fabric", {"data": first}) as checkpoints:
         seen = [next(iter(first))]

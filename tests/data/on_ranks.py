@@ -1,4 +1,4 @@
-"""One leg of a run, killed after a step: arguments are the workers, the batch size and that step."""
+"""One leg of a run. The arguments are the workers, the batch size and the step of its kill."""
 
 import json
 import os

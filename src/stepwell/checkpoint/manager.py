@@ -173,7 +173,7 @@ class Checkpoints:
         """The step that this run last saved, or resumed from its own folder."""
         self._unloaded: set[str] = set()
         """The entries of this run's checkpoint that its resume did not load."""
-        self._stage = ""
+        self._stage: tuple[str, ...] = ()
         self._agreed = self._claimed = self._saved = self._uploading = False
         self._arguments: SaveArguments | None = None
 
@@ -347,7 +347,8 @@ class Checkpoints:
                 told = None if given is None else given.resume_from_checkpoint
                 source = told if isinstance(told, Path) else path
                 place = None if source is None else self._locate(source)
-                stage = Stage.of(restart, self._entries(self._state), place, strict=strict)
+                entries, ranks = self._entries(self._state), self._ranks.size
+                stage = Stage.of(restart, entries, place, ranks, strict=strict)
                 load = partial(self._resume, stage=stage, weights_only=weights_only)
                 if place is not None and not weights_only and self._has_begun(stage):
                     return load(None) or 0
@@ -361,9 +362,9 @@ class Checkpoints:
         def has_a_checkpoint() -> bool:
             steps = sorted(self._writer.store.survey().committed, reverse=True)
             manifests = filter(None, (Manifest.read_if_whole(self._path(step)) for step in steps))
-            return any(each.stage == stage.mark for each in islice(manifests, 1))
+            return any(stage.origin in each.stage for each in islice(manifests, 1))
 
-        return bool(stage.mark) and not self._overwrite and self._ranks.first(has_a_checkpoint)
+        return bool(stage.origin) and not self._overwrite and self._ranks.first(has_a_checkpoint)
 
     def _resume_as_told(self, given: SaveArguments, load: Callable[..., int | None]) -> int | None:
         """A run that began from another's checkpoint goes on from its own once it has one."""
@@ -384,7 +385,7 @@ class Checkpoints:
     def _resume(self, path: Address | None, *, stage: Stage, weights_only: bool) -> int | None:
         source = None if path is None else self._locate(path)
         self._agree_on_root(is_used=source is None)
-        self._stage = stage.mark or self._stage
+        self._stage = stage.marks or self._stage
         if source is None and self._overwrite:
             self._claim()
             return None
@@ -426,13 +427,13 @@ class Checkpoints:
         found = resume(source, store, entries, self._ranks, stage, weights_only=weights_only)
         if found is None:
             return None
-        step, progress, present, unloaded, mark = found
+        step, progress, present, unloaded, marks = found
         self._loop.last_call = None
         if not weights_only:
             self._history.restore(progress.get("log_history"))
             self._journal.scores = {}
             self._unloaded = set() if present is None else unloaded
-            self._stage = mark
+            self._stage = marks
             self._policy.restart(step)
             self._journal.go_on_from(0 if present is None else step)
             if present is not None:

@@ -37,8 +37,8 @@ class Resumed(NamedTuple):
     """The steps that the run's folder held then. None if the checkpoint is another run's."""
     unloaded: set[str]
     """The checkpoint's entries that the state lacks."""
-    stage: str
-    """The mark for the checkpoints that follow."""
+    stage: tuple[str, ...]
+    """The marks for the checkpoints that follow."""
 
 
 def resume(
@@ -66,7 +66,7 @@ def resume(
                 progress = read_on_each(ranks, partial(_read_progress, saved))
                 if is_in_run(saved.path, run.root):
                     present = ranks.first(lambda: set(run.survey().committed))
-            now = Stage() if stage.mark and saved.stage == stage.mark else stage
+            now = stage.after(saved.stage)
             taken = {name: each for name, each in entries.items() if name not in now.fresh}
             fitting = Fitting(now.strict, now.restarts_schedule, _elsewhere(taken, ranks))
             unloaded = saved.entries.keys() - {*entries, ENGINE}
@@ -84,8 +84,8 @@ def resume(
             read_on_each(ranks, partial(_apply, saved, steps, ranks))
             mark_loaded(entries)
             unloaded = unloaded if now.strict else set()
-            mark = stage.mark or saved.stage
-            return Resumed(saved.step or 0, progress, present, unloaded, mark)
+            marks = stage.marks or saved.stage
+            return Resumed(saved.step or 0, progress, present, unloaded, marks)
     return None
 
 

@@ -15,7 +15,7 @@ from stepwell.checkpoint.entries.loader import is_data
 from stepwell.checkpoint.entries.object import GENERATORS
 from stepwell.checkpoint.entries.state import bare
 from stepwell.checkpoint.policy import check_count
-from stepwell.checkpoint.stage import Stage
+from stepwell.checkpoint.stage import Restart, Stage
 from stepwell.errors import CheckpointError, TrainingError, listing, suggestion, warn
 from stepwell.logs.history import ROLL_BACKS
 from stepwell.logs.journal import Journal
@@ -141,7 +141,7 @@ class Watch:
                 "check that the batches do not follow from the step count, or raise the limit"
             )
         going_on = (name for name, target in self._state.items() if self._goes_on(name, target))
-        stage = Stage(frozenset([*going_on, GENERATORS]))
+        stage = Stage((Restart(frozenset([*going_on, GENERATORS])),))
         targets = trouble.targets(saved)
         with nullcontext() if self._counts_steps else _rates_kept(self._state):
             for step in targets:

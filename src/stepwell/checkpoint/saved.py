@@ -39,8 +39,8 @@ class SavedRun(ABC):
 
     kind: str
     has_model = True
-    stage = ""
-    """The mark of the `Stage` that saved it."""
+    stage: tuple[str, ...] = ()
+    """The marks of the `Stage` that saved it."""
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder

@@ -46,7 +46,8 @@ def unwrapped_pipelines_divide_the_data_whichever_way_they_lie(dimension, apart)
 @scenario()
 def a_loader_that_was_measured_for_other_ranks_is_refused():
     model = parallelize_module(nn.Linear(4, 4), MESH, ColwiseParallel())
-    assert len(loader := DataLoader(range(8))) == 4
+    loader = DataLoader(range(8))
+    assert len(loader) == 4
     with pytest.raises(TrainingError, match="divided among 2 ranks, but 1 of"):
         Checkpoints("unused", {"model": model, "data": loader})
     assert len(DataLoader(range(8), topology=Topology.of(model))) == 8

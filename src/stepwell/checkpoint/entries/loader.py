@@ -46,6 +46,13 @@ def is_data(target: object) -> bool:
     return is_iterator and not isinstance(target, nn.Module | Mapping)
 
 
+def batches_in(loader: object) -> int:
+    """In an epoch, or 0 if that is not known."""
+    if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
+        return 0
+    return operator.length_hint(loader)
+
+
 def lost_position(name: str, cause: object) -> CheckpointError:
     return CheckpointError(
         f"{cause}, so the run would repeat or drop data; to start the data afresh, call "
@@ -92,13 +99,13 @@ class LoaderEntry(ObjectEntry):
         order = {
             "epochs": {n: int(p.epoch) for n, p in self._parts() if isinstance(p, _HasEpoch)},
             "generator": None if generator is None else generator.get_state(),
-            "batches": self._batches(),
+            "batches": batches_in(self.target),
         }
         return files | state_files(f"{self.stem(self.rank)}/order", order)
 
     def prepare(self, state: tuple[Any, dict[str, Any]]) -> Restore:
         position, order = state
-        epochs, then, now = order.get("epochs", {}), order.get("batches"), self._batches()
+        epochs, then, now = order.get("epochs", {}), order.get("batches"), batches_in(self.target)
         used = _batches_used(position)
         if used != 0 and then and then != now:
             raise lost_position(self.name, f"it had {then} batches an epoch, and now has {now}")
@@ -147,11 +154,6 @@ class LoaderEntry(ObjectEntry):
         outermost = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         for depth, part in enumerate(samplers_in(outermost)):
             yield "sampler" + ".sampler" * depth, part
-
-    def _batches(self) -> int:
-        """In an epoch, or 0 if that is not known."""
-        is_stream = isinstance(self._loader.dataset, data.IterableDataset)
-        return 0 if is_stream else operator.length_hint(self._loader)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -63,8 +63,8 @@ class Manifest:
     """How many of the modules' tensors hold NaN or infinity."""
     added: tuple[str, ...] = ()
     """Files that a trainer's callbacks wrote after the commit. They are deleted with the rest."""
-    stage: str = ""
-    """The mark of the latest resume with `restart` or `strict=False` that led to it."""
+    stage: tuple[str, ...] = ()
+    """The marks of the latest resume with `restart` or `strict=False` that led to it."""
 
     def to_bytes(self, folder: str = "") -> bytes:
         """With the files in `folder`, or beside the manifest."""
