@@ -172,18 +172,19 @@ def test_data_that_begins_elsewhere_is_refused_or_else_not_skipped(tmp_path):
 
 @pytest.mark.parametrize(("saved_at", "size"), [(2, 2), (2, 8), (4, 2), (5, 3)])
 def test_our_loader_goes_on_with_another_batch_size(tmp_path, saved_at, size):
-    seen = []
+    seen, validated = [], set()
     also = lightning.pytorch.callbacks.LambdaCallback(
-        on_train_batch_start=lambda trainer, module, batch, index: seen.append(batch)
+        on_train_batch_start=lambda trainer, module, batch, index: seen.append(batch),
+        on_validation_end=lambda trainer, module: validated.add(sum(map(len, seen))),
     )
     run = partial(fit, tmp_path, also=[also], max_epochs=2, saving={"every_n_train_steps": 1})
     with pytest.raises(KilledError):
         run(kill=saved_at, loader=partial(stepwell.DataLoader, DATA, 4, True))
     seen.pop()
-    trainer = run(start="last", loader=partial(stepwell.DataLoader, DATA, size, True))
+    run(start="last", loader=partial(stepwell.DataLoader, DATA, size, True))
     unbroken = stepwell.DataLoader(DATA, 16, True)
     assert_same_bits(torch.cat(seen), torch.cat([*unbroken, *unbroken]))
-    assert trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.completed == 4
+    assert validated == {0, 16, 32}
 
 
 def test_our_loader_validates_and_predicts_on_all_of_its_data(tmp_path):
@@ -197,7 +198,7 @@ def test_our_loader_validates_and_predicts_on_all_of_its_data(tmp_path):
             return batch
 
         def predict_dataloader(self):
-            return stepwell.DataLoader(DATA, 5)
+            return stepwell.DataLoader(DATA, batch_size=5)
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     trainer, module = lightning.Trainer(max_epochs=2, **quiet), Echo()

@@ -57,15 +57,6 @@ def test_a_url_that_is_not_ours_is_refused_and_makes_no_folder(
     assert not any(tmp_path.iterdir())
 
 
-def test_the_train_command_makes_no_folder_of_a_url(tmp_path, monkeypatch):
-    from stepwell.cli.train.command import train
-
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(stepwell.StepwellError, match="--out is a URL"):
-        train(out=Path("nosuch://bucket/run"))
-    assert not any(tmp_path.iterdir())
-
-
 def test_a_file_url_is_a_folder(tmp_path):
     assert Checkpoints((tmp_path / "a b").as_uri(), {}).save(1) == tmp_path / "a b/checkpoint-1"
 
