@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import torch
@@ -22,39 +22,31 @@ import yaml
 import stepwell
 from benchmarks.harness import machine, table
 from stepwell.cli.train.corpus import builtin_documents
-from stepwell.cli.train.engines import World
-from stepwell.cli.train.loader import Loader
-from stepwell.cli.train.settings import Engine
-from stepwell.cli.train.tokens import count_tokens, split, tokenise
+from stepwell.cli.train.tokens import Packed, collate, count_targets, tokenise
 
 MODEL, STEPS, BATCH, LENGTH = "HuggingFaceTB/SmolLM2-135M", 40, 2, 128
 SETTINGS = {"learning_rate": 2e-5, "lr_scheduler_type": "cosine", "warmup_ratio": 0.1}
 """Those of open-r1's GRPO demo config."""
 
 
-def data() -> tuple[torch.Tensor, torch.Tensor]:
-    return split(
-        tokenise(builtin_documents(), transformers.AutoTokenizer.from_pretrained(MODEL)), LENGTH
-    )
-
-
-def inputs(rows: torch.Tensor) -> dict[str, torch.Tensor]:
-    return {"input_ids": rows.long().clamp(min=0), "labels": rows.long()}
+def data() -> tuple[Packed, Packed]:
+    tokens = tokenise(builtin_documents(), transformers.AutoTokenizer.from_pretrained(MODEL))
+    return Packed(tokens, len(tokens), LENGTH).split()
 
 
 @torch.no_grad()
 def held_out_loss(name: str | Path) -> float:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    batches = data()[1].split(4)
-    total = sum(model(**inputs(batch)).loss.item() * count_tokens(batch) for batch in batches)
-    return total / sum(map(count_tokens, batches))
+    batches = list(stepwell.DataLoader(data()[1], 4, collate_fn=collate))
+    total = sum(model(**batch).loss.item() * count_targets(batch) for batch in batches)
+    return total / sum(map(count_targets, batches))
 
 
 def stock(config: Path, out: Path) -> None:
     """On fp32 weights: on bf16 ones it keeps no master, and loses updates this small."""
     given = yaml.safe_load(config.read_text())
-    loader = Loader(data()[0], BATCH, 0, None, World(Engine.local, torch.device("cpu")))
-    rows = [inputs(row) for batch in loader.window(STEPS) for row in batch]
+    loader = stepwell.DataLoader(data()[0], 1, shuffle=True, collate_fn=collate)
+    rows = [{key: batch[key][0] for key in batch} for batch in islice(loader, STEPS * BATCH)]
     arguments = transformers.TrainingArguments(
         str(out),
         learning_rate=float(given["learning_rate"]),

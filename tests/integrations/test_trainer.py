@@ -288,12 +288,3 @@ def test_verl_can_build_ours_by_name():
     arguments = {"lr": 1e-3, "weight_decay": 0.01, "betas": (0.9, 0.999), "state_bits": 8}
     optimizer = vars(__import__("stepwell"))["AdamW"](TinyModel().parameters(), **arguments)
     assert arguments.items() <= optimizer.defaults.items()
-
-
-def test_a_resume_with_another_global_batch_is_refused(tmp_path):
-    trained(Trainer, tmp_path, arguments={"max_steps": 3})
-    halved = {"per_device_train_batch_size": 2}
-    with pytest.raises(stepwell.CheckpointError, match=r"took 4 samples a step.* takes 8"):
-        trained(Trainer, tmp_path, start=True, arguments={"gradient_accumulation_steps": 2})
-    resumed = trained(Trainer, tmp_path, start=True, arguments=halved | {"ignore_data_skip": True})
-    assert resumed.state.global_step == 8

@@ -285,3 +285,12 @@ def test_the_trainers_own_state_has_the_callbacks_latest(tmp_path):
     state = trained(Trainer, tmp_path, None, arguments, callbacks=[callback]).state
     attributes = state.stateful_callbacks["EarlyStoppingCallback"]["attributes"]
     assert attributes["early_stopping_patience_counter"] == 3
+
+
+def test_a_resume_with_another_global_batch_is_refused(tmp_path):
+    trained(Trainer, tmp_path, arguments={"max_steps": 3})
+    halved = {"per_device_train_batch_size": 2}
+    with pytest.raises(stepwell.CheckpointError, match=r"took 4 samples a step.* takes 8"):
+        trained(Trainer, tmp_path, start=True, arguments={"gradient_accumulation_steps": 2})
+    resumed = trained(Trainer, tmp_path, start=True, arguments=halved | {"ignore_data_skip": True})
+    assert resumed.state.global_step == 8

@@ -19,6 +19,10 @@ from stepwell.errors import CheckpointError, TrainingError
 Sample = TypeVar("Sample", covariant=True)
 
 
+class PositionError(CheckpointError):
+    """A saved position that is none of this loader's."""
+
+
 class DataLoader(data.DataLoader[Sample], Preparable):
     """Gives each data-parallel rank `batch_size` samples at a time, and each sample once an epoch.
 
@@ -134,21 +138,21 @@ class DataLoader(data.DataLoader[Sample], Preparable):
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise unless the rest of the saved epoch would be what the saved run had left."""
         if not (isinstance(state, Mapping) and {"epoch", "position"} <= state.keys()):
-            raise CheckpointError("its position was saved by another kind of loader")
+            raise PositionError("its position was saved by another kind of loader")
         if not state["position"]:
             return
         order = self._order(state["epoch"])
         if (then := state.get("length", len(order))) != len(order):
-            raise CheckpointError(f"its epoch had a length of {then:,}, and now has {len(order):,}")
+            raise PositionError(f"its epoch had a length of {then:,}, and now has {len(order):,}")
         if state["position"] > len(order):
-            raise CheckpointError(f"its position is past the end of {len(order):,} samples")
+            raise PositionError(f"its position is past the end of {len(order):,} samples")
         if state.get("order", order.digest) != order.digest:
             cause = (
                 "`shuffle` or the sampler has changed, or the sampler has a generator of its own"
             )
             if state["seed"] != self.seed:
                 cause = f"its seed was {state['seed']}, and is now {self.seed}"
-            raise CheckpointError(f"its epoch had another order, as {cause}")
+            raise PositionError(f"its epoch had another order, as {cause}")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A loop that is under way goes on from there too."""

@@ -20,7 +20,7 @@ from stepwell.checkpoint.entries.base import Entry, Restore, Stateful, state_fil
 from stepwell.checkpoint.entries.object import ObjectEntry
 from stepwell.checkpoint.format.tensors import Files
 from stepwell.checkpoint.format.values import encode
-from stepwell.data.loader import DataLoader
+from stepwell.data.loader import DataLoader, PositionError
 from stepwell.data.order import SetsEpoch, samplers_in
 from stepwell.distributed.ranks import Ranks
 from stepwell.distributed.topology import Topology
@@ -71,7 +71,7 @@ class OwnLoaderEntry(ObjectEntry):
     def prepare(self, state: Any) -> Restore:
         try:
             self.target.check_state_dict(state)
-        except CheckpointError as cause:
+        except PositionError as cause:
             raise lost_position(self.name, cause) from None
         return super().prepare(state)
 
