@@ -71,16 +71,15 @@ def main() -> None:
     checkpoints = stepwell.Checkpoints(args.out, state, every=args.save_every, keep=2)
     with stepper, checkpoints:
         checkpoints.resume()
+        windows = loader.windows(2)
         while not stepper.done:
-            batches = iter(loader)
-            while not stepper.done and (window := list(islice(batches, 2))):
-                for batch in stepper.accumulate(window, weight=len, tokens=torch.numel):
-                    tokens = batch.to(device)
-                    stepper.backward(stepper.model(tokens, labels=tokens).loss)
-                report = stepper.step()
-                saved = checkpoints.save_if_due(report.step, {"loss": report.loss})
-                if saved and dist.get_rank() == 0:
-                    print(f"step {report.step}: loss {report.loss:.4f}")
+            for batch in stepper.accumulate(next(windows), weight=len, tokens=torch.numel):
+                tokens = batch.to(device)
+                stepper.backward(stepper.model(tokens, labels=tokens).loss)
+            report = stepper.step()
+            saved = checkpoints.save_if_due(report.step, {"loss": report.loss})
+            if saved and dist.get_rank() == 0:
+                print(f"step {report.step}: loss {report.loss:.4f}")
     dist.destroy_process_group()
 
 

@@ -180,6 +180,35 @@ def test_another_tools_checkpoint_has_no_position_for_the_data(tmp_path):
         assert checkpoints.resume(folder, restart=["data"]) == 1
 
 
+def test_a_restarted_module_gets_fresh_moments_from_an_optimizer_that_goes_on(tmp_path):
+    def build(seed):
+        both = nn.ModuleDict({"model": Tagger(seed=seed), "critic": Tagger(seed=seed + 1)})
+        both.forward = lambda: both["model"]() + both["critic"]()
+        return both, {**both, "optimizer": stepwell.AdamW(both.parameters())}
+
+    (old, first), (new, second) = build(0), build(2)
+    train(old, first["optimizer"], 1)
+    Checkpoints(tmp_path, first).save(1)
+    Checkpoints(tmp_path, second).resume(restart=["critic"])
+    assert_same_bits(new["critic"].state_dict(), Tagger(seed=3).state_dict())
+    assert not any(states_of(new["critic"], second["optimizer"]).values())
+    assert_same_bits(*(states_of(each["model"], each["optimizer"]) for each in (first, second)))
+
+
+def test_an_adapter_goes_on_over_a_base_with_more_words(tmp_path):
+    def build(words):
+        model = Tagger()
+        model.embed = nn.Embedding(words, 64).requires_grad_(False)
+        return {"model": model, "stepper": Stepper(model, FIRST)}
+
+    first, second = build(70), build(72)
+    checkpoints = Checkpoints(tmp_path, first, trainable_only=True)
+    advance(first["stepper"], checkpoints, 1)
+    with pytest.warns(StepwellWarning, match=r"frozen, at other values: embed.weight$"):
+        Checkpoints(tmp_path, second).resume(strict=False)
+    assert_same_bits(second["model"].body.state_dict(), first["model"].body.state_dict())
+
+
 def test_a_misspelt_name_is_refused(tmp_path):
     with pytest.raises(CheckpointError, match=r"'shedule'.*did you mean 'schedule'"):
         Checkpoints(tmp_path, {"stepper": Stepper(Tagger(), {})}).resume(restart=["shedule"])

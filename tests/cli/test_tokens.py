@@ -17,7 +17,6 @@ from stepwell import StepwellError
 from stepwell.cli.train import cache
 from stepwell.cli.train.corpus import Corpus
 from stepwell.cli.train.resuming import TrainingData
-from stepwell.cli.train.run import windows
 from stepwell.cli.train.sources import find
 from stepwell.cli.train.tokens import IGNORED, Packed, Summary
 
@@ -62,7 +61,7 @@ def test_a_run_of_the_first_release_goes_on_with_the_same_batches(tmp_path, name
         loader = TrainingData(training, 200, 7, identity)
         loader.load_state_dict({"epoch": 0, "position": 600, "identity": identity})
         seen = []
-        for window in islice(windows(loader, 3), 20):  # the record is rank 1's half of each batch
+        for window in islice(loader.windows(3), 20):  # the record is rank 1's half of each batch
             halves = [batch["labels"][100:].int() for batch in window]
             seen += [half if len(half) else torch.full((1, 64), IGNORED).int() for half in halves]
         seen += held_out.scan()

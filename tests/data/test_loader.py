@@ -66,13 +66,10 @@ def test_any_ranks_and_stops_give_the_global_batches_of_an_unbroken_run(size, se
     for (ranks, batch_size), steps in legs:
         loaders = on_ranks(ranks, range(size), batch_size, True, seed=seed, state=state)
         assert len(set(map(len, loaders))) == 1
-        loops, goal = [iter(()) for _ in loaders], len(seen) + steps
-        while len(seen) < goal:
-            windows = [list(islice(loop, 12 // ranks // batch_size)) for loop in loops]
-            if rounds := list(zip(*windows, strict=True)):
-                seen.append([index for each in rounds for index in torch.cat(each).tolist()])
-            else:
-                loops = list(map(iter, loaders))
+        updates = (each.windows(12 // ranks // batch_size) for each in loaders)
+        for windows in islice(zip(*updates, strict=True), steps):
+            rounds = zip(*windows, strict=True)
+            seen.append([index for each in rounds for index in torch.cat(each).tolist()])
         states = [loader.state_dict() for loader in loaders]
         state = states[0]
         assert states == [state] * ranks

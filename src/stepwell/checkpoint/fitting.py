@@ -3,7 +3,7 @@
 An entry is given a state that it could have saved itself, so that loading has only one path.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from stepwell.checkpoint.entries.optimizer import LOOSE, OWN_LAYOUT, OptimizerEn
 from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.growth import grown, grown_state, has_grown
 from stepwell.checkpoint.layouts.base import Weights
-from stepwell.checkpoint.layouts.frozen import UNCHECKED
+from stepwell.checkpoint.layouts.frozen import UNCHECKED, differing
 from stepwell.checkpoint.layouts.module_state import ModuleState
 from stepwell.compat.fsdp1 import unflattened
 from stepwell.distributed.shards import shape_of
@@ -69,6 +69,14 @@ class Fitting:
             return self._for_optimizer(entry, state)
         return state
 
+    def renew(self, fresh: Iterable[Entry], taken: Iterable[Entry]) -> None:
+        """The parameters that only `fresh` modules have get fresh moments too."""
+        new, old = (
+            {p for each in entries if isinstance(each, ModuleEntry) for p in names_of(each.target)}
+            for entries in (fresh, taken)
+        )
+        self._shapes |= dict.fromkeys(new - old)
+
     def __str__(self) -> str:
         return "; ".join(f"{fate}: {listing(names, most=8)}" for fate, names in self.left.items())
 
@@ -90,12 +98,15 @@ class Fitting:
             surplus = names - dropped - {*state.tensors, *state.extra, *state.lazy}
             self.note("not taken", sorted(surplus))
             changed = self._fit_tensors(tensors, state.tensors, params, saved.frozen)
-            fresh, dropped = [name for name in changed if name not in tensors], dropped | surplus
+            other_base = differing(state.tensors, saved.frozen, entry.topology)
+            self.note("frozen, at other values", other_base)
+            fresh = [name for name in (*changed, *other_base) if name not in tensors]
+            dropped |= surplus
             if (changed or surplus) and entry.in_engine and saved.resumes:
                 raise CheckpointError(
                     "DeepSpeed resumes only the very same model; add weights_only=True"
                 )
-        extra = {} if self.strict else {name: state.raw[name] for name in state.extra}
+        extra = {} if self.strict else state.extra
         return replace(
             saved,
             tensors={name: each for name, each in tensors.items() if name not in dropped},

@@ -58,6 +58,11 @@ class Stage:
             if (chosen := meanings.get(name)) is None:
                 hint = suggestion(str(name), meanings)
                 raise CheckpointError(f"restart has {name!r}, which the state lacks; {hint}")
+            if ENGINE in entries and not all(entries[each].per_rank for each in chosen):
+                raise CheckpointError(
+                    f"DeepSpeed resumes its weights and moments together, so {name!r} cannot "
+                    "restart; use weights_only=True"
+                )
             is_schedule = name == "schedule" or bool(chosen & schedulers)
             traits = [_traits(targets[each], ranks) for each in sorted(chosen)]
             if is_schedule and source is None:  # another schedule in this folder is another stage

@@ -1,8 +1,10 @@
 """Reading and collating a batch, in the main process or in a worker."""
 
 import copy
+import operator
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import is_dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -45,6 +47,7 @@ class Batches(data.Dataset[Any]):
         self._is_batched, self._reading, self._collating = is_batched, Seeder(64), Seeder(1)
         has_shortcut = is_batched and isinstance(dataset, _ReadsBatches) and dataset.__getitems__
         self._at_once = Seeder(1) if has_shortcut else None
+        self._read: Callable[[Any], Any] = partial(operator.getitem, dataset)
 
     def __getitem__(self, task: Task) -> Any:
         while (samples := self._samples(task)) is None or not (batch := self._batch(task, samples)):
@@ -61,12 +64,12 @@ class Batches(data.Dataset[Any]):
     def _samples(self, task: Task) -> Any:
         if self._at_once is None:
             seeds = (seed_of(self._seed, task.epoch, key) for key in task.keys)
-            return self._reading.map(self.dataset.__getitem__, task.indices, seeds)
+            return self._reading.map(self._read, task.indices, seeds)
         found = self._at_once.map(
             self.dataset.__getitems__, [task.indices], self._seeds(task, "read")
         )
         if found and self._at_once.draws and type(found[0]) is list:  # so it can be read one by one
-            self._at_once = None
+            self._at_once, self._read = None, partial(_one_of, self.dataset.__getitems__)
             return None
         return found and found[0]
 
@@ -78,6 +81,10 @@ class Batches(data.Dataset[Any]):
 
     def _seeds(self, task: Task, use: str) -> list[int]:
         return [seed_of(self._seed, task.epoch, f"{use} {task.keys[0]}")]
+
+
+def _one_of(read: Callable[[list[Any]], list[Any]], index: object) -> object:
+    return read([index])[0]
 
 
 def _emptied(batch: Any) -> Any:

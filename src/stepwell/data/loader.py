@@ -123,6 +123,19 @@ class DataLoader(data.DataLoader[Sample], Preparable):
                 else:
                     is_moved = False
 
+    def windows(self, size: int) -> Iterator[list[Any]]:
+        """Each update's `size` micro-batches, without end. An epoch's last may have fewer."""
+        if not isinstance(size, int) or size < 1:
+            raise TrainingError(f"a window of {size!r} batches; make it 1 or more")
+        self._goes_on = True
+        while True:
+            window = []
+            for batch in self:
+                window.append(batch)
+                if len(window) == size or self.end_of_dataloader:
+                    yield window
+                    window = []
+
     def set_epoch(self, epoch: int) -> None:
         """Go on to the start of a later epoch. Epochs advance by themselves, and never go back."""
         if epoch > self._epoch:

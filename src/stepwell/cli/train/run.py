@@ -162,7 +162,7 @@ def _loop(
     if settings.roll_back and not start:
         checkpoints.save(0)
     metrics: dict[str, float] = {}
-    updates, lowest = windows(loader, settings.accumulate), _lowest_loss(checkpoints)
+    updates, lowest = loader.windows(settings.accumulate), _lowest_loss(checkpoints)
     with progress(start, stepper.recipe.schedule.total_steps or 0) as show:
         while not stepper.done:
             began, tokens_before = time.perf_counter(), stepper.tokens_seen
@@ -190,14 +190,6 @@ def _loop(
             if evaluating or has_rolled_back:
                 lowest = _lowest_loss(checkpoints)
     return metrics["eval_loss"] if metrics else held_out_loss()
-
-
-def windows(loader: Iterable[Batch], size: int) -> Iterator[list[Batch]]:
-    """Each update's micro-batches. An epoch's last update may have fewer."""
-    while True:
-        epoch = iter(loader)
-        while window := list(islice(epoch, size)):
-            yield window
 
 
 def _lowest_loss(checkpoints: Checkpoints) -> float | None:
