@@ -6,7 +6,6 @@ The model is built on the meta device, so no rank ever holds all of it.
 """
 
 import argparse
-from itertools import islice
 
 import torch
 import torch.distributed as dist

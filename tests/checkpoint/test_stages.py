@@ -369,7 +369,6 @@ def test_a_trainable_parameter_that_the_optimizer_lost_is_refused(tmp_path):
 def plain_values():
     return {
         "counts": defaultdict(int, best=np.inf, sums=torch.zeros(2), inner={"rows": [1]}),
-        "list": [torch.zeros(1)],
         "tensor": torch.zeros(3, dtype=torch.bfloat16),
         "leaf": torch.zeros((), requires_grad=True),
         "array": np.zeros(2),
@@ -386,11 +385,11 @@ def use(state):
     counts.pop("best", None)
     counts["sums"] += torch.rand(2, generator=state["torch"])
     counts["inner"]["rows"].append(state["python"].gauss())
-    state["list"].append(state["legacy"].normal())
+    counts["inner"]["rows"].append(state["legacy"].normal())
     state["tensor"] += state["numpy"].normal()
     state["leaf"].data += 1
     state["array"] += 1
-    return repr([state[name] for name in ("counts", "list", "tensor", "leaf", "array")])
+    return repr([state[name] for name in ("counts", "tensor", "leaf", "array")])
 
 
 @pytest.mark.parametrize("background", [False, True])

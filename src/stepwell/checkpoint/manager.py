@@ -69,7 +69,7 @@ class Checkpoints:
 
     Args:
         root: The run's folder, or an s3://, gs:// or az:// URL.
-        state: Names for objects with `state_dict` and `load_state_dict`, and for dicts, lists,
+        state: Names for objects with `state_dict` and `load_state_dict`, and for dicts,
             tensors, arrays and generators. The one called "model" is written in Hugging Face
             layout. The global random generators are always included, and so is whatever an
             optimizer trains. None stands for an entry that is given up.

@@ -66,27 +66,31 @@ def resume(
                 progress = read_on_each(ranks, partial(_read_progress, saved))
                 if is_in_run(saved.path, run.root):
                     present = ranks.first(lambda: set(run.survey().committed))
-            now = stage.after(saved.stage)
-            taken = {name: each for name, each in entries.items() if name not in now.fresh}
-            fitting = Fitting(now.strict, now.restarts_schedule, _elsewhere(taken, ranks))
-            unloaded = saved.entries.keys() - {*entries, ENGINE}
-            if unloaded and now.strict and not weights_only:
-                names = listing(map(repr, sorted(unloaded)))
-                warn(f"{saved.folder} also holds {names}, which is not restored")
-            elif not weights_only:
-                fitting.note("not taken", sorted(map(repr, unloaded)))
-            steps = read_on_each(
-                ranks, partial(_prepare, saved, taken, ranks, fitting, weights_only)
-            )
-            if fitting.left:
-                warn(f"this run differs from {saved.path}; {fitting}")
-            mark_half_loaded(taken)
-            read_on_each(ranks, partial(_apply, saved, steps, ranks))
-            mark_loaded(entries)
-            unloaded = unloaded if now.strict else set()
-            marks = stage.marks or saved.stage
-            return Resumed(saved.step or 0, progress, present, unloaded, marks)
+            unloaded = _load(saved, entries, ranks, stage.after(saved.stage), weights_only)
+            return Resumed(saved.step or 0, progress, present, unloaded, stage.marks or saved.stage)
     return None
+
+
+def _load(
+    saved: SavedRun, entries: Mapping[str, Entry], ranks: Ranks, stage: Stage, weights_only: bool
+) -> set[str]:
+    """Gives the saved entries that the state lacks, unless the stage gives them up."""
+    taken = {name: each for name, each in entries.items() if name not in stage.fresh}
+    fitting = Fitting(stage.strict, stage.restarts_schedule, _elsewhere(taken, ranks))
+    fitting.renew((entries[name] for name in entries.keys() - taken.keys()), taken.values())
+    unloaded = set() if weights_only else saved.entries.keys() - {*entries, ENGINE}
+    if not stage.strict:
+        fitting.note("not taken", sorted(map(repr, unloaded)))
+    elif unloaded:
+        names = listing(map(repr, sorted(unloaded)))
+        warn(f"{saved.folder} also holds {names}, which is not restored")
+    steps = read_on_each(ranks, partial(_prepare, saved, taken, ranks, fitting, weights_only))
+    if fitting.left:
+        warn(f"this run differs from {saved.path}; {fitting}")
+    mark_half_loaded(taken)
+    read_on_each(ranks, partial(_apply, saved, steps, ranks))
+    mark_loaded(taken)
+    return unloaded if stage.strict else set()
 
 
 def _read_progress(saved: SavedRun) -> dict[str, Any]:
@@ -149,15 +153,17 @@ def _apply(saved: SavedRun, steps: list[tuple[Entry, Restore]], ranks: Ranks) ->
         for entry, restore in steps:
             with resuming(saved.folder, entry, is_users_code=entry.is_users_code):
                 restore()
+    optimizers = [entry for entry, _ in steps if isinstance(entry, OptimizerEntry)]
     for entry, _ in steps:
         if type(entry) is OptimizerEntry:
             realign_schedulers(entry.optimizer)
-    loaded = [
-        entry.optimizer.param_groups for entry, _ in steps if isinstance(entry, OptimizerEntry)
-    ]
-    for entry, _ in steps:
-        if isinstance(scheduler := entry.target, LRScheduler):
-            groups = scheduler.optimizer.param_groups
-            if not any(groups is each for each in loaded):  # a new optimizer, on the old schedule
-                for group, rate in zip(groups, scheduler.get_last_lr(), strict=False):
-                    group["lr"] = group["lr"].fill_(rate) if is_tensor(group["lr"]) else rate
+        elif isinstance(entry.target, LRScheduler):
+            groups = entry.target.optimizer.param_groups
+            if not any(groups is each.optimizer.param_groups for each in optimizers):
+                _write_rates(entry.target)
+
+
+def _write_rates(scheduler: LRScheduler) -> None:
+    """Into an optimizer that starts afresh, while its schedule goes on."""
+    for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=False):
+        group["lr"] = group["lr"].fill_(rate) if is_tensor(group["lr"]) else rate

@@ -1,4 +1,4 @@
-"""Values that have no state dict, and are restored in place: containers, arrays and generators."""
+"""Values that have no state dict, and are restored in place: dicts, arrays and generators."""
 
 import random
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from stepwell.errors import CheckpointError
 
 _ARRAYS = Tensor | np.ndarray
 _GENERATORS = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-PLAIN = dict, list, _ARRAYS, _GENERATORS
+PLAIN = dict, _ARRAYS, _GENERATORS
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from stepwell.cli.train.inference import evaluate, mean_loss, sample
 from stepwell.cli.train.progress import progress
 from stepwell.cli.train.resuming import Stored, TrainingData
 from stepwell.cli.train.settings import DEFAULT_LENGTH, Settings
-from stepwell.cli.train.tokens import Batch, Packed, Sequences, Stream, Summary, count_targets
+from stepwell.cli.train.tokens import Packed, Sequences, Stream, Summary, count_targets
 
 
 @dataclass(frozen=True)
