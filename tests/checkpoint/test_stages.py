@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 
 import numpy as np
+import prodigyopt
 import pytest
 import torch
 from matrix import RULES
@@ -96,6 +97,17 @@ def test_a_third_stage_in_the_same_folder_starts_its_schedule_too(tmp_path):
         with Checkpoints(tmp_path, {"model": model, "stepper": stepper}) as checkpoints:
             checkpoints.resume(restart=["schedule"])
             assert len(advance(stepper, checkpoints)) == total
+
+
+def test_a_new_schedule_ends_the_old_ones_weight_decay(tmp_path):
+    decaying = {"weight_decay_shape": "linear", "final_weight_decay": 0.5}
+    for options, restart in ((decaying, []), ({"keep_saved": True}, ["schedule"])):
+        recipe = {"optimizer": {"weight_decay": 0.1}, "schedule": {"total_steps": 2, **options}}
+        stepper = Stepper(model := Tagger(), recipe)
+        with Checkpoints(tmp_path, {"model": model, "stepper": stepper}) as checkpoints:
+            checkpoints.resume(restart=restart)
+            advance(stepper, checkpoints)
+    assert (stepper.step_count, stepper.optimizer.param_groups[0]["weight_decay"]) == (4, 0.1)
 
 
 SCHEDULERS = {
@@ -358,6 +370,21 @@ def test_an_unfrozen_group_joins_the_schedule_where_it_is(tmp_path, kind):
     ]
 
 
+@pytest.mark.parametrize("kind", [stepwell.Prodigy, prodigyopt.Prodigy])
+def test_an_unfrozen_group_shares_prodigys_step_size(tmp_path, kind):
+    old, new = without("embed"), Tagger()
+    before = kind([*old.body.parameters(), *old.head.parameters()])
+    with Checkpoints(tmp_path, {"model": old, "optimizer": before}) as checkpoints:
+        train(old, before, 5)
+        checkpoints.save(5)
+    rest = [*new.body.parameters(), *new.head.parameters()]
+    after = kind([{"params": [new.embed.weight]}, {"params": rest}])
+    with pytest.warns(StepwellWarning, match="newly trained"):
+        Checkpoints(tmp_path, {"model": new, "optimizer": after}).resume()
+    assert float(before.param_groups[0]["d"]) > 1e-6
+    assert [float(g["d"]) for g in after.param_groups] == [float(before.param_groups[0]["d"])] * 2
+
+
 def test_a_trainable_parameter_that_the_optimizer_lost_is_refused(tmp_path):
     Checkpoints(tmp_path, hand_written(torch.optim.AdamW, "cosine")).save(0)
     model = Tagger()
@@ -369,6 +396,7 @@ def test_a_trainable_parameter_that_the_optimizer_lost_is_refused(tmp_path):
 def plain_values():
     return {
         "counts": defaultdict(int, best=np.inf, sums=torch.zeros(2), inner={"rows": [1]}),
+        "nested": {"generator": np.random.default_rng(2)},
         "tensor": torch.zeros(3, dtype=torch.bfloat16),
         "leaf": torch.zeros((), requires_grad=True),
         "array": np.zeros(2),
@@ -388,7 +416,7 @@ def use(state):
     counts["inner"]["rows"].append(state["legacy"].normal())
     state["tensor"] += state["numpy"].normal()
     state["leaf"].data += 1
-    state["array"] += 1
+    state["array"] += state["nested"]["generator"].random()
     return repr([state[name] for name in ("counts", "tensor", "leaf", "array")])
 
 

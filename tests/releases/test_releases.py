@@ -76,6 +76,18 @@ def test_a_recipes_run_goes_on_as_it_was_through_further_resumes(stored, name, t
 
 
 @pytest.mark.filterwarnings("ignore:the optimizer's options differ")
+@pytest.mark.parametrize("name", runs.RECIPES)
+def test_a_stored_run_begins_a_second_stage(stored, name, tmp_path):
+    plain, second = runs.with_stepper(name), runs.with_stepper(name)
+    stepwell.Checkpoints(tmp_path, plain).resume(stored[2] / name)
+    checkpoints = stepwell.Checkpoints(tmp_path, second)
+    checkpoints.resume(stored[2] / name, restart=["schedule"], strict=False)
+    found, expected = (each["stepper"].state_dict() for each in (second, plain))
+    assert (found["step_count"], found["schedule_step"]) == (2, 0)
+    assert_same_bits(found["optimizer"]["state"], expected["optimizer"]["state"])
+
+
+@pytest.mark.filterwarnings("ignore:the optimizer's options differ")
 def test_a_muon_group_whose_rate_had_no_effect_keeps_adamws_rate(stored):
     model, _, saved = torch.load(stored[2] / "Muon.pt", weights_only=False)
     options = {"max_grad_norm": 5.0, **runs.RULES["Muon"]}

@@ -23,9 +23,11 @@ from stepwell.compat.fsdp1 import unflattened
 from stepwell.distributed.shards import shape_of
 from stepwell.errors import CheckpointError, listing
 from stepwell.names import names_of
+from stepwell.rule import Rule
 from stepwell.runtime.groups import Group
 from stepwell.runtime.named import group_names
-from stepwell.runtime.resume import AS_SAVED, INITIAL
+from stepwell.runtime.optimizer import Optimizer
+from stepwell.runtime.resume import AS_SAVED, INITIAL, as_plain
 from stepwell.runtime.state_dicts import unpack
 
 _RATES = "lr", "initial_lr", "max_lr", "min_lr"
@@ -161,10 +163,10 @@ class Fitting:
             )
         else:
             held = [name for group in group_names(entry.optimizer, entry.names) for name in group]
-        named = self._with_members(entry, named, set(held))
-        if self.restarts_schedule and not is_stepper:
-            named = unpack(named)
-            named["param_groups"] = list(map(_unscheduled, named["param_groups"]))
+        named = self._with_members(entry, named if is_stepper else unpack(named), set(held))
+        if self.restarts_schedule:
+            groups = named["param_groups"]
+            named["param_groups"] = [_unscheduled(each, has_stepper=is_stepper) for each in groups]
         return state | {"optimizer": named} if is_stepper else named
 
     def _with_members(
@@ -199,7 +201,7 @@ class Fitting:
             if new := [n for n in names if n in held and n in params and n not in places]:
                 self.note("newly trained", [n for n in new if params[n] not in self._shapes])
                 if (sibling := next((places[n] for n in names if n in places), None)) is None:
-                    groups.append(sibling := _joining(group, groups[0]))
+                    groups.append(sibling := _joining(group, groups[0], entry.optimizer))
                 sibling["params"] += new
             for name, param in zip(names, group["params"], strict=True):
                 if param in self._shapes and name in states:
@@ -221,18 +223,27 @@ class Fitting:
         return self._trains.get(param, param.requires_grad)
 
 
-def _joining(live: Group, saved: Group) -> Group:
-    """A group that the saved run lacked, at the height that a scheduler had brought `saved` to."""
+def _joining(live: Group, saved: Group, optimizer: torch.optim.Optimizer) -> Group:
+    """A group that the saved run lacked. It shares the progress of `saved`, such as Prodigy's d."""
+    initial, is_ours = saved.get(INITIAL, {}), isinstance(optimizer, Optimizer)
+    edited = {key for key in initial.keys() & saved.keys() if as_plain(saved[key]) != initial[key]}
+    shared = {"train_mode"} if is_ours else edited - {*_RATES, "lr_scale", "weight_decay"}
+    if isinstance(optimizer, Optimizer) and optimizer.rule.sums is not Rule.sums:
+        shared |= optimizer.group_state_names()
     group = {key: value for key, value in live.items() if key != "param_names"}
-    group["params"] = []
+    group |= {key: saved[key] for key in shared & saved.keys()} | {"params": []}
     if saved.get("initial_lr") and "initial_lr" in live:
         group["lr"] = live["initial_lr"] * saved["lr"] / saved["initial_lr"]
     return group
 
 
-def _unscheduled(saved: Group) -> Group:
-    """Without what a scheduler wrote, so that the program's values hold."""
-    written = [*_RATES, *(_MOMENTA if "max_momentum" in saved else ())]
-    written += ["scheduled_decay", "weight_decay"] if saved.get("scheduled_decay") else []
-    group = {key: value for key, value in saved.items() if key not in written}
-    return group | {INITIAL: saved.get(INITIAL, {}) | {"lr": AS_SAVED}}
+def _unscheduled(saved: Group, *, has_stepper: bool) -> Group:
+    """Without what the schedule wrote, so that the program's values hold.
+
+    A Stepper writes its rates anew at each step.
+    """
+    written = ["scheduled_decay", "weight_decay"] if saved.get("scheduled_decay") else []
+    if not has_stepper:
+        written += [*_RATES, *(_MOMENTA if "max_momentum" in saved else ())]
+        saved = saved | {INITIAL: saved.get(INITIAL, {}) | {"lr": AS_SAVED}}
+    return {key: value for key, value in saved.items() if key not in written}

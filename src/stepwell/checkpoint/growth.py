@@ -25,10 +25,10 @@ def has_grown(earlier: torch.Size, now: torch.Size) -> bool:
 
 def grown(saved: LazyTensor, live: Tensor) -> LazyTensor:
     """The saved rows, then the rest of `live` as it is now. If that is sharded, all ranks call."""
+    saved = saved.to(torch.promote_types(saved.dtype, live.dtype))
     with zero.gathered(live, is_modified=False):
-        rest = whole(by_own_shape(live).detach())[saved.shape[0] :].to(
-            "cpu", saved.dtype, copy=True
-        )
+        rest = whole(by_own_shape(live).detach())[saved.shape[0] :]
+        rest = rest.to("cpu", saved.dtype, copy=True)
     shape, origin = shape_of(live), [0] * len(saved.shape)
     parts = [
         Part.block(saved, shape, origin),

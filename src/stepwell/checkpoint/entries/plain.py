@@ -1,6 +1,7 @@
 """Values that have no state dict, and are restored in place: dicts, arrays and generators."""
 
 import random
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,18 +31,23 @@ class PlainEntry(ObjectEntry):
         return partial(_restored, self.target, state)
 
     def _state(self) -> Any:
-        match target := self.target:
-            case torch.Generator():
-                return target.get_state()
-            case np.random.Generator():
-                return target.bit_generator.state
-            case np.random.RandomState():
-                return target.get_state(legacy=False)
-            case random.Random():
-                return target.getstate()
-            case dict():
-                return dict(target)
-        return target
+        return _plain(self.target)
+
+
+def _plain(value: object) -> object:
+    match value:
+        case torch.Generator():
+            return value.get_state()
+        case np.random.Generator():
+            return value.bit_generator.state
+        case np.random.RandomState():
+            return value.get_state(legacy=False)
+        case random.Random():
+            return value.getstate()
+        case dict():
+            items = {key: _plain(each) for key, each in value.items()}
+            return type(value)(items) if type(value) in (Counter, OrderedDict) else items
+    return value
 
 
 def _described(value: object) -> str:

@@ -86,7 +86,10 @@ def _misfits(state: ModuleState, saved: Mapping[str, LazyTensor], weights: Weigh
         sizes = (f"{n} is {list(saved[n].shape)}, not {list(shape_of(live[n]))}" for n in names)
         problems.append(listing(sizes, most=2))
     if problems:
-        raise CheckpointError(f"{'; '.join(problems)}; was it saved from another model?")
+        raise CheckpointError(
+            f"{'; '.join(problems)}; was it saved from another model? To take what fits, give "
+            "resume() strict=False"
+        )
     return misfits
 
 
