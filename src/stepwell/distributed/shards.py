@@ -99,6 +99,9 @@ def whole(tensor: Tensor) -> Tensor:
         return fsdp1.gathered(tensor.run, tensor.start, tensor.shape, tensor.holder)
     if not is_dtensor(tensor):
         return tensor
+    if tensor.dtype == torch.int16:  # a weight's hidden bits, for which no backend has a type
+        shard = Shard(tensor.device_mesh, tensor.placements, tensor.shape)
+        return whole(shard.wrap(local(tensor).view(torch.float16))).view(torch.int16)
     device, mesh_device = local(tensor).device, tensor.device_mesh.device_type
     if device.type == mesh_device:
         return local(tensor.full_tensor())
@@ -191,6 +194,13 @@ class Shard:
     def _cutting(self) -> list[tuple[int, Any]]:
         numbered = enumerate(self.placements)
         return [(i, p) for i, p in numbered if not p.is_replicate() and self.mesh.size(i) > 1]
+
+
+def block_of(tensor: Tensor, shard: Shard | None) -> Tensor:
+    """This rank's block, which shares the memory. A plain tensor is taken for the whole."""
+    if shard is None or is_dtensor(tensor):
+        return local(tensor)
+    return tensor.detach()[shard.slices]
 
 
 def shard_of(tensor: Tensor) -> Shard | None:

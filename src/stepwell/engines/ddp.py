@@ -1,6 +1,6 @@
 """torch's DistributedDataParallel."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection
 
 import torch
 import torch.distributed as dist
@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from stepwell.compat import ddp
+from stepwell.distributed.rows import buckets
 from stepwell.distributed.shards import local
 from stepwell.distributed.topology import Topology
 from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
-
-_BUCKET_BYTES = 2**25
 
 
 class _Reduction:
@@ -106,22 +105,8 @@ def _average(params: list[Tensor], group: dist.ProcessGroup) -> None:
         if count:
             param.grad = torch.zeros_like(param) if param.grad is None else param.grad
             grads.append(local(param.grad))
-    for bucket in _buckets(grads):
+    for bucket in map(grads.__getitem__, buckets(grads)):
         joined = torch.cat([grad.flatten() for grad in bucket]).div_(group.size())
         dist.all_reduce(joined, group=group)
         for grad, mean in zip(bucket, joined.split([g.numel() for g in bucket]), strict=True):
             grad.copy_(mean.view(grad.shape))
-
-
-def _buckets(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for grad in grads:
-        is_alike = bucket and (grad.dtype, grad.device) == (bucket[0].dtype, bucket[0].device)
-        if bucket and not (is_alike and size < _BUCKET_BYTES):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(grad)
-        size += grad.nbytes
-    if bucket:
-        yield bucket

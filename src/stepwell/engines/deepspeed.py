@@ -163,7 +163,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
         "adaptive_clip",
         "ema_decay",
     )
-    own += "spike_sigmas", "monitor_every"
+    own += "spike_sigmas", "monitor_every", "shard_state"
     if asked := [key for group in optimizer.param_groups for key in own if group[key]]:
         raise TrainingError(
             f"under ZeRO the optimizer sees one shard at a time, so it cannot have {asked[0]}; "

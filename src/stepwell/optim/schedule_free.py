@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stepwell.compat.unsharded import drop_unsharded_copies
-from stepwell.distributed.shards import local, shard_of, whole
+from stepwell.distributed.shards import block_of, local, shard_of, whole
 from stepwell.errors import OptimizerError
 from stepwell.optim.adam import next_square
 from stepwell.rule import Batch, Beta, Element, Range, Rule, Scope, State, Update
@@ -122,7 +122,7 @@ class ScheduleFreeAdamW(Optimizer):
         """Give the model the averaged weights, and keep the trained ones in the state."""
         for group in self._groups_to_switch(train_mode=False):
             for param in filter(self.state.get, dict.fromkeys(group["params"])):
-                trained = self.master(param)
+                shard = shard_of(trained := self.master(param))
                 average = self._average_from(local(trained), param, group)
                 rounded = average.to(param.dtype)
                 self.state[param][_TRAINED] = trained
@@ -131,7 +131,7 @@ class ScheduleFreeAdamW(Optimizer):
                 self._set_master(
                     param, average.where(agree, average.nextafter(rounded.to(average)))
                 )
-                overwrite(param, rounded)
+                overwrite(param, rounded, shard)
             group["train_mode"] = False
 
     @torch.no_grad()
@@ -146,8 +146,9 @@ class ScheduleFreeAdamW(Optimizer):
                 trained = now.lerp(local(state["z"]).to(now), 1 - float(group["betas"][0]))
                 if _TRAINED in state:
                     kept = local(state[_TRAINED]).to(now)
+                    weight = block_of(param, shard_of(state["z"]))
                     average = self._average_from(kept, param, group)
-                    trained = kept.where(average.to(param.dtype) == local(param), trained)
+                    trained = kept.where(average.to(param.dtype) == weight, trained)
                 self._set_master(param, trained)
                 state.pop(_TRAINED, None)
             group["train_mode"] = True
@@ -201,7 +202,7 @@ class ScheduleFreeAdamW(Optimizer):
     def _set_master(self, param: Tensor, master: Tensor) -> None:
         _, layout, state = self._state_of(param)
         weight, *hidden = self._split(param, master)
-        overwrite(param, weight)
+        overwrite(param, weight, layout.shard)
         for name, bits in zip(layout.program.weights.hidden, hidden, strict=True):
             if name in state:
                 local(state[name]).copy_(bits)
@@ -218,7 +219,7 @@ class ScheduleFreeAdamW(Optimizer):
                 if not isinstance(trained, Tensor) or trained.shape != param.shape:
                     problem = f"needs a {_TRAINED} of its own shape in the state dict"
                     require(self.param_groups, param, problem)
-                shard, z = shard_of(param), local(states[param]["z"])
+                shard, z = shard_of(states[param]["z"]), local(states[param]["z"])
                 if shard is not None and shard_of(trained) == shard:
                     part = local(trained)
                 else:

@@ -79,6 +79,7 @@ class NativeConfig(OptimizerConfig):
     if TYPE_CHECKING:  # like every other option, these are added by `config_for`
         state_bits: int
         gradient_release: bool
+        shard_state: bool
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -252,7 +252,8 @@ class Recipe(Section):
     def differences(self, earlier: Mapping[str, Any]) -> list[str]:
         """Each setting that is not as in `earlier`, the `to_dict` of another recipe."""
         then, now = dict(_flattened(earlier)), dict(_flattened(self.to_dict()))
-        del now["schedule.keep_saved"], now["monitor.every"]  # neither changes an update
+        for key in "schedule.keep_saved", "monitor.every", "optimizer.shard_state":
+            now.pop(key, None)  # none of these changes an update
         return [
             f"{key}: {then[key]} -> {now[key]}"
             for key in then

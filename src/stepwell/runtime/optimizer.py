@@ -10,12 +10,14 @@ from typing import Any, ClassVar, Self, Unpack, cast
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT, StateDict
 
 from stepwell import migrations
 from stepwell.compat.autograd import backward_id
-from stepwell.distributed.shards import local, shape_of
+from stepwell.distributed.rows import check_averaged, replica_mesh
+from stepwell.distributed.shards import block_of, is_dtensor, local, shape_of, shard_of, whole
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError
 from stepwell.rule import Rule, Scope
@@ -23,7 +25,7 @@ from stepwell.runtime import resume, state_dicts
 from stepwell.runtime.arguments import check_rule, defaults_from, signature_of
 from stepwell.runtime.checks import check_parameter, check_shapes
 from stepwell.runtime.grad_stats import Controls, Measurement, WeightSquares
-from stepwell.runtime.groups import Group, Places, require
+from stepwell.runtime.groups import Group, Places, parameters_of, require
 from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.runtime.options import (
     REQUIRED,
@@ -32,6 +34,7 @@ from stepwell.runtime.options import (
     SharedArguments,
     all_options,
     options_of,
+    whole_number,
 )
 from stepwell.runtime.release import Bucket, Release
 from stepwell.runtime.settings import Settings, check_together
@@ -68,7 +71,10 @@ class Optimizer(GuardedOptimizer):
     """Whether the call that built it gave any of the rule's options."""
     _had_matrices = False
     _is_averaged = False
+    _has_compared_gradients = False
     _lent: Future[None] | None = None
+    _consolidated: dict[int, fitting.StateDict] | None = None
+    """For the next `state_dict`: the whole of each sharded state, by the id of that."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A class that sets a rule and writes no constructor gets one from the rule's fields."""
@@ -228,10 +234,10 @@ class Optimizer(GuardedOptimizer):
     def master(self, param: Tensor) -> Tensor:
         """A copy of the full-precision value of `param`: fp32, or fp64 for an fp64 weight.
 
-        For a DTensor it is one too.
+        It is a DTensor if `param` is one, or if `shard_state` has divided its state.
         """
         _, layout, state = self._state_of(param)
-        value = fitting.master_of(layout, state, local(param))
+        value = fitting.master_of(layout, state, block_of(param, layout.shard))
         return value if layout.shard is None else layout.shard.wrap(value)
 
     def average(self, param: Tensor) -> Tensor:
@@ -240,7 +246,7 @@ class Optimizer(GuardedOptimizer):
         if not averages.has_average(settings):
             problem = "has no average; pass ema_decay to the optimizer or its group"
             require(self.param_groups, param, problem)
-        value = averages.average_of(settings, layout, state, local(param))
+        value = averages.average_of(settings, layout, state, block_of(param, layout.shard))
         return value if layout.shard is None else layout.shard.wrap(value)
 
     @contextmanager
@@ -255,7 +261,8 @@ class Optimizer(GuardedOptimizer):
             try:
                 self._is_averaged = True
                 for param in params:
-                    averages.overwrite(param, local(self.average(param)))
+                    average = self.average(param)
+                    averages.overwrite(param, local(average), shard_of(average))
                 yield
             finally:
                 self._is_averaged = False
@@ -266,10 +273,29 @@ class Optimizer(GuardedOptimizer):
         self._forget_plans()
         placement.move(self.state, torch.empty(0, device=device).device)
 
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Under `shard_state`, make the next `state_dict` of rank `to` whole, and on the CPU.
+
+        All ranks call this. `Checkpoints` has no need of it.
+        """
+        self._check_usable("save the optimizer")
+        self._wait_if_offloaded()
+        self._consolidated = {}
+        for param in dict.fromkeys(parameters_of(self)):
+            if (mesh := _divided_over(param, state := self.state.get(param, {}))) is not None:
+                keeps = whole_number("to", to, below=mesh.size()) == mesh.get_local_rank()
+                gathered = {name: whole(value) for name, value in state.items()}
+                if keeps:
+                    self._consolidated[id(state)] = {n: v.cpu() for n, v in gathered.items()}
+
     def state_dict(self) -> StateDict:
+        wholes = self._consolidated
         self._check_usable("save the optimizer")
         self._wait_if_offloaded()
         state_dict: StateDict = super().state_dict()
+        if wholes:
+            states = state_dict["state"].items()
+            state_dict["state"] = {key: wholes.get(id(state), state) for key, state in states}
         for group, settings in zip(state_dict["param_groups"], self._settings(), strict=False):
             group.update({n: float(group[n]) for n in settings.rule.group_state() if n in group})
         added = [
@@ -316,6 +342,7 @@ class Optimizer(GuardedOptimizer):
 
         def put_back(_: torch.optim.Optimizer) -> None:
             self.state.update(states)
+            self._consolidated = None
             self._restart(guards)
 
         with (
@@ -353,6 +380,9 @@ class Optimizer(GuardedOptimizer):
             )
         plan, moves = self._plan(), list[WeightSquares]() if monitored else None
         try:
+            if plan.divided is not None and not self._has_compared_gradients:
+                check_averaged(plan.params, plan.topology)
+                self._has_compared_gradients = True
             own = plan.measure()
             stats, controls = own.over_ranks(plan.topology, plan.replicas, controls)
             decision = stats.decide(extras.max_grad_norm, controls, extras.backend)
@@ -439,6 +469,7 @@ class Optimizer(GuardedOptimizer):
 
     def _check_usable(self, doing: str) -> None:
         super()._check_usable(doing)
+        self._consolidated = None  # whatever comes next may change the state
         if self._is_averaged:
             raise OptimizerError(
                 f"cannot {doing}: the model holds the averages; do it outside averaged()"
@@ -447,7 +478,8 @@ class Optimizer(GuardedOptimizer):
     def _state_of(self, param: Tensor) -> tuple[Settings, Layout, fitting.StateDict]:
         settings = self._settings_at(self._places.group_of(self.param_groups, param))
         require(self.param_groups, param, check_parameter(param))
-        layout, state = layout_of(settings, param), self.state.get(param, {})
+        state = self.state.get(param, {})
+        layout = layout_of(settings, param, _divided_over(param, state))
         require(self.param_groups, param, fitting.misfit(layout, state))
         placement.wait_for_kernels([param] if layout.offloaded else [])
         return settings, layout, state
@@ -474,12 +506,12 @@ class Optimizer(GuardedOptimizer):
     ) -> dict[Tensor, fitting.StateDict]:
         every = [Settings.of(self.rule, group) for group in groups]
         check_together(every)
-        found = []
+        found, mesh = [], self._replica_mesh() if every[0].extras.shard_state else None
         for own, group, settings in zip(self.param_groups, groups, every, strict=True):
             for param, key in zip(own["params"], group["params"], strict=True):
                 if state := {k: v for k, v in saved.get(key, {}).items() if v is not None}:
                     require(self.param_groups, param, check_parameter(param))
-                    layout = layout_of(settings, param)
+                    layout = layout_of(settings, param, mesh)
                     problem = state_dicts.why_foreign(state, layout, needs_step=self._NEEDS_STEP)
                     require(self.param_groups, param, problem)
                     found.append((layout, state, param))
@@ -487,6 +519,16 @@ class Optimizer(GuardedOptimizer):
         with placement.slab_for(layout for layout, _, _ in found) as slab:
             return {each[2]: fitting.fitted(*each, slab, copy=copy) for each in found}
 
+    def _replica_mesh(self) -> DeviceMesh | None:
+        params = parameters_of(self)
+        return replica_mesh((self._topology or Topology()).including(params), params)
+
     def _wait_if_offloaded(self) -> None:
         offloaded = (group for group in self.param_groups if group.get("state_device"))
         placement.wait_for_kernels(param for group in offloaded for param in group["params"])
+
+
+def _divided_over(param: Tensor, state: fitting.StateDict) -> DeviceMesh | None:
+    """The ranks among which `shard_state` has divided this state."""
+    meshes = (value.device_mesh for value in state.values() if is_dtensor(value))
+    return None if is_dtensor(param) else next(meshes, None)

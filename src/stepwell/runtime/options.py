@@ -50,6 +50,7 @@ class Extras(GuardOptions):
     cautious_decay: bool = False
     adaptive_clip: Annotated[float, Range(least=1)] | None = None
     state_device: Literal["cpu"] | None = None
+    shard_state: bool = False
     capturable: bool = False
     differentiable: Annotated[bool, Scope.CONSTRUCTOR] = False
 
@@ -60,7 +61,7 @@ class Extras(GuardOptions):
 
 WHOLE_OPTIMIZER = (
     *("max_grad_norm", "max_skips", "spike_sigmas", "spike_window", "monitor_every"),
-    *("backend", "gradient_release", "capturable"),
+    *("backend", "gradient_release", "shard_state", "capturable"),
 )
 """The options on which all groups must agree."""
 
@@ -91,6 +92,7 @@ class SharedArguments(GuardArguments, total=False):
     cautious_decay: bool
     adaptive_clip: float | None
     state_device: Literal["cpu"] | torch.device | None
+    shard_state: bool
     capturable: bool
     differentiable: bool
     topology: Topology | None

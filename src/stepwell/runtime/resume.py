@@ -28,7 +28,7 @@ _RATES = "lr", "initial_lr"
 _ONE_CYCLE = "max_lr", "min_lr"
 _SAME_UPDATE = frozenset(
     {"backend", "state_bits", "master_bits", "gradient_release", "state_device", "capturable"}
-    | {"foreach", "fused", "triton", "kahan_sum", "monitor_every", "max_skips"}
+    | {"foreach", "fused", "triton", "kahan_sum", "monitor_every", "max_skips", "shard_state"}
 )
 """These say how the optimizer runs, so a change is not worth a warning."""
 

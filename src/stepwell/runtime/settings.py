@@ -125,6 +125,11 @@ def check_together(groups: Sequence[Settings]) -> None:
                 "cannot clip by norm; clip by value, use adaptive_clip or StableAdamW, or turn "
                 "gradient_release off"
             )
+        if each.extras.gradient_release and each.extras.shard_state:
+            raise OptimizerError(
+                "gradient_release updates before DDP has averaged the gradients that shard_state "
+                "divides; turn one of the two off"
+            )
         if each.extras.gradient_release and each.extras.spike_sigmas:
             raise OptimizerError(
                 "gradient_release updates before the global norm is known, so it cannot skip "

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from stepwell.compat.unsharded import drop_unsharded_copies
-from stepwell.distributed.shards import local
+from stepwell.distributed.rows import gather_rows
+from stepwell.distributed.shards import Shard, block_of, is_dtensor, local
 from stepwell.rule import Rule
 from stepwell.runtime.settings import Settings
 from stepwell.runtime.state.fitting import master_of, unpacked
@@ -49,8 +50,11 @@ def weights_kept(params: list[Tensor]) -> Iterator[None]:
 
 
 @torch.no_grad()
-def overwrite(param: Tensor, part: Tensor) -> None:
-    local(param).copy_(part)
+def overwrite(param: Tensor, part: Tensor, shard: Shard | None = None) -> None:
+    """`part` is this rank's `shard`. Under `shard_state`, the other ranks' rows are gathered."""
+    block_of(param, shard).copy_(part)
+    if shard is not None and not is_dtensor(param):
+        gather_rows([param], shard.mesh)
     torch.autograd.graph.increment_version(param)
 
 

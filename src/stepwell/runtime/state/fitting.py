@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepwell.compat import autograd
-from stepwell.distributed.shards import Shard, local, shard_of, whole
+from stepwell.distributed.shards import Shard, block_of, local, shard_of, whole
 from stepwell.kernels.pinned import Slab
 from stepwell.kernels.store import Store
 from stepwell.precision.fields import field_shard
@@ -76,7 +76,7 @@ def fitted(
         decoded |= {name: state[name] for name in layout.program.weights.hidden if name in state}
         state = {name: value for name, value in state.items() if name not in cut}
         state |= {name: tensor[shard.slices].clone() for name, tensor in decoded.items()}
-    result = _fitted(layout, state, local(param), slab, copy=copy)
+    result = _fitted(layout, state, block_of(param, shard), slab, copy=copy)
     for name, field in layout.program.state.items():
         place = shard if field.per == 1 else shard.of_matrix(field.shape(layout.shape))
         result[name] = place.wrap(result[name])

@@ -7,7 +7,9 @@ from math import prod
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
+from stepwell.distributed.rows import by_rows
 from stepwell.distributed.shards import Shard, shard_of
 from stepwell.kernels.program import Program
 from stepwell.kernels.store import SMALL, Moment, Store
@@ -31,7 +33,8 @@ class Layout:
     statistics: tuple[tuple[str, tuple[int, ...]], ...] = ()
     sketch: "Layout | None" = None
     shard: Shard | None = None
-    """For a DTensor. The program's state is cut alike, and the rest is whole on every rank."""
+    """For a DTensor, or the rows that `shard_state` gives this rank. The program's state is cut
+    alike, and the rest is whole on every rank."""
     offloaded: bool = False
     """Whether the program's state lives on the host. The rest is small, and stays on the device."""
 
@@ -85,9 +88,17 @@ class Layout:
         }
 
 
-def layout_of(settings: Settings, param: Tensor, grad_dtype: torch.dtype | None = None) -> Layout:
-    dtypes = param.dtype, grad_dtype or param.dtype
-    return layout_for(settings, param.shape, *dtypes, shard_of(param))
+def layout_of(settings: Settings, param: Tensor, replicas: DeviceMesh | None = None) -> Layout:
+    shard = shard_for(settings, param, replicas)
+    return layout_for(settings, param.shape, param.dtype, param.dtype, shard)
+
+
+def shard_for(settings: Settings, param: Tensor, replicas: DeviceMesh | None) -> Shard | None:
+    """`replicas` divide the rows, unless there are none or that would change the state's bits."""
+    if replicas is None or not (param.dim() and param.numel()):
+        return shard_of(param)
+    rows, wanted = by_rows(replicas, param.shape), settings.extras.state_bits
+    return rows if _bits(wanted, param.shape, rows) == _bits(wanted, param.shape, None) else None
 
 
 def layout_for(

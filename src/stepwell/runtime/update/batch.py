@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
+from operator import getitem
 from types import MethodType
 from typing import Any
 
@@ -57,6 +58,8 @@ class ParamBatch:
     group_state: Mapping[str, Tensor] = {}
     next_group_state: Mapping[str, Tensor] = {}
     monitored = False
+    own_rows: Sequence[slice] = ()
+    """Under `shard_state`, the rows of each parameter that this rank updates."""
     outputs: Sequence[Tensor] | None = None
     """The update's, once it has been made."""
 
@@ -95,6 +98,8 @@ class ParamBatch:
         if self.layout.shard is not None:
             cut = 1 + len(self.layout.program.state)
             columns[:cut] = [list(map(local, column)) for column in columns[:cut]]
+        if self.own_rows:
+            columns[0] = list(map(getitem, map(Tensor.detach, self.params), self.own_rows))
         return columns
 
     def adopt(self, settings: Settings) -> bool:
@@ -250,7 +255,7 @@ class ParamBatch:
     def _clip_adaptively(self) -> None:
         arguments, shard = self.arguments, self.layout.shard
         squares = arguments.sizes[arguments.rows, 0].clone()
-        norms = (squares if shard is None else shard.add_up(squares)).sqrt()
+        norms = (squares if shard is None or self.own_rows else shard.add_up(squares)).sqrt()
         multiple, usual = self._settings.extras.adaptive_clip, self.read(NORM_AVERAGE).to(norms)
         norms *= arguments.decision[Slot.FACTOR]
         factors, usual = adaptive_clip(norms, usual, self.step, multiple or math.inf)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepwell.distributed.shards import local, settled_gradient
+from stepwell.distributed.rows import replica_mesh
+from stepwell.distributed.shards import is_dtensor, local, settled_gradient
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError
 from stepwell.kernels.backends import backend_for
@@ -25,6 +26,7 @@ from stepwell.runtime.groups import Group
 from stepwell.runtime.guarded import WriteFlag
 from stepwell.runtime.settings import Settings
 from stepwell.runtime.update.batch import ParamBatch
+from stepwell.runtime.update.divided import DividedWork
 from stepwell.runtime.update.group_state import Transition, advance_groups, has_group_state
 from stepwell.runtime.update.sorting import States, batches_of, members_of
 from stepwell.runtime.update.tensor_checks import FixedTensorCheck, GradientCheck
@@ -72,8 +74,9 @@ class UpdatePlan:
                 "the optimizer must allocate its state and tables before a CUDA graph is "
                 "captured; run one step with the same parameters and options first"
             )
-        members = list(members_of(settings, lists, states, groups, ready))
-        topology = (stated or Topology()).including(*lists)
+        topology, self._all = (stated or Topology()).including(*lists), list(chain(*lists))
+        mesh = replica_mesh(topology, self._all) if settings[0].extras.shard_state else None
+        members = list(members_of(settings, lists, states, groups, ready, mesh))
         # Plain tensors do not show that their gradients were averaged, so it has to be stated.
         are_replicas = stated is not None and topology.size > 1 and not topology.is_split
         replicas = topology if are_replicas and ready is None else None
@@ -83,7 +86,7 @@ class UpdatePlan:
         self._positions: list[list[int]] = []
         self._owners: list[Tensor] = []
         self._structure, self.topology = [each.all_but_floats for each in settings], topology
-        self._lengths, self._all = list(map(len, lists)), list(chain(*lists))
+        self._lengths = list(map(len, lists))
         likes = {id(member.param): member.like for member in members}
         self._outsiders = [param for param in self._all if id(param) not in likes]
 
@@ -112,7 +115,8 @@ class UpdatePlan:
             table = AddressTable(rows.stop - rows.start, first.device)
             self._meters.append(_Meter(rows, table, measure))
 
-        self._has_shards = any(batch.layout.shard is not None for batch in batches)
+        self.divided = None if mesh is None else DividedWork(mesh, self.batches)
+        self._has_shards = any(is_dtensor(batch.params[0]) for batch in batches)
         dtypes = [b.layout.program.grad_dtype for b in self.batches for _ in b.params]
         self._gradient_check = GradientCheck(ordered, dtypes)
         fixed = self._fixed_tensors(states)
@@ -164,6 +168,8 @@ class UpdatePlan:
             grads = tuple(grad if id(param) in ready else None for param, grad in pairs)
         if (addresses := self._gradient_check.addresses(grads)) is None:
             return False
+        if self.divided is not None:
+            grads, addresses = self.divided.begin(grads, addresses)
         self._grads, self._addresses, self._fixed = grads, addresses, fixed
         return True
 
@@ -174,7 +180,10 @@ class UpdatePlan:
         self._tables = tables = []
         for rows, table, measure in self._meters:
             addresses = table.holding(self._addresses[rows])
-            tables.append((addresses, measure(self._grads[rows], addresses)))
+            if self.divided is None:
+                tables.append((addresses, measure(self._grads[rows], addresses)))
+            else:
+                tables.append((addresses, self.divided.measure(measure, rows)))
         return GradStats.of(self.params, [sizes for _, sizes in tables])
 
     def apply(
@@ -212,7 +221,11 @@ class UpdatePlan:
                 name = type(batch.rule).__name__
                 raise OptimizerError(f"{name}.apply stored nothing; end it with batch.update()")
             if moves is not None:
-                moves.append(WeightSquares(batch.params, batch.outputs[0]))
+                squares, shard = batch.outputs[0], batch.layout.shard
+                squares = shard.add_up(squares) if shard and batch.own_rows else squares
+                moves.append(WeightSquares(batch.params, squares))
+        if self.divided is not None:
+            self.divided.gather(self._addresses)
 
         # Autograd cannot see a write through a raw pointer. No graph holds the state.
         written = list(compress(self.params, self._addresses))
@@ -225,6 +238,8 @@ class UpdatePlan:
         self._grads, self._fixed = (), []
         for batch in self.batches:
             batch.end()
+        if self.divided is not None:
+            self.divided.end()
 
     def retire(self) -> None:
         """From now on, a CUDA graph that captured this plan fails when it is replayed."""

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
-from stepwell.distributed.shards import local, shard_of
+from stepwell.distributed.shards import Shard, block_of, is_dtensor, local
 from stepwell.distributed.topology import Topology
 from stepwell.kernels.backends import backend_for
 from stepwell.names import canonical
@@ -21,7 +22,7 @@ from stepwell.runtime.groups import Group, parameters_in, require
 from stepwell.runtime.guarded import WriteFlag
 from stepwell.runtime.settings import Settings
 from stepwell.runtime.state.fitting import StateDict, fitted, misfit
-from stepwell.runtime.state.layout import Layout, layout_for
+from stepwell.runtime.state.layout import Layout, layout_for, shard_for
 from stepwell.runtime.state.placement import slab_for, wait_for_kernels
 from stepwell.runtime.update.batch import ParamBatch
 from stepwell.runtime.update.sharded import ShardedBatch
@@ -37,7 +38,7 @@ class Member(NamedTuple):
     group: int
     layout: Layout
     like: Tensor
-    """This rank's part of its gradient, or of itself if it has no gradient now."""
+    """What this rank holds of its gradient, or of itself if it has no gradient now."""
 
 
 def members_of(
@@ -46,10 +47,12 @@ def members_of(
     states: States,
     groups: Sequence[Group],
     ready: Container[int] | None,
+    mesh: DeviceMesh | None,
 ) -> Iterator[Member]:
     """The parameters that have a gradient, and those that have state and may get one later.
 
     With `ready`, only the parameters with those ids count as having a gradient.
+    `mesh` has the ranks that divide the state under `shard_state`.
     """
     seen: set[int] = set()
     for index, (each, params) in enumerate(zip(settings, lists, strict=False)):
@@ -66,7 +69,7 @@ def members_of(
                 if not states.get(param) or check_pair(param, param):
                     continue
             dtype = (param.grad_dtype or param.dtype) if grad is None else grad.dtype
-            layout = layouts(param.shape, param.dtype, dtype, shard_of(param))
+            layout = layouts(param.shape, param.dtype, dtype, shard_for(each, param, mesh))
             if (problem := misfit(layout, states.get(param, {}))) is None:
                 yield Member(
                     param, index, layout, local(param).detach() if grad is None else local(grad)
@@ -91,7 +94,7 @@ def batches_of(
         rule, extras = settings[group].rule.for_shape(layout.shape), settings[group].extras
         backend_for(extras.backend, like.device)  # it may refuse
         # A tensor that needs copies would slow its batch. But all ranks must have the same batches.
-        direct = layout.shard is not None or layout.program.can_walk([like, param])
+        direct = is_dtensor(param) or layout.program.can_walk([like, param])
         kind = group, rule, any_shape(layout), like.device, direct
         kinds.setdefault(kind, []).append(member)
 
@@ -106,13 +109,19 @@ def batches_of(
             params = [member.param for member in some]
             scalars = _stack_scalars(layout, params, states)
             state = ([local(states[p][name]) for p in params] for name in layout.program.state)
-            columns = [[member.like for member in some], list(map(local, params)), *state]
-            pairs = [(_noise_key(labels[id(p)], each.extras.seed), _start(p)) for p in params]
+            shards = [member.layout.shard for member in some]
+            likes = [
+                m.like if is_dtensor(m.param) else block_of(m.like, m.layout.shard) for m in some
+            ]
+            columns = [likes, list(map(block_of, params, shards)), *state]
+            noise = (_noise_key(labels[id(param)], each.extras.seed) for param in params)
+            pairs = list(zip(noise, map(_start, shards), strict=True))
             keys = torch.from_numpy(np.array(pairs).astype(np.int32)).to(like.device)
             make = ParamBatch if layout.shard is None else ShardedBatch
-            batches.append(
-                make(params, group, each, layout, columns, scalars, keys, writing, replicas)
-            )
+            batch = make(params, group, each, layout, columns, scalars, keys, writing, replicas)
+            if not is_dtensor(params[0]):
+                batch.own_rows = [shard.slices[0] for shard in shards if shard is not None]
+            batches.append(batch)
     return batches
 
 
@@ -134,9 +143,9 @@ def _stack_scalars(layout: Layout, params: Sequence[Tensor], states: States) -> 
     return vectors
 
 
-def _start(param: Tensor) -> int:
+def _start(shard: Shard | None) -> int:
     """The index in the whole parameter of this rank's first element."""
-    if (shard := shard_of(param)) is None:
+    if shard is None:
         return 0
     return sum(at * math.prod(shard.whole[dim + 1 :]) for dim, at in enumerate(shard.offset))
 
