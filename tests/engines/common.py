@@ -91,6 +91,35 @@ def check_against_one_process(stepper, weights, windows=window, data_rank=None, 
     torch.testing.assert_close(weights(), dict(model.named_parameters()), rtol=0, atol=3e-5)
 
 
+LONG_RECIPE = {"optimizer": {"name": "sgd", "lr": 1.0, "backend": "reference"}}
+
+
+def long_window_model(dtype=torch.bfloat16):
+    """Its weight starts at 0, and its gradient is its input."""
+    model = nn.Sequential()
+    model.block = nn.Sequential(nn.Linear(64, 2, bias=False))
+    nn.init.zeros_(model.block[0].weight)
+    return model.to(dtype)
+
+
+def check_long_window(stepper, master=None, length=512):
+    """One SGD update moves the weight by the mean of all micro-batches, to within 0.01%.
+
+    The length is a power of two, so that no micro-batch's own gradient is rounded.
+    """
+    generator = torch.Generator().manual_seed(0)
+    data = (torch.randn(dist.get_world_size(), length, 64, generator=generator) / 2 + 1).bfloat16()
+    optimizer = stepper.optimizer
+    master = master or (lambda: optimizer.master(optimizer.param_groups[0]["params"][0]))
+    before = master()
+    for batch in stepper.accumulate(data[dist.get_rank()], weight=lambda batch: 1):
+        stepper.backward(stepper.model(batch).sum())
+    stepper.step()
+    moved = whole(before - master()).reshape(-1, 64)
+    exact = data.double().mean((0, 1)).expand_as(moved)
+    torch.testing.assert_close(moved.double(), exact, rtol=1e-4, atol=0)
+
+
 def die_in_a_save(rank):
     """That rank is killed as it flushes its next file."""
     if dist.get_rank() == rank:

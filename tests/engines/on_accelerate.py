@@ -16,7 +16,18 @@ import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, InitProcessGroupKwargs
-from common import RECIPE, Net, check_against_one_process, die_in_a_save, step, whole, window
+from common import (
+    LONG_RECIPE,
+    RECIPE,
+    Net,
+    check_against_one_process,
+    check_long_window,
+    die_in_a_save,
+    long_window_model,
+    step,
+    whole,
+    window,
+)
 from ranks import run_scenarios
 from safetensors.torch import load_file
 from support import assert_same_bits
@@ -95,6 +106,19 @@ def zero_1_sums_bf16_gradients_in_fp32():
     stepper.backward(stepper.model(window(1, 0)[0]) * (torch.nan if RANK else 1))
     assert stepper.step().skipped
     assert_same_bits(masters(model), before)
+
+
+def zero_sums_a_long_window_in_fp32_or_refuses(stage):
+    stepper = Stepper(long_window_model(), LONG_RECIPE, accelerator=zero(stage, "bf16"))
+    with pytest.raises(TrainingError, match=r"set accumulation\.fp32: true"):
+        next(stepper.accumulate(range(17)))
+    recipe = LONG_RECIPE | {"accumulation": {"fp32": True}}
+    stepper = Stepper(model := long_window_model(), recipe, accelerator=zero(stage, "bf16"))
+    check_long_window(stepper, lambda: masters(model)["block.0.weight"])
+
+
+def a_long_window_is_summed_in_fp32():
+    check_long_window(Stepper(long_window_model(), LONG_RECIPE, accelerator=on_torch()))
 
 
 def zero_raises_on_all_ranks_for_a_window_that_is_cut_short(stage, cutting):
@@ -291,6 +315,7 @@ if sys.argv[1] == "zero":
         *(partial(each, stage) for each in by_stage for stage in (1, 2, 3)),
         *(partial(zero_offloads_our_optimizer, stage) for stage in (2, 3)),
         partial(zero_1_sums_bf16_gradients_in_fp32),
+        *(partial(zero_sums_a_long_window_in_fp32_or_refuses, stage) for stage in (1, 2, 3)),
         partial(zero_raises_on_all_ranks_for_a_window_that_is_cut_short, 2, (0, 1)),
         partial(zero_raises_on_all_ranks_for_a_window_that_is_cut_short, 3, (1,)),
         partial(zero_refuses_what_cannot_be_right),
@@ -302,6 +327,7 @@ else:
         partial(matches_one_process),
         *(partial(several_modules_match_one_process, each) for each in (True, False)),
         partial(mixed_precision_is_accelerates),
+        partial(a_long_window_is_summed_in_fp32),
         partial(our_optimizer_survives_prepare_save_state_and_load_state),
         partial(a_run_goes_on_from_save_state),
     ]

@@ -8,7 +8,7 @@ from support import assert_same_bits, snapshot
 from torch import nn
 
 import stepwell
-from stepwell import Checkpoints, Stepper, TrainingError
+from stepwell import Checkpoints, Stepper
 
 GUARDED = {"skip": {"spike_sigmas": 6}}
 CALM = [1 + 0.2 * math.sin(k) for k in range(60)]
@@ -66,7 +66,7 @@ def test_the_history_is_saved(tmp_path):
     assert_same_bits(second.state_dict(), first.state_dict())
 
 
-@pytest.mark.parametrize(("fp32", "expected"), [(True, 1.0), (False, 0.25)])
+@pytest.mark.parametrize(("fp32", "expected"), [(True, 1.0), (None, 1.0), (False, 0.25)])
 def test_fp32_accumulation_keeps_what_bf16_sums_lose(fp32, expected):
     model = nn.Linear(1, 1, bias=False).bfloat16()
     stepper = Stepper(model, {"accumulation": {"fp32": fp32}})
@@ -75,13 +75,31 @@ def test_fp32_accumulation_keeps_what_bf16_sums_lose(fp32, expected):
     assert (stepper.step().grad_norm, model.weight.dtype) == (expected, torch.bfloat16)
 
 
-def test_fp32_accumulation_needs_an_optimizer_that_can_take_it():
+def test_only_windows_of_more_than_16_are_summed_in_fp32_by_default():
+    stepper, dtypes = Stepper(model := nn.Linear(1, 1).bfloat16(), {}), []
+    for lengths in ([16], [17], [2], [9, 8], [1]):
+        for length in lengths:
+            for _ in stepper.accumulate(range(length)):
+                stepper.backward(model.weight.sum())
+        dtypes.append(model.weight.grad.dtype)
+        stepper.step()
+    assert dtypes == [torch.bfloat16, torch.float32] * 2 + [torch.bfloat16]
+
+
+@pytest.mark.parametrize("fp32", [True, None])
+@pytest.mark.parametrize("master_bits", [32, 16])
+def test_another_librarys_optimizer_gets_fp32_sums_with_or_without_copies(master_bits, fp32):
     model = nn.Linear(1, 1).bfloat16()
-    foreign = type("Foreign", (torch.optim.SGD,), {})(model.parameters())
-    bare = stepwell.MasterCopies(foreign, master_bits=16)
-    with pytest.raises(TrainingError, match="Foreign cannot take fp32 gradients"):
-        Stepper(model, {"accumulation": {"fp32": True}}, optimizer=bare)
-    stepper = Stepper(model, {"accumulation": {"fp32": True}}, optimizer=foreign)
-    for _ in stepper.accumulate(range(1024)):
-        stepper.backward(model.weight.sum())
-    assert stepper.step().grad_norm == 1
+    optimizer = stepwell.MasterCopies(torch.optim.Adam(model.parameters()), master_bits=master_bits)
+    stepper = Stepper(model, {"accumulation": {"fp32": fp32}}, optimizer=optimizer)
+    for _ in range(2):
+        for _ in stepper.accumulate(range(1024)):
+            stepper.backward(model.weight.sum())
+        assert stepper.step().grad_norm == 1
+
+
+def test_a_run_that_was_saved_with_fp32_sums_off_by_default_resumes_without_a_warning():
+    first = Stepper(nn.Linear(1, 1), {"accumulation": {"fp32": False}})
+    (second := Stepper(nn.Linear(1, 1), {})).load_state_dict(first.state_dict())
+    assert second.recipe.accumulation.fp32 is None
+    assert first.recipe.differences(second.recipe.to_dict()) == ["accumulation.fp32: None -> False"]

@@ -1,10 +1,17 @@
-"""What gradient release and the pointer checks need of autograd's private interface."""
+"""What gradient release, fp32 sums and the pointer checks need of autograd's inner workings."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def set_gradient_dtype(param: Tensor, dtype: torch.dtype) -> None:
+    """Autograd then converts each gradient as it arrives. One that is there is converted now."""
+    grad, param.grad = param.grad, None
+    param.grad_dtype = dtype
+    param.grad = None if grad is None else grad.to(dtype)
 
 
 def backward_id() -> int | None:

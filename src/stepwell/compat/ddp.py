@@ -33,6 +33,12 @@ def run_forward_collectives(wrapper: Any) -> None:
         wrapper.require_forward_param_sync = False
 
 
+def forget_used_parameters(wrapper: Any) -> None:
+    """The next reduction would expect a gradient for whatever had one since the last reduction."""
+    if wrapper.find_unused_parameters and not wrapper.static_graph:
+        wrapper.reducer._reset_state()
+
+
 def cancel_reduction(wrapper: Any) -> None:
     """Undo a forward pass's promise to reduce in the next backward pass. All ranks call this."""
     wrapper.reducer._reset_state()

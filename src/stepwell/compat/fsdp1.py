@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -213,6 +214,61 @@ def drop_gradients(flat: Tensor) -> None:
     vars(flat).pop("_saved_grad_shard", None)
     for view in views_of(flat):
         view.grad = None
+
+
+def has_narrow_sums(module: Any) -> bool:
+    """Whether `module` is a wrapper that adds its unit's gradients up in 16 bits anywhere."""
+    if not is_wrapper(module) or (handle := module._handle) is None:
+        return False
+    if module._comm_hook is _reduce_in_fp32 or not handle.flat_param.requires_grad:
+        return False
+    dtypes = handle._orig_param_dtype, handle._fwd_bwd_param_dtype, handle._reduce_dtype
+    return any(each.itemsize == 2 for each in dtypes)
+
+
+@contextmanager
+def wide_sums(wrapper: Any) -> Iterator[None]:
+    """Within the block, the wrapper's unit has fp32 gradients. Drop them before it ends.
+
+    FSDP1 rounds each reduction to the weights' dtype, unless it knows the hook that made it.
+    """
+    from torch.distributed.algorithms._comm_hooks import LOW_PRECISION_HOOKS
+
+    hooks: list[Any] = LOW_PRECISION_HOOKS
+    hooks += [] if _reduce_in_fp32 in hooks else [_reduce_in_fp32]
+    handle, flat = wrapper._handle, wrapper._handle.flat_param
+    kept = wrapper._comm_hook, wrapper._comm_hook_state, handle._keep_low_precision_grads
+    vars(wrapper).update(_comm_hook=_reduce_in_fp32, _comm_hook_state=wrapper)
+    handle._keep_low_precision_grads = False
+    for each in (flat, *(flat._shared_params or ())):
+        each.grad_dtype = None  # FSDP1 assigns gradients in the weights' dtype too
+    widening = flat.register_post_accumulate_grad_hook(_widen_gradient)
+    try:
+        yield
+    finally:
+        wrapper._comm_hook, wrapper._comm_hook_state, handle._keep_low_precision_grads = kept
+        widening.remove()
+        _offload_gradient_as(flat, handle._orig_param_dtype)
+
+
+def _widen_gradient(flat: Tensor) -> None:
+    flat.grad = None if flat.grad is None else flat.grad.float()
+
+
+def _reduce_in_fp32(wrapper: Any, grad: Tensor, shard: Tensor | None = None) -> None:
+    """`shard` takes this rank's part of the mean. Without one, `grad` takes all of it."""
+    *replicas, own = groups = groups_of(wrapper)
+    grad.div_(prod(group.size() for group in groups))
+    if shard is not None:
+        dist.reduce_scatter(shard, list(grad.chunk(own.size())), group=own)
+    for group in groups if shard is None else replicas:
+        dist.all_reduce(grad if shard is None else shard, group=group)
+    _offload_gradient_as(wrapper._handle.flat_param, torch.float32)
+
+
+def _offload_gradient_as(flat: Any, dtype: torch.dtype) -> None:
+    if (held := vars(flat).get("_cpu_grad")) is not None and held.dtype != dtype:
+        flat._cpu_grad = torch.zeros_like(held, dtype=dtype, pin_memory=held.is_pinned())
 
 
 def _with_views(flat: Any) -> Iterator[tuple[Any, Any]]:

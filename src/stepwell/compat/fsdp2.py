@@ -4,9 +4,12 @@ FSDP2 assumes that every micro-batch gives gradients to the same parameters. Whe
 with experts, it mixes dtypes in one reduction, or adds one parameter's partial sums to another's.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
+
+from stepwell.compat.autograd import set_gradient_dtype
 
 
 def parameter_groups(unit: Any) -> list[Any]:
@@ -28,6 +31,32 @@ def is_hybrid(group: Any) -> bool:
 def note_unfrozen(group: Any) -> None:
     """A group takes its dtypes from the parameters that were trainable at its first pass."""
     group._init_mp_dtypes()
+
+
+def widen_sums(group: Any) -> None:
+    """Reduce 16-bit gradients in fp32, and keep them so. FSDP2 would round each reduction."""
+    group._init_mp_dtypes = partial(_init_wide_dtypes, group)  # its first pass calls this again
+    group._init_mp_dtypes()
+
+
+def narrow_sums(group: Any) -> None:
+    if vars(group).pop("_init_mp_dtypes", None) is not None:
+        group._init_mp_dtypes()
+
+
+def _init_wide_dtypes(group: Any) -> None:
+    type(group)._init_mp_dtypes(group)
+    if (own := group._orig_dtype) is None:  # nothing is trained
+        return
+    if own.itemsize == 2:
+        group._orig_dtype = torch.float32  # which serves only as the dtype of reduced gradients
+        for param in group.fsdp_params:
+            if param.sharded_param.requires_grad:
+                set_gradient_dtype(param.sharded_param, torch.float32)
+    if (group._reduce_dtype or group.mp_policy.param_dtype or own).itemsize == 2:
+        group._reduce_dtype = torch.float32
+        for param in group.fsdp_params:
+            param.reduce_dtype = torch.float32
 
 
 def reset(unit: Any) -> None:

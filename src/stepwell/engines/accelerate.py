@@ -106,6 +106,9 @@ def _on_deepspeed(
         raise TrainingError(f"DeepSpeed's config has a scheduler, and the recipe its own; {_AGREE}")
     config.pop("scheduler", None)
     config["gradient_clipping"] = limit
+    if recipe.accumulation.fp32:
+        config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+        config.setdefault("communication_data_type", "fp32")
     if config.get("train_micro_batch_size_per_gpu", "auto") == "auto":
         config["train_micro_batch_size_per_gpu"] = 1  # it feeds only DeepSpeed's own statistics
     engine: nn.Module = accelerator.prepare(model, client)[0]

@@ -1,10 +1,11 @@
 """The one interface of an engine. This class is the engine of a single process."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 from torch import Tensor, nn
 
+from stepwell.compat.autograd import set_gradient_dtype
 from stepwell.distributed.topology import Topology
 from stepwell.optim.copies import MasterCopies
 from stepwell.runtime.guarded import GuardedOptimizer
@@ -28,12 +29,22 @@ class Engine:
 
     def __init__(self, model: nn.Module, topology: Topology) -> None:
         self.model, self.topology = model, topology
+        self._widened: dict[Tensor, None] = {}
 
     def guard(self, optimizer: torch.optim.Optimizer, master_bits: int) -> GuardedOptimizer:
         """What makes each update. It shares the groups and the state of `optimizer`."""
         if isinstance(optimizer, GuardedOptimizer):
             return optimizer
         return MasterCopies(optimizer, master_bits=master_bits)
+
+    def widen_gradients(self) -> None:
+        """From now on, add 16-bit gradients up in fp32, over micro-batches and over ranks."""
+        self._widen(self.model.parameters())
+
+    def narrow_gradients(self) -> None:
+        """Undo `widen_gradients`, once the gradients have been dropped."""
+        while self._widened:
+            set_gradient_dtype(param := self._widened.popitem()[0], param.dtype)
 
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         """All ranks call this. An engine in lockstep calls `before_forward` until `end_window`."""
@@ -49,6 +60,9 @@ class Engine:
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
+
+    def after_backward(self) -> None:
+        """Finish a pass that `set_sync` asked to average, unless the wrapper has done that."""
 
     def cancel_sync(self) -> None:
         """Some rank has left out the window's last backward pass, so none may average in it."""
@@ -77,3 +91,9 @@ class Engine:
 
     def close(self) -> None:
         """Take the engine's hooks off the model."""
+
+    def _widen(self, params: Iterable[Tensor]) -> None:
+        for param in params:
+            if param.requires_grad and (param.grad_dtype or param.dtype).itemsize == 2:
+                set_gradient_dtype(param, torch.float32)
+                self._widened[param] = None

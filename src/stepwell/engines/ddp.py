@@ -29,7 +29,8 @@ class DDP(Engine):
     """Whatever DDP has not averaged by the update, this averages itself.
 
     That is so after a window without its last pass, when the loop calls the module inside the
-    wrapper, and for parameters that became trainable after the wrapper was built.
+    wrapper, and for parameters that became trainable after the wrapper was built. DDP's buckets
+    have the weights' dtype, so gradients that are summed in fp32 are all averaged here too.
     """
 
     name = "ddp"
@@ -42,25 +43,45 @@ class DDP(Engine):
         self._reduced = dict.fromkeys(p for p in ddp.reduced_parameters(module) if p.requires_grad)
         self._late: dict[Tensor, None] = {}
         self._reduction = _Reduction()
+        self._awaits_widening = self._is_last_pass = False
         self._hook = module.register_forward_hook(self._reduction)
+
+    def widen_gradients(self) -> None:
+        self._awaits_widening = ddp.is_learning_graph(self.model)  # DDP must reduce that pass
+        if not self._awaits_widening:
+            super().widen_gradients()
+            self.model.require_backward_grad_sync &= not self._widened
+
+    def narrow_gradients(self) -> None:
+        self.model.require_backward_grad_sync |= bool(self._widened)
+        self._awaits_widening = False
+        super().narrow_gradients()
 
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         ddp.run_forward_collectives(self.model)
 
     def set_sync(self, sync: bool) -> None:
-        self.model.require_backward_grad_sync = sync or ddp.is_learning_graph(self.model)
+        if self._awaits_widening:
+            self.widen_gradients()
+        self._is_last_pass, reduces = sync, sync and not self._widened
+        self.model.require_backward_grad_sync = reduces or ddp.is_learning_graph(self.model)
 
     def end_window(self) -> None:
-        self.model.require_backward_grad_sync = True
+        self.model.require_backward_grad_sync, self._is_last_pass = not self._widened, False
+
+    def after_backward(self) -> None:
+        if self._widened and self._is_last_pass:
+            self._average(list(self._reduced))
+            self._reduction.expected = True
 
     def cancel_sync(self) -> None:
         ddp.cancel_reduction(self.model)
         self._reduction.expected = False
 
     def before_update(self) -> None:
-        missed = [*(() if self._reduction.expected else self._reduced), *self._late]
-        if missed and self.data_ranks > 1:
-            _average(missed, self.model.process_group)
+        self._average([*(() if self._reduction.expected else self._reduced), *self._late])
+        if self._awaits_widening:
+            self.widen_gradients()
         self.model.require_forward_param_sync = True
         self._reduction.expected = False
 
@@ -94,6 +115,12 @@ class DDP(Engine):
     def close(self) -> None:
         self._hook.remove()
 
+    def _average(self, params: list[Tensor]) -> None:
+        if params:
+            ddp.forget_used_parameters(self.model)
+        if params and self.data_ranks > 1:
+            _average(params, self.model.process_group)
+
 
 @torch.no_grad()
 def _average(params: list[Tensor], group: dist.ProcessGroup) -> None:
@@ -102,9 +129,12 @@ def _average(params: list[Tensor], group: dist.ProcessGroup) -> None:
     dist.all_reduce(present, group=group)
     grads = []
     for param, count in zip(params, present.tolist(), strict=True):
-        if count:
-            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
-            grads.append(local(param.grad))
+        if count and param.grad is None:
+            param.grad = torch.zeros_like(param, dtype=param.grad_dtype)
+        if (grad := param.grad) is not None and grad.is_sparse:
+            dist.all_reduce(grad.div_(group.size()), group=group)
+        elif grad is not None:
+            grads.append(local(grad))
     for bucket in map(grads.__getitem__, buckets(grads)):
         joined = torch.cat([grad.flatten() for grad in bucket]).div_(group.size())
         dist.all_reduce(joined, group=group)

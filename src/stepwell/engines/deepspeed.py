@@ -51,6 +51,15 @@ class DeepSpeed(Engine):
     def guard(self, optimizer: torch.optim.Optimizer, master_bits: int) -> GuardedOptimizer:
         return _EngineStep(self, optimizer)
 
+    def widen_gradients(self) -> None:
+        if self.model.get_data_types()[1].itemsize == 2:
+            raise TrainingError(
+                "DeepSpeed was set up to add gradients in 16 bits, which loses the later terms of "
+                "a long window; set accumulation.fp32: true before Accelerate prepares the model, "
+                "or data_types.grad_accum_dtype: fp32 in DeepSpeed's config. accumulation.fp32: "
+                "false accepts the loss"
+            )
+
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         self._gate.callback = before_forward
 

@@ -30,6 +30,16 @@ class FSDP2(Engine):
         self._held = list(map(fsdp2.HeldGradients, deferring))
         self._divisors = ExitStack()
 
+    def widen_gradients(self) -> None:
+        super().widen_gradients()
+        for group in self._groups:
+            fsdp2.widen_sums(group)
+
+    def narrow_gradients(self) -> None:
+        super().narrow_gradients()
+        for group in self._groups:
+            fsdp2.narrow_sums(group)
+
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         for held in self._held:
             held.watch()
@@ -99,6 +109,16 @@ class FSDP1(Engine):
         if self._defers:
             self.whole_windows_only = "FSDP1 holds whole gradients until the last micro-batch"
         self._no_sync: ExitStack | None = None
+        self._wide_sums = ExitStack()
+
+    def widen_gradients(self) -> None:
+        self._widen(param for param in self.model.parameters() if not fsdp1.is_managed(param))
+        for wrapper in filter(fsdp1.has_narrow_sums, self.model.modules()):
+            self._wide_sums.enter_context(fsdp1.wide_sums(wrapper))
+
+    def narrow_gradients(self) -> None:
+        super().narrow_gradients()
+        self._wide_sums.close()
 
     def set_sync(self, sync: bool) -> None:
         if sync and self._no_sync is not None:

@@ -14,7 +14,7 @@ from stepwell.engines.base import Engine
 from stepwell.engines.ddp import DDP
 from stepwell.engines.forward_gate import ForwardGate
 from stepwell.errors import TrainingError
-from stepwell.names import all_names
+from stepwell.names import all_names, reshard
 from stepwell.recipe.schema import Recipe
 from stepwell.runtime.arguments import is_elementwise
 from stepwell.runtime.groups import parameters_of
@@ -64,6 +64,18 @@ class Parallel(Engine):
             _check_held(optimizer, {*self.model.parameters(), *all_names(self.model)})
         return super().guard(optimizer, master_bits)
 
+    def widen_gradients(self) -> None:
+        reshard(self.model)
+        wrapped = {param for wrapper in self._wrappers for param in wrapper.model.parameters()}
+        self._widen(param for param in self.model.parameters() if param not in wrapped)
+        for wrapper in self._wrappers:
+            wrapper.widen_gradients()
+
+    def narrow_gradients(self) -> None:
+        super().narrow_gradients()
+        for wrapper in self._wrappers:
+            wrapper.narrow_gradients()
+
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         self._gate.callback = before_forward
         for wrapper in self._wrappers:
@@ -82,6 +94,8 @@ class Parallel(Engine):
         for wrapper in self._wrappers:
             wrapper.average_over(self.data_ranks)
         loss.backward()
+        for wrapper in self._wrappers:
+            wrapper.after_backward()
 
     def cancel_sync(self) -> None:
         for wrapper in self._wrappers:
@@ -118,6 +132,15 @@ class Parallel(Engine):
 
 class Pipeline(Parallel):
     """The schedule of `torch.distributed.pipelining` runs the passes and averages gradients."""
+
+    def widen_gradients(self) -> None:
+        replicas = (wrapper.model for wrapper in self._wrappers if isinstance(wrapper, DDP))
+        if any(param.element_size() == 2 for each in replicas for param in each.parameters()):
+            raise TrainingError(
+                "a pipeline stage has DDP average its gradients in the weights' dtype, so "
+                "accumulation.fp32 cannot apply; turn it off, or shard the stage with FSDP2"
+            )
+        super().widen_gradients()
 
     def begin_window(self, before_forward: Callable[[], None]) -> None:
         pass

@@ -28,6 +28,8 @@ from stepwell.recipe.problems import problems
 from stepwell.recipe.schedule import ScheduleConfig
 from stepwell.runtime.options import MAX_SPIKE_WINDOW
 
+_LONGEST_NARROW_WINDOW = 16
+
 
 class ClipConfig(Section):
     """A limit on the global norm, or on each element. None and 0 are off."""
@@ -73,11 +75,15 @@ class MonitorConfig(Section):
 
 
 class AccumulationConfig(Section):
-    fp32: bool = False
-    """Keep the gradients of 16-bit weights in fp32."""
+    fp32: bool | None = None
+    """Add 16-bit gradients up in fp32. By default, in windows of more than 16 micro-batches."""
     sharded: bool = True
     """Under FSDP, reduce each micro-batch's gradients to shards. False holds them whole on every
     rank until the last micro-batch, which saves traffic."""
+
+    def is_wide(self, micro_batches: int) -> bool:
+        """Whether a window of this length is summed in fp32."""
+        return micro_batches > _LONGEST_NARROW_WINDOW if self.fp32 is None else self.fp32
 
 
 class Origin(NamedTuple):
@@ -254,6 +260,8 @@ class Recipe(Section):
         then, now = dict(_flattened(earlier)), dict(_flattened(self.to_dict()))
         for key in "schedule.keep_saved", "monitor.every", "optimizer.shard_state":
             now.pop(key, None)  # none of these changes an update
+        if self.accumulation.fp32 is None and not then.get("accumulation.fp32"):
+            del now["accumulation.fp32"]  # a saved False may be no more than the default of its day
         return [
             f"{key}: {then[key]} -> {now[key]}"
             for key in then

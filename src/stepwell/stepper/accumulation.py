@@ -15,6 +15,7 @@ from stepwell.distributed.shards import local, whole
 from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
 from stepwell.names import reshard
+from stepwell.recipe.schema import AccumulationConfig
 from stepwell.runtime.groups import parameters_of
 from stepwell.stepper.votes import Event, Votes
 from stepwell.stepper.window import Batch, Count, Tally, Window, nullified, weigh
@@ -24,9 +25,19 @@ _SYNCED, _STACKED, _FAILED = 1, 2, 4
 
 
 class Accumulation:
-    def __init__(self, engine: Engine, optimizer: torch.optim.Optimizer, votes: Votes) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        optimizer: torch.optim.Optimizer,
+        votes: Votes,
+        config: AccumulationConfig,
+    ) -> None:
         self._engine, self._optimizer, self._votes = engine, optimizer, votes
-        self._shared = engine.ranks > 1
+        self._shared, self._config = engine.ranks > 1, config
+        self._is_wide: bool | None = False
+        """Whether 16-bit gradients are being added up in fp32. None if only some may be."""
+        self._longest = 0
+        """The micro-batches of the windows since the last step, each by its longest rank."""
         self.window: Window | None = None
         """The latest window, until it has been counted or dropped."""
         self.loss: Tensor | None = None
@@ -84,6 +95,20 @@ class Accumulation:
             window.used.add(window.position)
             window.dropped = False
 
+    def choose_dtypes(self, *, afresh: bool = False) -> None:
+        """Have the engine sum in fp32 or not, by the length. `afresh` is for new parameters."""
+        is_wide = self._config.is_wide(self._longest)
+        if is_wide != self._is_wide or afresh:
+            (self._engine.widen_gradients if is_wide else self._engine.narrow_gradients)()
+            self._is_wide = is_wide
+
+    def round_gradients(self) -> None:
+        """For an optimizer that takes gradients only in their weights' dtype."""
+        for param in parameters_of(self._optimizer) if self._is_wide else ():
+            if (grad := param.grad) is not None and grad.dtype != param.dtype:
+                param.grad_dtype = self._is_wide = None
+                param.grad = grad.to(param.dtype)
+
     def finish(self) -> None:
         """Before an update: count what is left to count, and raise if the gradients are wrong."""
         if (window := self.window) is not None:
@@ -104,6 +129,9 @@ class Accumulation:
         self._engine.zero_grad()
         self.loss = self._problem = None
         self._loose = self._windows = 0
+        if self.window is None:  # or else its loop may go on
+            self._longest = 0
+            self.choose_dtypes()
 
     def drop(self) -> None:
         """Drop the gradients. If a window's loop goes on, the update is that of the rest."""
@@ -154,17 +182,20 @@ class Accumulation:
             self._leave(earlier)
         alone = not self._shared or self._engine.topology.stages > 1
         weights, counts, problem = weigh(batches, weight, tokens, alone=alone)
-        total = math.fsum(weights)
+        length, total = len(weights), math.fsum(weights)
         if self._shared:
-            total = self._mean_total(len(weights), total, problem)
+            length, total = self._over_ranks(length, total, problem)
         elif problem is not None:
             raise TrainingError(problem)
         stacked = bool(self._loose or self._windows)
+        self._longest = self._longest * stacked + length
+        self.choose_dtypes()
         self.window, self._announced = Window(weights, counts, total, stacked), None
         self._engine.begin_window(self._before_forward)
         return self.window
 
-    def _mean_total(self, length: int, total: float, problem: str | None) -> float:
+    def _over_ranks(self, length: int, total: float, problem: str | None) -> tuple[int, float]:
+        """The length of the longest rank's window, and the weight of the average one."""
         lengths, totals, failed = self._cast(Event.BEGIN, 0, length, total, problem is not None)
         if any(failed):
             raise TrainingError(problem or f"accumulate() failed on rank {failed.index(True)}")
@@ -174,7 +205,7 @@ class Accumulation:
                 f"{self._engine.name} each takes part in every pass; pad the short windows with "
                 "batches of weight 0"
             )
-        return math.fsum(totals) / len(totals)
+        return int(max(lengths)), math.fsum(totals) / len(totals)
 
     def _stop(self, window: Window) -> None:
         if window.running:

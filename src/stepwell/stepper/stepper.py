@@ -18,6 +18,7 @@ from stepwell.errors import CheckpointError, TrainingError, warn
 from stepwell.kernels.decision import Slot
 from stepwell.loading import Source, as_recipe
 from stepwell.names import names_of
+from stepwell.optim.copies import MasterCopies
 from stepwell.recipe.building import set_guards
 from stepwell.runtime.grad_stats import Controls
 from stepwell.runtime.guards import Guards
@@ -30,7 +31,7 @@ from stepwell.stepper.accumulation import Accumulation
 from stepwell.stepper.averages import BufferAverages
 from stepwell.stepper.base_rate import BaseRate
 from stepwell.stepper.capture import CapturedStep, capture
-from stepwell.stepper.gradients import CANNOT_ACCUMULATE, accumulate_in_fp32, check_release
+from stepwell.stepper.gradients import CANNOT_ACCUMULATE, check_release
 from stepwell.stepper.loss_scale import LossScale
 from stepwell.stepper.parameters import Parameters
 from stepwell.stepper.rates import Rates, check_agreement, with_optimizers_own
@@ -104,7 +105,7 @@ class Stepper(Generic[Driven]):
             keep_saved_schedule(driven)
         self._parameters = Parameters(engine, guarded, recipe, joins=optimizer is None)
         self._votes = Votes(engine.topology)
-        self._accumulation = Accumulation(engine, guarded, self._votes)
+        self._accumulation = Accumulation(engine, guarded, self._votes, recipe.accumulation)
         self._averages = BufferAverages(guarded)
 
         self._releases = bool(driven.param_groups[0].get("gradient_release"))
@@ -113,7 +114,7 @@ class Stepper(Generic[Driven]):
         self._loss_scale = LossScale(recipe.loss_scale, engine, driven)
         if accelerator is not None and accelerator.mixed_precision == "fp16":
             self._loss_scale.turn_on()
-        self._widen_gradients()
+        self._accumulation.choose_dtypes()
         if engine.ranks > 1:
             agree_on_backend(self.optimizer, self._votes.group)
 
@@ -133,6 +134,7 @@ class Stepper(Generic[Driven]):
     def close(self) -> None:
         """Free the ranks' side group, and take the Stepper's hooks off the model."""
         self._votes.close()
+        self._engine.narrow_gradients()
         self._engine.close()
 
     @property
@@ -274,9 +276,11 @@ class Stepper(Generic[Driven]):
         accumulation.finish()
         if self._parameters.join():
             self._schedule()
-            self._widen_gradients()
+            accumulation.choose_dtypes(afresh=True)
         self._rates.write(rate)
         self._engine.before_update()
+        if isinstance(self._guarded, MasterCopies) and self._guarded.master_bits == 16:
+            accumulation.round_gradients()
         if self._loss_scale.is_undecided:
             self._loss_scale.decide(self._votes.group if self._engine.ranks > 1 else None)
         if self.topology.stages > 1 and not self._has_updated:
@@ -435,7 +439,7 @@ class Stepper(Generic[Driven]):
         self._loss_scale.load_state_dict(state["loss_scale"])
         self._guarded.watch(self.model)
         self._averages.load_state_dict(state["buffer_averages"])
-        self._widen_gradients()
+        self._accumulation.choose_dtypes(afresh=True)
         self._schedule()
 
     def _controls(self, loss: Tensor | None) -> Controls:
@@ -477,10 +481,6 @@ class Stepper(Generic[Driven]):
                 f"cannot {doing}: a step was interrupted after its update had begun; resume from a "
                 "checkpoint, or call stepper.accept_interrupted_step() to go on from these weights"
             )
-
-    def _widen_gradients(self) -> None:
-        if self.recipe.accumulation.fp32:
-            accumulate_in_fp32(self._engine, self._guarded)
 
     def _schedule(self) -> None:
         """Make the optimizer ready for the next step, which under release begins in backward."""

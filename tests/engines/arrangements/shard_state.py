@@ -141,7 +141,7 @@ def any_shapes_are_gathered_in_bounded_buckets():
     for least_in_place in (2**30, 64):
         tensors = [torch.full_like(each, torch.nan) for each in expected]
         for tensor, values in zip(tensors, expected, strict=True):
-            if RANK < len(chunks := tensor.chunk(SIZE)):
+            if len(chunks := tensor.chunk(SIZE)) > RANK:
                 chunks[RANK].copy_(values.chunk(SIZE)[RANK])
         with (
             patch.multiple(rows, BUCKET_BYTES=2048, _LEAST_IN_PLACE=least_in_place),

@@ -26,7 +26,9 @@ class DividedWork:
     def __init__(self, mesh: DeviceMesh, batches: Sequence[ParamBatch]) -> None:
         self._mesh = mesh
         self._params = [param for batch in batches for param in batch.params]
-        self._rows = [rows for b in batches for rows in b.own_rows or [None] * len(b.params)]
+        self._rows: list[slice | None] = []
+        for batch in batches:
+            self._rows += batch.own_rows or [None] * len(batch.params)
         self._is_measured = [owner == mesh.get_local_rank() for owner in self._owners()]
         self._tables: dict[int, AddressTable] = {}
         self._grads: Gradients = ()
