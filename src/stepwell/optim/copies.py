@@ -20,6 +20,7 @@ from stepwell.runtime.grad_stats import Controls, Measurement, WeightSquares
 from stepwell.runtime.gradients import examine, gradient_values, scale_
 from stepwell.runtime.groups import Group, describe, parameters_of
 from stepwell.runtime.guarded import GuardedOptimizer
+from stepwell.runtime.named import load_exactly
 from stepwell.runtime.options import GuardArguments, GuardOptions, options_of
 
 _MASTER = "master_copy"
@@ -106,7 +107,7 @@ class MasterCopies(GuardedOptimizer):
     def load_state_dict(self, state_dict: StateDict) -> None:
         saved = state_dicts.unpack(state_dict)
         with self._resumed(saved) as groups:
-            state_dicts.load_uncast(self.inner, {**saved, "param_groups": groups})
+            load_exactly(self.inner, {**saved, "param_groups": groups})
         self._restart(saved.get("guards", {}))
 
     if not TYPE_CHECKING:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.compat import zero_redundancy
 from stepwell.errors import CheckpointError, listing
+from stepwell.runtime.groups import parameters_in, parameters_of
 from stepwell.runtime.guarded import GuardedOptimizer
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.resume import Rules, resumed
@@ -75,13 +77,29 @@ def load_named_state_dict(
 
     If `quiet`, the caller tells the user which options the program has changed.
     """
-    saved, is_ours = unpack(saved), isinstance(optimizer, GuardedOptimizer)
+    saved = unpack(saved)
     rules = optimizer.resume_rules() if isinstance(optimizer, GuardedOptimizer) else Rules()
     with resumed(optimizer, group_names(optimizer, names), saved, rules, quiet=quiet) as groups:
-        state_dict = {**saved, "param_groups": groups}
-        if isinstance(optimizer, Optimizer):
-            optimizer.load_state_dict(state_dict, assign=assign)
-        elif is_ours:
-            optimizer.load_state_dict(state_dict)
-        else:
-            load_uncast(optimizer, state_dict)
+        load_exactly(optimizer, {**saved, "param_groups": groups}, assign=assign)
+
+
+def load_exactly(
+    optimizer: torch.optim.Optimizer, state_dict: dict[str, Any], *, assign: bool = False
+) -> None:
+    """Load an unpacked state dict by position into any optimizer, with no cast of its tensors."""
+    if isinstance(optimizer, Optimizer):
+        optimizer.load_state_dict(state_dict, assign=assign)
+    elif isinstance(optimizer, GuardedOptimizer):
+        optimizer.load_state_dict(state_dict)
+    elif zero_redundancy.is_wrapper(optimizer):
+        inner, groups = zero_redundancy.inner_of(optimizer), state_dict["param_groups"]
+        keys = dict(zip(parameters_of(optimizer), parameters_in(groups), strict=True))
+        own = [
+            {**saved, "params": [keys[param] for param in group["params"]]}
+            for saved, group in zip(groups, inner.param_groups, strict=True)
+        ]
+        states = {k: state_dict["state"][k] for k in parameters_in(own) if k in state_dict["state"]}
+        load_exactly(inner, {**state_dict, "state": states, "param_groups": own}, assign=assign)
+        zero_redundancy.take_inner_options(optimizer)
+    else:
+        load_uncast(optimizer, state_dict)

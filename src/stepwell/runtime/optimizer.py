@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT, StateDict
 
 from stepwell import migrations
+from stepwell.compat import zero_redundancy
 from stepwell.compat.autograd import backward_id
 from stepwell.distributed.rows import check_averaged, replica_mesh
 from stepwell.distributed.shards import block_of, is_dtensor, local, shape_of, shard_of, whole
@@ -177,6 +178,9 @@ class Optimizer(GuardedOptimizer):
         resume.note_initial(param_group, {k: v for k, v in param_group.items() if k in options})
         start_group_state(groups, settings.rule)
         self._had_matrices |= any(len(shape_of(param)) > 1 for param in params)
+        if (wrapper := zero_redundancy.calling_wrapper()) is not None:
+            # Each rank has other tensors, so the norm and the skip take all the ranks.
+            self.topology = Topology(wrapper.process_group, per_rank=parameters_of(wrapper))
         if self._building is None:
             self._hook_parameters()
 
