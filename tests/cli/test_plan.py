@@ -44,6 +44,15 @@ def test_memory_falls_with_the_ranks(plan):
     assert one["memory"]["total"] / eight["memory"]["total"] == pytest.approx(8, rel=1e-4)
 
 
+def test_shard_state_divides_only_the_state_and_a_long_window_doubles_the_gradients(cli, plan):
+    Path("ddp.yaml").write_text("optimizer: {shard_state: true}")
+    for accumulate, gradients in ((16, 2), (17, 4)):
+        options = "--model", "70b", "--world-size", 8, "--accumulate", accumulate, "--json"
+        memory = json.loads(cli("plan", "ddp.yaml", *options)[1])["memory"]
+        per_weight = [memory[key] / 70_553_706_496 for key in ("weights", "gradients", "state")]
+        assert per_weight == pytest.approx([2, gradients, 10 / 8])
+
+
 def test_another_librarys_state_is_not_guessed(plan):
     out = plan("--steps", 9, "--model", "70b", "--set", "optim=paged_adamw_8bit", "--json")[1]
     assert json.loads(out)["memory"]["state"] is None

@@ -18,8 +18,9 @@ from wrappers import MESH, RANK, SIZE, fsdp1, weights_of
 import stepwell
 from stepwell import Checkpoints, Stepper, Topology
 
-ON_TWO = "fsdp1", "flat", "declared_experts", "meshed_experts", "pipeline"
+ON_TWO = "fsdp1", "flat", "declared_experts", "meshed_experts", "pipeline", "shard_state"
 ON_FOUR = "tensor_parallel", "meshed_experts", "declared_experts", "pipeline", "hybrid_flat"
+ON_FOUR += ("shard_state",)
 GRID = init_device_mesh("cpu", (SIZE // 2, 2), mesh_dim_names=("data", "model"))
 
 
@@ -91,8 +92,13 @@ class Job:
     def __init__(self, kind, recipe=RECIPE, seed=0, dtype=torch.float32):
         self.inner, self.dtype = Mixture(seed).to(dtype), dtype
         self.trainable = self.model = self.inner
+        self.recipe = recipe
         vars(Job)[kind](self, self.inner)
-        self.stepper = Stepper(self.trainable, recipe, topology=self.topology)
+        self.stepper = Stepper(self.trainable, self.recipe, topology=self.topology)
+
+    def shard_state(self, model):
+        self.trainable = DistributedDataParallel(model, find_unused_parameters=SIZE > 2)
+        self.recipe = stepwell.load_recipe(self.recipe).with_options(shard_state=True)
 
     def fsdp1(self, model, **options):
         self.trainable = self.model = fsdp1(model, **options)

@@ -292,6 +292,24 @@ def our_optimizer_survives_prepare_save_state_and_load_state():
     assert_same_bits(loop(range(2, 4), seed=1, load="ours"), loop(range(4)))
 
 
+def shard_state_goes_through_prepare_save_state_and_load_state():
+    def stepper_of(sharded, seed=0):
+        recipe = stepwell.load_recipe(RECIPE).with_options(shard_state=sharded)
+        accelerator = on_torch()
+        return Stepper(Net(seed=seed), recipe, accelerator=accelerator), accelerator
+
+    loop = partial(plain_loop, stepwell.AdamW, range(2), max_grad_norm=0.5)
+    assert_same_bits(loop(shard_state=True), loop())
+    first, accelerator = stepper_of(True)
+    step(first, window(0, RANK))
+    accelerator.save_state("divided")
+    accelerator.wait_for_everyone()
+    second, accelerator = stepper_of(False, seed=1)
+    accelerator.load_state("divided")
+    states = [each.optimizer.state_dict()["state"].items() for each in (first, second)]
+    assert_same_bits(*({k: {n: whole(t) for n, t in s.items()} for k, s in e} for e in states))
+
+
 def a_run_goes_on_from_save_state():
     plain_loop(torch.optim.AdamW, range(2), save="theirs", weight_decay=0)
     recipe = {"optimizer": {"eps": 1e-5, "weight_decay": 0}}
@@ -331,5 +349,7 @@ else:
         partial(our_optimizer_survives_prepare_save_state_and_load_state),
         partial(a_run_goes_on_from_save_state),
     ]
+    if sys.argv[1] == "ddp":
+        chosen.append(partial(shard_state_goes_through_prepare_save_state_and_load_state))
 named = {"-".join(map(str, [each.func.__name__, *each.args])): each for each in chosen}
 run_scenarios({n: each for n, each in named.items() if any(p in n for p in sys.argv[2:] or [""])})

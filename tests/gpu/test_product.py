@@ -20,7 +20,10 @@ def test_a_background_save_resumes_exactly_with_the_state_on_either_side(device,
 
 
 @pytest.mark.slow
-def test_ddp_and_fsdp2_resume_exactly_on_every_card_with_and_without_offload(device, tmp_path):
+def test_ddp_shard_state_and_fsdp2_are_exact_on_every_card_with_and_without_offload(
+    device, tmp_path
+):
+    """On NCCL. `shard_state` divides nothing unless there are at least two cards."""
     size = torch.cuda.device_count() or 2
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(size))))
     env = {"CUDA_VISIBLE_DEVICES": cards, "NCCL_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "default"}

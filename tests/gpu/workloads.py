@@ -43,6 +43,22 @@ def assert_resumes(device, root, **options):
     return unbroken
 
 
+def assert_shard_state_keeps_the_bits(device, wrap):
+    plain = job(device, "replicated", 6, wrap)
+    for name, options in ("divided", {}), ("divided-offloaded", {"state_device": "cpu"}):
+        divided = assert_resumes(device, name, wrap=wrap, shard_state=True, **options)
+        assert_same_bits(divided, plain)
+    muon = [job(device, f"muon-{on}", 2, wrap, name="muon", shard_state=on) for on in (True, False)]
+    torch.testing.assert_close(*muon, rtol=0, atol=2e-3)
+
+
+def assert_long_windows_are_exact(device, wrap):
+    stepper = stepwell.Stepper(wrap(torch.nn.Linear(8, 8).to(device, torch.bfloat16)), {})
+    for batch in stepper.accumulate(torch.ones(512, 8, dtype=torch.bfloat16, device=device)):
+        stepper.backward(stepper.model(batch).sum())
+    assert stepper.step().max_grad == 1
+
+
 def main(kind):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -63,6 +79,9 @@ def main(kind):
         plain = assert_resumes(device, name, wrap=wrap)
         offloaded = assert_resumes(device, f"{name}-offloaded", wrap=wrap, state_device="cpu")
         assert_same_bits(offloaded, plain)
+    assert_shard_state_keeps_the_bits(device, wrappers["ddp"])
+    for wrap in wrappers.values():
+        assert_long_windows_are_exact(device, wrap)
     dist.barrier()
     print("passed", flush=True)
     os._exit(0)

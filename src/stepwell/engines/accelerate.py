@@ -11,6 +11,7 @@ from stepwell.loading import load_recipe
 from stepwell.names import Modules, unwrap
 from stepwell.recipe.building import build_optimizer, optimizer_over, parameter_groups
 from stepwell.recipe.schema import Recipe
+from stepwell.runtime.optimizer import Optimizer
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -40,6 +41,14 @@ def prepared(
         return model, _registered(accelerator, model, recipe)
     optimizer = optimizer or optimizer_over(parameter_groups(model, recipe), recipe)
     return accelerator.prepare(model, optimizer)[0], optimizer
+
+
+def consolidate_for_save_state(
+    accelerator: "Accelerator", optimizer: torch.optim.Optimizer
+) -> None:
+    """`save_state` writes the main process's state dict, which `shard_state` leaves partial."""
+    if isinstance(optimizer, Optimizer) and optimizer.param_groups[0]["shard_state"]:
+        accelerator.register_save_state_pre_hook(lambda *_: optimizer.consolidate_state_dict())
 
 
 def _prepared_by_user(accelerator: "Accelerator", model: nn.Module) -> nn.Module | None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from stepwell.distributed.shards import is_dtensor
 from stepwell.distributed.topology import Topology
-from stepwell.engines.accelerate import prepared
+from stepwell.engines.accelerate import consolidate_for_save_state, prepared
 from stepwell.engines.base import Engine
 from stepwell.engines.deepspeed import DeepSpeed
 from stepwell.engines.parallel import Parallel, Pipeline, wrappers_in
@@ -62,6 +62,8 @@ def engine_for(
     if optimizer is None:
         groups = parameter_groups(model, recipe, Stages.around(model, recipe, topology))
         optimizer = optimizer_over(groups, recipe)
+    if accelerator is not None:
+        consolidate_for_save_state(accelerator, optimizer)
     wrappers = list(wrappers_in(model, recipe, topology))
     if topology.stages > 1:
         return Pipeline(model, topology, wrappers), optimizer

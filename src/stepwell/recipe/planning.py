@@ -81,25 +81,32 @@ class RunPlan:
     memory: Memory
 
 
-def plan_run(model: nn.Module, recipe: Recipe, *, world_size: int = 1) -> RunPlan:
+def plan_run(
+    model: nn.Module, recipe: Recipe, *, world_size: int = 1, micro_batches: int = 1
+) -> RunPlan:
     """Work out the parameter groups and the memory that a recipe gives a model, without training.
 
     Args:
         model: Only its shapes and dtypes are read, so it may be on the meta device.
         recipe: A recipe from `load_recipe`.
         world_size: The number of ranks that shard the model by rows, as under FSDP2. They shard
-            the gradients too, unless the recipe turns `accumulation.sharded` off.
+            the gradients too, unless the recipe turns `accumulation.sharded` off. With
+            `shard_state` they are DDP's replicas, and divide only the optimizer's state.
+        micro_batches: Those of one update. A long window has its gradients summed in fp32.
     """
-    if world_size < 1:
-        raise RecipeError(f"world_size={world_size}; make it 1 or more")
+    for name, count in ("world_size", world_size), ("micro_batches", micro_batches):
+        if count < 1:
+            raise RecipeError(f"{name}={count}; make it 1 or more")
+    config = recipe.optimizer
+    shards = 1 if isinstance(config, NativeConfig) and config.shard_state else world_size
     groups, params = parameter_groups(model, recipe), list(all_names(model))
     trained = [param for param in params if param.requires_grad]
-    wide = 4 if recipe.accumulation.fp32 else 0
-    holders = world_size if recipe.accumulation.sharded else 1
+    wide = 4 if recipe.accumulation.is_wide(micro_batches) else 0
+    holders = shards if recipe.accumulation.sharded else 1
     gradients = [_elements(p, holders) * max(p.element_size(), wide) for p in trained]
     state, offloaded, release = None, 0, False
     rules: list[tuple[RulePlan, ...]] = [()] * len(groups)
-    if isinstance(config := recipe.optimizer, NativeConfig):
+    if isinstance(config, NativeConfig):
         release = config.gradient_release
         optimizer = build_optimizer(model, recipe.with_options(gradient_release=False), bare=True)
         assert isinstance(optimizer, Optimizer)
@@ -108,9 +115,9 @@ def plan_run(model: nn.Module, recipe: Recipe, *, world_size: int = 1) -> RunPla
         offloaded = sum(layout.host_nbytes(world_size) for layout in layouts)
         rules = [_rule_plans(optimizer, group) for group in optimizer.param_groups]
     held = min(sum(gradients), BUCKET_BYTES + max(gradients)) if release else sum(gradients)
-    weights = _bytes(params, world_size)
+    weights = _bytes(params, shards)
     has_base = "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
-    base = weights - _bytes(trained, world_size) if has_base else 0
+    base = weights - _bytes(trained, shards) if has_base else 0
     return RunPlan(
         groups=tuple(map(_group_plan, groups, rules)),
         frozen_elements=sum(param.numel() for param in params if not param.requires_grad),

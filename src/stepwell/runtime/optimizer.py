@@ -510,7 +510,7 @@ class Optimizer(GuardedOptimizer):
     ) -> dict[Tensor, fitting.StateDict]:
         every = [Settings.of(self.rule, group) for group in groups]
         check_together(every)
-        found, mesh = [], self._replica_mesh() if every[0].extras.shard_state else None
+        found, mesh = [], self._replica_mesh() if saved and every[0].extras.shard_state else None
         for own, group, settings in zip(self.param_groups, groups, every, strict=True):
             for param, key in zip(own["params"], group["params"], strict=True):
                 if state := {k: v for k, v in saved.get(key, {}).items() if v is not None}:

@@ -30,7 +30,10 @@ def plan(
     section: Section = None,
     host: Host = None,
     dtype: Annotated[DType, Option(help="Of the weights; auto is the model's own.")] = DType.auto,
-    world_size: Annotated[int, Option(min=1, help="Ranks that share the model, by rows.")] = 1,
+    world_size: Annotated[
+        int, Option(min=1, help="Ranks that shard the model, or with shard_state its state.")
+    ] = 1,
+    accumulate: Annotated[int, Option(min=1, help="Micro-batches in one update.")] = 1,
     lora_rank: Annotated[
         int | None,
         Option(min=0, help="Count a LoRA on every linear layer, or 0.  [default: the config's]"),
@@ -69,7 +72,7 @@ def plan(
         if lora is not None:
             skeleton = lora.add_to(base)
             notes.append(f"the groups and the memory are those of a LoRA of rank {lora.rank}")
-    report = Report(chosen, skeleton, world_size, notes)
+    report = Report(chosen, skeleton, world_size, accumulate, notes)
     print(json.dumps(report.to_dict()) if as_json else report)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -22,13 +23,19 @@ def span(recipe: Recipe) -> int:
 
 class Report:
     def __init__(
-        self, recipe: Recipe, model: nn.Module | None, world_size: int, notes: list[str]
+        self,
+        recipe: Recipe,
+        model: nn.Module | None,
+        world_size: int,
+        accumulate: int,
+        notes: list[str],
     ) -> None:
         self._recipe, self._world_size, self._notes = recipe, world_size, notes
         self._plans: dict[str, RunPlan] = {}
         if model is None:
             return
-        self._plans["this recipe"] = plan_run(model, recipe, world_size=world_size)
+        planned = partial(plan_run, model, world_size=world_size, micro_batches=accumulate)
+        self._plans["this recipe"] = planned(recipe)
         options = recipe.to_dict()["optimizer"]
         if is_foreign := options["name"] not in list_optimizers():
             recipe = load_recipe({"no_decay": recipe.no_decay})
@@ -36,7 +43,7 @@ class Report:
             bits = [f"optimizer.state_bits={state}", f"optimizer.master_bits={master}"]
             label = f"{'adamw at ' if is_foreign else ''}{state}/{master} bits"
             other = load_recipe(recipe, overrides=bits)
-            self._plans[label] = plan_run(model, other, world_size=world_size)
+            self._plans[label] = planned(other)
 
     def to_dict(self) -> dict[str, Any]:
         recipe = self._recipe
