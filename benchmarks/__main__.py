@@ -17,6 +17,7 @@ NAMES = (
     "family",
     "scale",
     "sharded",
+    "replicas",
     "accumulation",
     "owners",
     "memory",

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
@@ -31,7 +31,7 @@ def calling_wrapper() -> "ZeroRedundancyOptimizer | None":
     return None
 
 
-def inner_of(wrapper: "ZeroRedundancyOptimizer") -> torch.optim.Optimizer:
+def inner_of(wrapper: Any) -> torch.optim.Optimizer:
     """This rank's optimizer, with the wrapper's present options."""
     if wrapper._overlap_with_ddp:
         raise OptimizerError(
@@ -48,5 +48,5 @@ def inner_of(wrapper: "ZeroRedundancyOptimizer") -> torch.optim.Optimizer:
     return inner
 
 
-def take_inner_options(wrapper: "ZeroRedundancyOptimizer") -> None:
+def take_inner_options(wrapper: Any) -> None:
     wrapper._sync_param_groups(wrapper.optim.param_groups, wrapper.param_groups)

@@ -17,7 +17,7 @@ from stepwell.errors import OptimizerError
 
 BUCKET_BYTES = 2**25
 _LEAST_IN_PLACE = 2**18
-"""On the CPU, a rank's rows of this many bytes are worth a broadcast, which needs no copy."""
+"""On the CPU, a rank's rows of this many bytes are sent from where they are, with no copy."""
 
 
 class _ReplicaMesh(DeviceMesh):
@@ -75,17 +75,16 @@ def gather_rows(tensors: Sequence[Tensor], mesh: DeviceMesh) -> None:
     """Give every rank each rank's own rows of these whole tensors. All ranks call this."""
     group, ranks = mesh.get_group(), mesh.size()
     bands: list[_Band] = []
-    broadcasts = []
+    transfers: list[dist.Work | None] = []
     for tensor in map(Tensor.detach, tensors):
         if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= ranks * _LEAST_IN_PLACE:
-            for owner, rows in enumerate(tensor.chunk(ranks)):
-                broadcasts.append(dist.broadcast(rows, group=group, group_src=owner, async_op=True))
+            transfers += _sent_in_place(tensor.chunk(ranks), group)
         else:
             bands += _bands(tensor, ranks)
     for bucket in buckets([band.padded(ranks) for band in bands]):
         _gather_bands(bands[bucket], group)
-    for broadcast in broadcasts:
-        broadcast.wait()
+    for transfer in filter(None, transfers):
+        transfer.wait()
 
 
 def buckets(tensors: Sequence[Tensor]) -> Iterator[slice]:
@@ -99,6 +98,15 @@ def buckets(tensors: Sequence[Tensor]) -> Iterator[slice]:
         size += tensor.nbytes
     if tensors:
         yield slice(start, None)
+
+
+def _sent_in_place(shares: Sequence[Tensor], group: dist.ProcessGroup) -> list[dist.Work | None]:
+    """gloo's all-gather copies everything twice, and its broadcasts wait for one another."""
+    rank = group.rank()
+    others = [peer for peer in range(group.size()) if peer != rank]
+    receipts = [dist.irecv(shares[p], group=group, group_src=p) for p in others if p < len(shares)]
+    takers = others if rank < len(shares) else []
+    return [*receipts, *(dist.isend(shares[rank], group=group, group_dst=p) for p in takers)]
 
 
 class _Band(NamedTuple):

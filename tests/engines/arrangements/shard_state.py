@@ -240,6 +240,17 @@ def one_ranks_state_cannot_pass_for_the_whole():
 
 
 @scenario()
+def a_step_keeps_its_plan_and_takes_two_collectives():
+    optimizer = run(next(pair("AdamW", torch.float32, [(5,), (1, 5), (9, 7)] * 3)), [0])
+    plan = optimizer._plans[None]
+    with torch.profiler.profile() as profile:
+        run(optimizer, [1])
+    assert optimizer._plans[None] is plan
+    names = [event.name for event in profile.events() if event.name.startswith("gloo:")]
+    assert names == ["gloo:all_reduce", "gloo:all_gather"]
+
+
+@scenario()
 def the_option_may_change_between_steps():
     ours, theirs = pair("AdamW", torch.bfloat16, state_bits=8)
     for k, sharded in enumerate([False, True, False, True]):

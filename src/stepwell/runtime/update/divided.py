@@ -28,7 +28,7 @@ class DividedWork:
         self._params = [param for batch in batches for param in batch.params]
         self._rows: list[slice | None] = []
         for batch in batches:
-            self._rows += batch.own_rows or [None] * len(batch.params)
+            self._rows += batch.own_rows if batch.own_rows else [None] * len(batch.params)
         self._is_measured = [owner == mesh.get_local_rank() for owner in self._owners()]
         self._tables: dict[int, AddressTable] = {}
         self._grads: Gradients = ()
