@@ -41,4 +41,5 @@ def test_a_recipe_keeps_its_values(released, rule):
     fresh = stepwell.load_recipe({"optimizer": {"name": rule.lower(), "lr": 0.01}})
     assert fresh.differences(then) == []
     assert then["optimizer"].keys() <= fresh.to_dict()["optimizer"].keys()
+    fresh = fresh.changed(accumulation={"fp32": False})  # which is no longer the default
     assert stepwell.load_recipe(then) == pickle.loads(pickle.dumps(fresh)) == fresh
