@@ -44,7 +44,7 @@ def replica_mesh(topology: Topology, params: Sequence[Tensor]) -> DeviceMesh | N
             "or sharded; turn shard_state off, and let FSDP2 shard it over all its replicas"
         )
     device = params[0].device
-    if (groups := topology._carriers(device)) is None:
+    if (groups := topology.carriers(device)) is None:
         raise OptimizerError(
             f"shard_state cannot send weights on {device} over the run's process group; give "
             "topology=stepwell.Topology(group), with the group that DDP uses"

@@ -218,7 +218,7 @@ class Topology:
         they go over the gloo side group.
         """
         rows = vector.to(self._device or vector.device)[None]
-        if (handles := self._carriers(rows.device)) is None:
+        if (handles := self.carriers(rows.device)) is None:
             return self._gather_on_host(vector)
         for handle in reversed(handles):
             own, rows = rows, rows.new_empty((handle.size(), *rows.shape))
@@ -229,7 +229,7 @@ class Topology:
     def add_up(self, vector: Tensor) -> Tensor:
         """The sum of every rank's `vector`. It travels as in `gather`."""
         total = vector.to(self._device or vector.device, copy=True)
-        if (handles := self._carriers(total.device)) is None:
+        if (handles := self.carriers(total.device)) is None:
             return self._gather_on_host(vector).sum(0)
         for handle in handles:
             dist.all_reduce(total, group=handle)
@@ -268,7 +268,7 @@ class Topology:
         vars(self).update(state)
         self._settle()
 
-    def _carriers(self, device: torch.device) -> list[dist.ProcessGroup] | None:
+    def carriers(self, device: torch.device) -> list[dist.ProcessGroup] | None:
         """The groups that reach the whole run, if they take tensors on `device`."""
         handles = [group.handle for group in self._span.groups]
         takes = all(f"{device.type}:" in dist.get_backend_config(each) for each in handles)
