@@ -11,6 +11,8 @@ QUICK = (
     "ddp_lets_each_rank",
     "ranks_that_should_agree",
     "gradients_take",
+    "bits_of_unsharded_ddp",
+    "ddp_averages_unused",
 )
 
 

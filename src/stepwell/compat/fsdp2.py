@@ -42,6 +42,9 @@ def widen_sums(group: Any) -> None:
 def narrow_sums(group: Any) -> None:
     if vars(group).pop("_init_mp_dtypes", None) is not None:
         group._init_mp_dtypes()
+        for param in (each.sharded_param for each in group.fsdp_params):
+            if param.grad_dtype != param.dtype:
+                set_gradient_dtype(param, param.dtype)
 
 
 def _init_wide_dtypes(group: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 from torch import Tensor, nn
 
+from stepwell.compat import zero_redundancy
 from stepwell.compat.autograd import set_gradient_dtype
 from stepwell.distributed.topology import Topology
 from stepwell.optim.copies import MasterCopies
@@ -35,6 +36,10 @@ class Engine:
         """What makes each update. It shares the groups and the state of `optimizer`."""
         if isinstance(optimizer, GuardedOptimizer):
             return optimizer
+        if zero_redundancy.is_wrapper(optimizer) and isinstance(
+            zero_redundancy.inner_of(optimizer), GuardedOptimizer
+        ):
+            master_bits = 16  # since the inner optimizer keeps the masters
         return MasterCopies(optimizer, master_bits=master_bits)
 
     def widen_gradients(self) -> None:

@@ -21,6 +21,11 @@ def build_foreign(config: ForeignConfig, groups: list[dict[str, Any]]) -> torch.
             f"optimizer.master_bits is 24, but {config.name} can only have whole fp32 copies; "
             "make it 32, or use one of stepwell's optimizers"
         )
+    if options.get("shard_state") and not issubclass(kind, Optimizer):
+        raise RecipeError(
+            f"optimizer.shard_state cannot divide the state of {config.name}; use one of "
+            "stepwell's optimizers, or give the Stepper torch's ZeroRedundancyOptimizer around it"
+        )
     signature = inspect.signature(kind).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in signature.values()):
         own = {"params", "param_names", "lr_scale", "scheduled_decay", "weight_decay"}

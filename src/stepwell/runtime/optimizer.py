@@ -18,7 +18,15 @@ from stepwell import migrations
 from stepwell.compat import zero_redundancy
 from stepwell.compat.autograd import backward_id
 from stepwell.distributed.rows import check_averaged, replica_mesh
-from stepwell.distributed.shards import block_of, is_dtensor, local, shape_of, shard_of, whole
+from stepwell.distributed.shards import (
+    Shard,
+    block_of,
+    is_dtensor,
+    local,
+    shape_of,
+    shard_of,
+    whole,
+)
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError
 from stepwell.rule import Rule, Scope
@@ -40,7 +48,7 @@ from stepwell.runtime.options import (
 from stepwell.runtime.release import Bucket, Release
 from stepwell.runtime.settings import Settings, check_together
 from stepwell.runtime.state import averages, fitting, placement
-from stepwell.runtime.state.layout import Layout, layout_of
+from stepwell.runtime.state.layout import Layout, layout_of, shard_for
 from stepwell.runtime.update.group_state import start_group_state
 from stepwell.runtime.update.plan import UpdatePlan
 from stepwell.threads import finished
@@ -492,6 +500,13 @@ class Optimizer(GuardedOptimizer):
         """The keys in a 32-bit state of `param` that the original optimizer has too."""
         return self._state_of(param)[1].moment_names
 
+    def state_shards(self) -> dict[Tensor, Shard | None]:
+        """The part of each parameter for which this rank keeps the state. None is all of it."""
+        every = self._settings()
+        mesh = self._replica_mesh(every)
+        groups = zip(self.param_groups, every, strict=False)
+        return {p: shard_for(each, p, mesh) for group, each in groups for p in group["params"]}
+
     def group_state_names(self) -> set[str]:
         """The keys in the groups that the updates write."""
         return {name for settings in self._settings() for name in settings.rule.group_state()}
@@ -510,7 +525,7 @@ class Optimizer(GuardedOptimizer):
     ) -> dict[Tensor, fitting.StateDict]:
         every = [Settings.of(self.rule, group) for group in groups]
         check_together(every)
-        found, mesh = [], self._replica_mesh() if saved and every[0].extras.shard_state else None
+        found, mesh = [], self._replica_mesh(every) if saved else None
         for own, group, settings in zip(self.param_groups, groups, every, strict=True):
             for param, key in zip(own["params"], group["params"], strict=True):
                 if state := {k: v for k, v in saved.get(key, {}).items() if v is not None}:
@@ -523,7 +538,9 @@ class Optimizer(GuardedOptimizer):
         with placement.slab_for(layout for layout, _, _ in found) as slab:
             return {each[2]: fitting.fitted(*each, slab, copy=copy) for each in found}
 
-    def _replica_mesh(self) -> DeviceMesh | None:
+    def _replica_mesh(self, settings: Sequence[Settings]) -> DeviceMesh | None:
+        if not settings[0].extras.shard_state:
+            return None
         params = parameters_of(self)
         return replica_mesh((self._topology or Topology()).including(params), params)
 

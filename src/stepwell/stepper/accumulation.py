@@ -189,7 +189,7 @@ class Accumulation:
             raise TrainingError(problem)
         stacked = bool(self._loose or self._windows)
         self._longest = self._longest * stacked + length
-        self.choose_dtypes()
+        self.choose_dtypes(afresh=bool(self._is_wide))  # the loop may have unfrozen a weight
         self.window, self._announced = Window(weights, counts, total, stacked), None
         self._engine.begin_window(self._before_forward)
         return self.window

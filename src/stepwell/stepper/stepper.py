@@ -408,8 +408,11 @@ class Stepper(Generic[Driven]):
                 "use the same engine, or start a new run from these weights with weights_only=True"
             )
         if state["optimizer"] is not None:
-            names = self._parameters.names_after_restore(migrations.stepper_state(state, None))
-            check_same_names(set(names), state["optimizer"])
+            check_same_names(set(self.names_after_restore(state)), state["optimizer"])
+
+    def names_after_restore(self, state: Mapping[str, Any]) -> list[str]:
+        """The names of the parameters that the optimizer will hold once `state` is loaded."""
+        return self._parameters.names_after_restore(migrations.stepper_state(state, None))
 
     def load_state_dict(self, state: Mapping[str, Any], *, assign: bool = False) -> None:
         """Go on from `state`. Where the recipe has changed, the new one applies, with a warning.

@@ -12,16 +12,18 @@ import torch.distributed as dist
 from common import RECIPE, Net, check_against_one_process, step, window
 from matrix import RULES, SHAPES, STATE_BITS, WEIGHTS, build, small_weights
 from ranks import on_all_ranks, scenario
+from safetensors.torch import load_file
 from support import assert_same_bits, run, set_gradients
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-from wrappers import RANK, SIZE, fsdp2, weights_of
+from wrappers import RANK, SIZE, WRAP, weights_of
 
 import stepwell
 from stepwell import Checkpoints, OptimizerError, Stepper, StepwellWarning, Topology
 from stepwell.distributed import rows
-from stepwell.distributed.shards import local, whole
+from stepwell.distributed.shards import is_dtensor, local, whole
+from stepwell.runtime.state import fitting
 
 ALONE = Topology([dist.new_group([rank]) for rank in range(SIZE)][RANK])
 ELEMENTWISE = "AdamW", "Adam", "SGD", "Lion", "AdEMAMix", "ScheduleFreeAdamW"
@@ -168,8 +170,8 @@ def a_rank_holds_its_share_of_the_state():
 
 def stepper_on(engine, *, seed=0, dtype=torch.bfloat16, **options):
     model, topology = Net(dtype, seed=seed), ALONE if engine == "alone" else None
-    if engine == "fsdp2":
-        fsdp2(model)
+    if engine.startswith("fsdp"):
+        model = WRAP[engine](model)
     elif engine != "alone":
         model = DistributedDataParallel(model, find_unused_parameters=True)
     options = (
@@ -206,7 +208,7 @@ def checkpoints_go_to_and_from_other_engines(state_bits, master_bits):
     assert (folder / f"shards/state/stepper.rank{RANK}.safetensors").exists()
     assert not (folder / "ranks/1/differences.json").exists()
     saved = everything(first.optimizer)
-    for engine in ("sharded", "ddp", "fsdp2", "alone"):
+    for engine in ("sharded", "ddp", "fsdp2", "alone", *["fsdp1"] * (state_bits == 32)):
         other, root = stepper_on(engine, seed=1, **options), f"{engine}-{state_bits}"
         root += f"-{RANK}" * (engine == "alone")
         with checkpoints_of(other, root) as checkpoints:
@@ -220,6 +222,50 @@ def checkpoints_go_to_and_from_other_engines(state_bits, master_bits):
             checkpoints_of(back, "unused").resume(on_all_ranks(moved)[0])
         assert_same_bits(everything(back.optimizer), saved)
     assert_same_bits(*(everything(to(each, 5).optimizer) for each in (back, first)))
+
+
+@scenario()
+def an_export_has_the_whole_masters_and_averages():
+    stepper = to(stepper_on("sharded", ema_decay=0.9), 2)
+    folder, optimizer = checkpoints_of(stepper, "exported").save(2), stepper.optimizer
+    for ema, value in enumerate([optimizer.master, optimizer.average]):
+        out = f"export-{ema}-{RANK}"
+        (file,) = stepwell.export_checkpoint(folder, out, dtype=torch.float32, ema=bool(ema))
+        expected = {name: whole(value(p)) for name, p in stepper.model.module.named_parameters()}
+        assert_same_bits({name: load_file(file)[name] for name in expected}, expected)
+
+
+@scenario()
+def a_rank_reads_only_its_own_rows():
+    folder = checkpoints_of(to(stepper_on("sharded"), 1), "own-rows").save(1)
+    second, original = stepper_on("sharded"), fitting.fitted
+    with patch.object(fitting, "fitted", wraps=original) as spy:
+        checkpoints_of(second, "unused").resume(folder)
+    assert all(is_dtensor(call.args[1]["exp_avg"].read()) for call in spy.call_args_list)
+    assert spy.called
+
+
+@scenario()
+def a_grown_table_keeps_its_moments_though_the_ranks_rows_have_moved():
+    def stepper_of(rows, sharded):
+        torch.manual_seed(rows)
+        model = DistributedDataParallel(nn.Embedding(rows, 8).bfloat16())
+        return Stepper(model, {"optimizer": {"shard_state": sharded, "backend": "reference"}})
+
+    def stepped(stepper):
+        stepper.backward(stepper.model(torch.arange(RANK, 5)).square().sum())
+        stepper.step()
+        return stepper
+
+    folder, grown = checkpoints_of(stepped(stepper_of(5, True)), "small").save(1), []
+    for sharded in (True, False):
+        with pytest.warns(StepwellWarning):
+            checkpoints_of(stepper := stepper_of(12, sharded), "unused").resume(
+                folder, strict=False
+            )
+        grown.append(everything(stepped(stepper).optimizer))
+    assert_same_bits(*grown)
+    assert grown[0][0]["step"] == 2
 
 
 @scenario()
@@ -272,6 +318,8 @@ def what_cannot_be_divided_is_refused():
         run(optimizer, [0])
     with pytest.raises(OptimizerError, match="turn one of the two off"):
         stepwell.SGD([own], shard_state=True, gradient_release=True)
+    with pytest.raises(stepwell.RecipeError, match="ZeroRedundancyOptimizer around it"):
+        Stepper(model, {"optimizer": {"name": "torch.optim.RMSprop", "shard_state": True}})
 
 
 @scenario(ranks=4)

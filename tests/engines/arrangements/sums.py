@@ -119,6 +119,20 @@ def a_whole_model_follows_fp32_through_uneven_windows_that_are_cut_short(way):
             assert stepper.step().grad_norm == pytest.approx(expected.item(), rel=0.02)
 
 
+@scenario("ddp", "fsdp2")
+def a_weight_that_is_unfrozen_later_is_summed_in_fp32_too(way):
+    for fp32 in (None, True):
+        (inner := Net(BF16)).gate.requires_grad_(False)
+        stepper = Stepper(WAYS[way](inner), LONG_RECIPE | {"accumulation": {"fp32": fp32}})
+        for k, length in enumerate([17, 17, 2]):
+            for batch in stepper.accumulate(window(k, RANK, length), weight=counted):
+                stepper.backward(stepper.model(batch))
+            if k:
+                assert inner.gate.weight.grad.dtype == (torch.float32 if fp32 or k == 1 else BF16)
+            assert not stepper.step().skipped
+            inner.gate.requires_grad_(True)
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()

@@ -308,7 +308,7 @@ def _decoded(
         scratch: Any = type(optimizer)([param], lr=1.0)
         given = read_all({key: state[key] for key in ("step", *keys)})
         group = read_all(options) | {"gradient_release": False, "backend": "auto", INITIAL: {}}
-        group |= {"params": [0], "state_bits": 32, "state_device": None}
+        group |= {"params": [0], "state_bits": 32, "state_device": None, "shard_state": False}
         scratch.param_groups[0] |= {INITIAL: {}}
         scratch.load_state_dict({"state": {0: given}, "param_groups": [group]})
         return dict(scratch.state[param])

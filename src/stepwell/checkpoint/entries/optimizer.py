@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepwell.checkpoint.entries.base import Entry, Restore, state_files
 from stepwell.checkpoint.entries.flat import by_model_names, for_holders
+from stepwell.checkpoint.entries.redundancy import held_elsewhere, unconsolidated
 from stepwell.checkpoint.entries.weights import place
 from stepwell.checkpoint.format.lazy import LazyTensor
 from stepwell.checkpoint.format.tensors import Files
@@ -61,7 +62,9 @@ class OptimizerEntry(Entry):
         note_initial_groups(self.optimizer)
 
     def collect(self) -> Files:
-        if has_torchs_layout(self.optimizer, state := self.optimizer.state_dict()):
+        with unconsolidated(self.optimizer):
+            state = self.optimizer.state_dict()
+        if has_torchs_layout(self.optimizer, state):
             state = self._by_model_names(by_names(self.optimizer, state, self.names))
         else:
             state = {"state": {}, "param_groups": [], OWN_LAYOUT: state}
@@ -130,12 +133,17 @@ class OptimizerEntry(Entry):
         optimizer, states = self.optimizer, {}
         params = {name: param for param, name in self.names.items()}
         is_patient = isinstance(optimizer, Optimizer) and optimizer.takes_unread_state
+        shards = optimizer.state_shards() if isinstance(optimizer, Optimizer) else {}
+        unneeded = held_elsewhere(optimizer)
         for name, state in saved["state"].items():
-            if (param := params.get(name)) is not None and isinstance(state, dict):
+            if (param := params.get(name)) in unneeded:
+                continue
+            if param is not None and isinstance(state, dict):
+                shard = shards.get(param) or shard_of(param)
                 state, live = dict(state), optimizer.state.get(param, {})
                 for key, value in state.items():
                     if isinstance(value, LazyTensor) and (value.shape or is_dtensor(live.get(key))):
-                        read = partial(_read, value, live.get(key), param)
+                        read = partial(_read, value, live.get(key), param, shard)
                         state[key] = (
                             Unread(value.shape, value.dtype, read) if is_patient else read()
                         )
@@ -168,7 +176,8 @@ class StepperEntry(OptimizerEntry):
         """The Stepper has noted its optimizer's options."""
 
     def collect(self) -> Files:
-        state = self.target.state_dict()
+        with unconsolidated(self.optimizer):
+            state = self.target.state_dict()
         state["optimizer"] = state["optimizer"] and self._by_model_names(state["optimizer"])
         return self._files(state)
 
@@ -194,12 +203,12 @@ class StepperEntry(OptimizerEntry):
         return restore
 
 
-def _read(value: LazyTensor, live: object, param: Tensor) -> Tensor:
-    """For a sharded parameter, only this rank's block."""
+def _read(value: LazyTensor, live: object, param: Tensor, shard: Shard | None) -> Tensor:
+    """For state that is sharded, only this rank's block."""
     is_alike = isinstance(live, Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype)
     if isinstance(live, Tensor) and is_alike and is_plain(local(live)):
         return value.read_into(live)
-    if (shard := shard_of(param)) and (cut := field_shard(shard, value.shape)):
+    if shard and (cut := field_shard(shard, value.shape)):
         return _read_block(value, cut, local(param).device)
     return value.read().to(param.device)
 

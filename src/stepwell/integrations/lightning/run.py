@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from stepwell.errors import CheckpointError
 from stepwell.integrations.lightning.contents import Rest, rest_beside
 from stepwell.integrations.lightning.io import CheckpointIO
 from stepwell.runtime.guarded import GuardedOptimizer
+from stepwell.runtime.optimizer import Optimizer
 from stepwell.stepper import averages
 
 _NEED_SAVES = {"every", "every_epochs", "every_seconds", "keep", "keep_best", "keep_every"}
@@ -141,7 +143,12 @@ class Run:
         trainer = self._trainer
         if self._checkpoints.is_ending:
             self._plugin.settle()  # as the process ends next
-        checkpoint = dump(trainer)
+        with ExitStack() as undo:  # each rank writes its own share, so Lightning need gather none
+            for optimizer in self._ours.values():
+                if isinstance(optimizer, Optimizer):
+                    vars(optimizer)["consolidate_state_dict"] = lambda: None
+                    undo.callback(vars(optimizer).pop, "consolidate_state_dict")
+            checkpoint = dump(trainer)
         if trainer.is_global_zero:
             self._rest.state = rest_beside(checkpoint, trainer.lightning_module, self._names)
         try:
