@@ -22,6 +22,7 @@ NAMES = (
     "owners",
     "memory",
     "data",
+    "loader",
     "instructions",
     "checkpoints",
     "pause",

@@ -287,10 +287,20 @@ def test_the_trainers_own_state_has_the_callbacks_latest(tmp_path):
     assert attributes["early_stopping_patience_counter"] == 3
 
 
-def test_a_resume_with_another_global_batch_is_refused(tmp_path):
-    trained(Trainer, tmp_path, arguments={"max_steps": 3})
-    halved = {"per_device_train_batch_size": 2}
-    with pytest.raises(stepwell.CheckpointError, match=r"took 4 samples a step.* takes 8"):
-        trained(Trainer, tmp_path, start=True, arguments={"gradient_accumulation_steps": 2})
-    resumed = trained(Trainer, tmp_path, start=True, arguments=halved | {"ignore_data_skip": True})
-    assert resumed.state.global_step == 8
+def test_a_resume_with_another_global_batch_goes_on_with_the_next_sample(tmp_path):
+    class Recording(Trainer):
+        def compute_loss(self, model, inputs, **options):
+            seen.extend(inputs["input_ids"][:, 0].tolist())
+            return super().compute_loss(model, inputs, **options)
+
+    def leg(folder, steps, size, accumulated=1):
+        arguments = {"per_device_train_batch_size": size, "max_steps": steps, "save_steps": 1}
+        arguments["gradient_accumulation_steps"] = accumulated
+        trained(Recording, tmp_path / folder, start=True, arguments=arguments)
+
+    seen = []
+    leg("whole", 10, 4)
+    expected, seen = seen, []
+    for arguments in ((2, 4), (4, 2), (5, 2), (7, 1, 2), (8, 2), (10, 10)):
+        leg("legs", *arguments)
+    assert seen == expected

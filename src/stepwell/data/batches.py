@@ -1,7 +1,6 @@
 """Reading and collating a batch, in the main process or in a worker."""
 
 import copy
-import operator
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import is_dataclass, replace
 from functools import partial
@@ -43,11 +42,11 @@ class Batches(data.Dataset[Any]):
     def __init__(
         self, dataset: Any, collate: Callable[[Any], Any], seed: int, *, is_batched: bool
     ) -> None:
-        self.dataset, self._collate, self._seed = dataset, collate, seed
+        self.dataset, self.collate, self.seed = dataset, collate, seed
         self._is_batched, self._reading, self._collating = is_batched, Seeder(64), Seeder(1)
-        has_shortcut = is_batched and isinstance(dataset, _ReadsBatches) and dataset.__getitems__
-        self._at_once = Seeder(1) if has_shortcut else None
-        self._read: Callable[[Any], Any] = partial(operator.getitem, dataset)
+        many = dataset.__getitems__ if is_batched and isinstance(dataset, _ReadsBatches) else None
+        self._at_once = Seeder(1) if many else None
+        self._read = partial(_one_of, many) if many else dataset.__getitem__
 
     def __getitem__(self, task: Task) -> Any:
         while (samples := self._samples(task)) is None or not (batch := self._batch(task, samples)):
@@ -63,24 +62,24 @@ class Batches(data.Dataset[Any]):
 
     def _samples(self, task: Task) -> Any:
         if self._at_once is None:
-            seeds = (seed_of(self._seed, task.epoch, key) for key in task.keys)
+            seeds = (seed_of(self.seed, task.epoch, key) for key in task.keys)
             return self._reading.map(self._read, task.indices, seeds)
         found = self._at_once.map(
             self.dataset.__getitems__, [task.indices], self._seeds(task, "read")
         )
         if found and self._at_once.draws and type(found[0]) is list:  # so it can be read one by one
-            self._at_once, self._read = None, partial(_one_of, self.dataset.__getitems__)
+            self._at_once = None
             return None
         return found and found[0]
 
     def _batch(self, task: Task, samples: Any) -> list[Any] | None:
         given = samples if self._is_batched else samples[0]
-        if self._collate is data.default_collate:
-            return [self._collate(given)]
-        return self._collating.map(self._collate, [given], self._seeds(task, "collate"))
+        if self.collate is data.default_collate:
+            return [self.collate(given)]
+        return self._collating.map(self.collate, [given], self._seeds(task, "collate"))
 
     def _seeds(self, task: Task, use: str) -> list[int]:
-        return [seed_of(self._seed, task.epoch, f"{use} {task.keys[0]}")]
+        return [seed_of(self.seed, task.epoch, f"{use} {task.keys[0]}")]
 
 
 def _one_of(read: Callable[[list[Any]], list[Any]], index: object) -> object:

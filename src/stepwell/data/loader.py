@@ -4,10 +4,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from multiprocessing.context import BaseContext
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch.utils import data
+from typing_extensions import TypeVar
 
 from stepwell.compat.accelerate import Preparable
 from stepwell.data.batches import Batches, Task
@@ -16,7 +17,7 @@ from stepwell.data.seeding import seed_of
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError, TrainingError
 
-Sample = TypeVar("Sample", covariant=True)
+Sample = TypeVar("Sample", covariant=True, default=Any)
 
 
 class PositionError(CheckpointError):
@@ -85,6 +86,7 @@ class DataLoader(data.DataLoader[Sample], Preparable):
         self._orders: dict[int, Order] = {}
         self._tasks = _Tasks()
         self._reader: Iterable[Any] | None = None
+        self._in_process: Batches | None = None
         vars(self)["sampler"] = Share(self)  # torch forbids setting it
         if isinstance(self.batch_sampler, data.BatchSampler) and batch_sampler is None:
             self.batch_sampler.sampler = self.sampler
@@ -194,7 +196,7 @@ class DataLoader(data.DataLoader[Sample], Preparable):
 
     def _order(self, epoch: int) -> Order:
         if epoch not in self._orders:
-            self._orders.clear()  # first, so that two are never in memory
+            self._orders, self._tasks.begin = {}, list  # first, so that two are never in memory
             self._orders[epoch] = (
                 Order.of(cast(Sized, self.dataset), self.seed, epoch, shuffle=self._shuffles)
                 if self._source is None
@@ -219,20 +221,27 @@ class DataLoader(data.DataLoader[Sample], Preparable):
             return
         task_at = partial(_task, epoch, order, division, has_lists=self._has_batch_sampler)
         self._tasks.begin = partial(map, task_at, rounds)
+        last = rounds[-1]
         for start, batch in zip(rounds, self._batches(epoch), strict=True):
-            self.end_of_dataloader, self._is_placed = start == rounds[-1], False
-            self._epoch, self._position = (
-                (epoch + 1, 0) if self.end_of_dataloader else (epoch, start + rounds.step)
+            is_last = start == last
+            vars(self).update(  # torch's check of each attribute would show in the throughput
+                end_of_dataloader=is_last,
+                _is_placed=False,
+                _epoch=epoch + is_last,
+                _position=0 if is_last else start + rounds.step,
             )
             yield batch
 
     def _batches(self, epoch: int) -> Iterator[Any]:
         """torch's loader runs the workers. It draws their seeds, so it gets its own generator."""
+        is_batched, known = self.batch_sampler is not None, self._in_process
+        if not (self.num_workers or self.pin_memory):
+            if known is None or (known.collate, known.seed) != (self.collate_fn, self.seed):
+                known = Batches(self.dataset, self.collate_fn, self.seed, is_batched=is_batched)
+            self._in_process = known
+            return map(known.__getitem__, self._tasks)
         if self._reader is None or not self.persistent_workers:
-            is_batched = self.batch_sampler is not None
             batches = Batches(self.dataset, self.collate_fn, self.seed, is_batched=is_batched)
-            if not (self.num_workers or self.pin_memory):
-                return map(batches.__getitem__, self._tasks)
             self._reader = data.DataLoader(
                 batches,
                 batch_size=None,
@@ -281,10 +290,10 @@ class Share(data.DistributedSampler[Any]):
 class _Tasks:
     """The sampler of torch's loader, which workers that persist keep from epoch to epoch."""
 
-    begin: Callable[[], Iterator[Task]]
+    begin: Callable[[], Iterable[Task]] = list
 
     def __iter__(self) -> Iterator[Task]:
-        return self.begin()
+        return iter(self.begin())
 
 
 def _task(epoch: int, order: Order, division: Division, start: int, *, has_lists: bool) -> Task:

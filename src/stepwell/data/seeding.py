@@ -11,14 +11,10 @@ import numpy as np
 import torch
 import xxhash
 
+from stepwell.compat.generators import Undo, watch_numpy, watch_python
+
 T = TypeVar("T")
 U = TypeVar("U")
-Undo = Callable[[], bool]
-"""Puts a generator back as it was, and says whether anything had drawn from it."""
-
-_TWIN = random.Random()
-_TWISTER_BYTES = 4 * (624 + 1)
-"""NumPy's Mersenne Twister: its words, and a position."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,39 +26,16 @@ class _Generator:
     """This is done for each batch, so it has to be faster than comparing two states."""
 
 
-def _watch_python() -> Undo:
-    state = random.getstate()
-
-    def undo() -> bool:
-        _TWIN.setstate(state)
-        has_moved = random.random() != _TWIN.random()
-        random.setstate(state)
-        return has_moved
-
-    return undo
-
-
-def _watch_numpy() -> Undo:
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is not np.random.MT19937:
-        return lambda: True
-    address = bits.ctypes.state_address
-    state = ctypes.string_at(address, _TWISTER_BYTES)
-
-    def undo() -> bool:
-        if has_moved := ctypes.string_at(address, _TWISTER_BYTES) != state:
-            np.random.seed(0)  # which drops the spare of a pair of normal values
-            ctypes.memmove(address, state, _TWISTER_BYTES)
-        return has_moved
-
-    return undo
+def _bytes_of(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def _watch_torch() -> Undo:
     state = torch.default_generator.get_state()
 
     def undo() -> bool:
-        if has_moved := not torch.equal(torch.default_generator.get_state(), state):
+        now = torch.default_generator.get_state()
+        if has_moved := _bytes_of(now) != _bytes_of(state):  # torch.equal takes twice as long
             torch.default_generator.set_state(state)
         return has_moved
 
@@ -70,12 +43,12 @@ def _watch_torch() -> Undo:
 
 
 _GENERATORS = (
-    _Generator(random.getstate, random.setstate, random.seed, _watch_python),
+    _Generator(random.getstate, random.setstate, random.seed, watch_python),
     _Generator(
         lambda: np.random.get_state(legacy=False),
         np.random.set_state,
         lambda seed: np.random.seed(seed >> 32),  # from the low half it would draw torch's numbers
-        _watch_numpy,
+        watch_numpy,
     ),
     _Generator(
         torch.get_rng_state, torch.set_rng_state, torch.default_generator.manual_seed, _watch_torch

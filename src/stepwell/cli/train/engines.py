@@ -13,7 +13,7 @@ from stepwell import Recipe, Stepper, StepwellError
 from stepwell.cli.extras import require
 from stepwell.cli.train.settings import Engine
 
-_STAGES = {Engine.deepspeed: 2, Engine.zero1: 1, Engine.zero2: 2, Engine.zero3: 3}
+STAGES = {Engine.deepspeed: 2, Engine.zero1: 1, Engine.zero2: 2, Engine.zero3: 3}
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _accelerator(world: World, dtype: torch.dtype) -> Any:
         on_cpu = world.device.type == "cpu" and os.environ.get("ACCELERATE_USE_DEEPSPEED") != "true"
         return Accelerator(cpu=on_cpu, kwargs_handlers=handlers)
     require("deepspeed", f"--engine {world.engine}")
-    config = {"zero_optimization": {"stage": _STAGES[world.engine]}}
+    config = {"zero_optimization": {"stage": STAGES[world.engine]}}
     return Accelerator(
         mixed_precision={torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "no"),
         deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),

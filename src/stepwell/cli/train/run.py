@@ -76,6 +76,8 @@ def run(settings: Settings, corpus: Corpus | None, eval_corpus: Corpus | None) -
             steps = stored.steps_for(settings.epochs, len(training), per_step)
             recipe = settings.read_recipe(total_steps=steps)
         recipe = recipe.with_steps_per_epoch(math.ceil(len(training) / per_step))
+        if settings.engine in engines.STAGES and recipe.accumulation.is_wide(settings.accumulate):
+            recipe = recipe.changed(accumulation={"fp32": True})  # before DeepSpeed is built
         model = models.with_lora(model, settings.lora) if settings.lora else model
         stepper = world.stepper(model.train(), recipe, len(loader), monitored=settings.monitored)
         if world.rank:  # for its own dropout

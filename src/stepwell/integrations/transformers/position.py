@@ -24,15 +24,14 @@ class Position:
         """The model's mode, for a trainer that generates with it as it fetches."""
         self.owes_evaluation = False
         """Whether an epoch's last step is over, and the epoch's evaluation is still to come."""
-        self.samples_per_step: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
         flags = {"is_training": self.is_training, "owes_evaluation": self.owes_evaluation}
-        return {"before_fetch": self._before_fetch, "samples": self.samples_per_step, **flags}
+        return {"before_fetch": self._before_fetch, **flags}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._before_fetch, self.is_training = state["before_fetch"], state["is_training"]
-        self.owes_evaluation, self.samples_per_step = state["owes_evaluation"], state.get("samples")
+        self.owes_evaluation = state["owes_evaluation"]
 
     def note_resume(self) -> None:
         self._resumed = Generators().state_dict()

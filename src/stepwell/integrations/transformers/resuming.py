@@ -10,7 +10,7 @@ import torch
 from transformers.trainer_utils import has_length
 
 from stepwell.checkpoint.host import DamagedError, NativeRun, SavedRun, watch_frozen
-from stepwell.errors import CheckpointError, TrainingError, listing
+from stepwell.errors import CheckpointError, TrainingError, listing, warn
 from stepwell.integrations.transformers.saving import Saving
 from stepwell.logs import history
 
@@ -21,11 +21,12 @@ _LOADERS = (
 
 
 class Resuming(Saving):
-    _is_streamed = False
+    _batches: int | None = None
+    """A rank's in an epoch. None for a stream."""
     _ignored: list[str] | None = None
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
-        self._is_streamed = not has_length(dataloader)
+        self._batches = len(dataloader) if has_length(dataloader) else None
         return super().set_initial_training_values(args, dataloader, *rest)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -60,15 +61,27 @@ class Resuming(Saving):
         resume_from_checkpoint: str | None,
         trial: Any,
     ) -> tuple[int, int]:
-        """The Trainer takes a stream for one long epoch, but its own count shows the true place."""
+        """The Trainer works out its place from the steps, but its count of epochs has the true one.
+
+        The two differ for a stream, which it takes for one long epoch, or another batch size.
+        """
         place = super()._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
         )
         state, accumulated = self.state, self.args.gradient_accumulation_steps
-        if not (resume_from_checkpoint and self._is_streamed and state.epoch):
+        if not (resume_from_checkpoint and state.epoch) or self.args.ignore_data_skip:
             return place
-        if self.args.ignore_data_skip:
-            return place
+        if (length := self._batches) is not None:
+            if abs((state.epoch - place[0]) * length - place[1]) < 0.5:
+                return place
+            epoch, fraction = divmod(state.epoch, 1)
+            used = round(fraction * length / accumulated) * accumulated
+            if abs(off := used - fraction * length) > 1e-6:
+                warn(
+                    "the global batch size has changed, and the saved place in the data lies "
+                    f"within an update; the run goes on {off:+.1f} batches from there"
+                )
+            return (int(epoch), used) if used < length else (int(epoch) + 1, 0)
         saved = json.loads(Path(resume_from_checkpoint, history.NAME).read_bytes())
         epoch = math.ceil(state.epoch) - 1
         return epoch, round((state.epoch - epoch) * saved["max_steps"] * accumulated)
@@ -95,7 +108,6 @@ class Resuming(Saving):
         elif run.checkpoints is not None and run.step:  # auto_find_batch_size starts over
             run.checkpoints.adopt(0)
         run.step = self.state.global_step
-        self._check_data_goes_on()
         if self._saves:
             self._checkpoints().begin(run.step)  # a used folder is refused before any step
         elif self._guarded is not None and self._guarded.guard_options.monitor_every:
@@ -119,17 +131,6 @@ class Resuming(Saving):
         if (step := self.state.best_global_step) and not self.state.best_model_checkpoint:
             best = saved.path.parent / f"checkpoint-{step}"  # the Trainer forgets a URL
             self.state.best_model_checkpoint = str(best) if best.is_dir() else None
-
-    def _check_data_goes_on(self) -> None:
-        """The Trainer works out its place in the data from the steps and today's batch size."""
-        position, now = self._run.position, self.get_total_train_batch_size(self.args)
-        then, position.samples_per_step = position.samples_per_step, now
-        if self._run.step and then not in (None, now) and not self.args.ignore_data_skip:
-            raise CheckpointError(
-                f"the saved run took {then} samples a step, and this one takes {now}, so it would "
-                "repeat or drop data; keep the product of the ranks, the batch size and the "
-                "accumulation, or start the data afresh with ignore_data_skip=True"
-            )
 
     def _lacking(self, extra: dict[str, Any], saved: SavedRun) -> list[str]:
         """The names of what a resume from `saved` would start afresh."""
