@@ -95,7 +95,10 @@ def test_a_stock_checkpoint_without_its_reference_goes_on_only_if_told(base, tmp
 def test_grpo_generates_afresh_for_other_batch_sizes(base, tmp_path):
     make("GRPO", base, tmp_path, more={"num_iterations": 2, "max_steps": 1}).train()
     more = {"num_iterations": 2, "max_steps": 2, "per_device_train_batch_size": 4}
-    with pytest.warns(stepwell.StepwellWarning, match="generated afresh"):
+    with (
+        pytest.warns(stepwell.StepwellWarning, match="generated afresh"),
+        pytest.warns(stepwell.StepwellWarning, match="lies within an update"),
+    ):
         assert make("GRPO", base, tmp_path, more=more).train(True).global_step == 2
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell import migrations
 from stepwell.checkpoint.entries.base import Entry
 from stepwell.checkpoint.entries.module import ModuleEntry
 from stepwell.checkpoint.entries.optimizer import LOOSE, OWN_LAYOUT, OptimizerEntry, StepperEntry
@@ -158,9 +157,7 @@ class Fitting:
         ) is None or OWN_LAYOUT in named:
             return state
         if isinstance(entry, StepperEntry):
-            held = entry.target._parameters.names_after_restore(
-                migrations.stepper_state(state, None)
-            )
+            held = entry.target.names_after_restore(state)
         else:
             held = [name for group in group_names(entry.optimizer, entry.names) for name in group]
         named = self._with_members(entry, named if is_stepper else unpack(named), set(held))
