@@ -201,6 +201,11 @@ def test_a_resume_reads_nothing_twice_and_a_random_collator_goes_on_exactly():
     assert first.dataset.reads + second.dataset.reads == Counter(range(12))
 
 
+def test_a_loader_in_use_can_be_pickled():
+    next(iter(loader := DataLoader(Augmented(), 2, True)))
+    assert_same_bits(list(pickle.loads(pickle.dumps(loader))), list(loader))
+
+
 def test_a_dataset_that_reads_whole_batches_is_asked_for_them():
     class Table:
         asked = 0

@@ -202,7 +202,7 @@ def test_our_loader_validates_and_predicts_on_all_of_its_data(tmp_path):
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     trainer, module = lightning.Trainer(max_epochs=2, **quiet), Echo()
-    trainer.fit(module, stepwell.DataLoader(DATA, 4, True), stepwell.DataLoader(DATA, 3))
+    trainer.fit(module, stepwell.DataLoader(DATA, 4, True), stepwell.DataLoader(DATA, 3, True))
     assert module.seen == 32
     for loader in (None, stepwell.DataLoader(DATA, 5)):
         assert_same_bits(torch.cat(trainer.predict(module, loader)), DATA)

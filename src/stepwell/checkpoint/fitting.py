@@ -152,9 +152,8 @@ class Fitting:
             optimizer = then["optimizer"] | {"lr": now["optimizer"]["lr"]}
             recipe = then | {"schedule": now["schedule"], "optimizer": optimizer}
             state |= {"schedule_step": 0, "plateau": None, "recipe": recipe}
-        if (
-            named := state.get("optimizer") if is_stepper else state
-        ) is None or OWN_LAYOUT in named:
+        named = state.get("optimizer") if is_stepper else state
+        if named is None or OWN_LAYOUT in named:
             return state
         if isinstance(entry, StepperEntry):
             held = entry.target.names_after_restore(state)
@@ -191,10 +190,8 @@ class Fitting:
             group["params"] = [name for name in group["params"] if name not in dropped]
         states = {name: each for name, each in states.items() if name not in dropped}
 
-        live = zip(
-            entry.optimizer.param_groups, group_names(entry.optimizer, entry.names), strict=True
-        )
-        for group, names in live:
+        members = group_names(entry.optimizer, entry.names)
+        for group, names in zip(entry.optimizer.param_groups, members, strict=True):
             if new := [n for n in names if n in held and n in params and n not in places]:
                 self.note("newly trained", [n for n in new if params[n] not in self._shapes])
                 if (sibling := next((places[n] for n in names if n in places), None)) is None:

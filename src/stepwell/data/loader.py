@@ -93,7 +93,7 @@ class DataLoader(data.DataLoader[Sample], Preparable):
 
     @property
     def epoch(self) -> int:
-        """How many epochs are complete. An epoch is as soon as its last batch is handed out."""
+        """How many epochs are complete. One counts as soon as its last batch is handed out."""
         return self._epoch
 
     @property
@@ -187,6 +187,14 @@ class DataLoader(data.DataLoader[Sample], Preparable):
     def shared_order(self) -> str | None:
         """A digest of the present epoch's order. None if no other rank has a share of it."""
         return self._order(self._epoch).digest if self._division().ranks > 1 else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {
+            "_orders": {},
+            "_tasks": _Tasks(),
+            "_reader": None,
+            "_in_process": None,
+        }
 
     def _division(self) -> Division:
         topology = self._stated or self._followed or Topology()
@@ -284,7 +292,11 @@ class Share(data.DistributedSampler[Any]):
         return sum(1 for _ in self)
 
     def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
+        """A trainer calls this before each pass, and may have left the last one half-way."""
+        loader = self._loader
+        loader.set_epoch(epoch)
+        if not loader._is_placed and loader._followed is None:
+            loader._position = 0
 
 
 class _Tasks:
