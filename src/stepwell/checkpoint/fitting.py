@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell.checkpoint.entries.base import Entry
+from stepwell.checkpoint.entries.flat import names_in_flats
 from stepwell.checkpoint.entries.module import ModuleEntry
 from stepwell.checkpoint.entries.optimizer import LOOSE, OWN_LAYOUT, OptimizerEntry, StepperEntry
 from stepwell.checkpoint.format.lazy import LazyTensor
@@ -180,11 +181,10 @@ class Fitting:
                 places[name]["params"].append(name)
                 states |= {name: states[twin]} if twin in states else {}
 
-        gone = places.keys() - held
+        gone = places.keys() - held - names_in_flats(entry.optimizer, entry.names)
         frozen = {n for n in gone & params.keys() if not self._will_train(params[n])}
-        dropped = frozen | gone.intersection(self.elsewhere.get(entry.name, ()))
-        if not self.strict:  # FSDP1's flat parameters hold others, under no name of the model's
-            dropped |= gone if held <= params.keys() else gone - params.keys() - held
+        elsewhere = gone.intersection(self.elsewhere.get(entry.name, ()))
+        dropped = frozen | elsewhere if self.strict else gone
         self.note("no longer trained", sorted(dropped & params.keys() & states.keys()))
         for group in groups:
             group["params"] = [name for name in group["params"] if name not in dropped]

@@ -70,6 +70,11 @@ def _holder(param: Tensor, label: str, names: Names) -> _Holder:
     return _Holder(param, shapes, tuple(runs), length)
 
 
+def names_in_flats(optimizer: torch.optim.Optimizer, names: Names) -> set[str]:
+    """The model's parameters that the optimizer holds in flattened form."""
+    return {name for holder in _holders(optimizer, names).values() for name in holder.shapes}
+
+
 def by_model_names(
     named: State, optimizer: torch.optim.Optimizer, names: Names, topology: Topology
 ) -> State:
