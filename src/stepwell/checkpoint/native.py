@@ -241,9 +241,10 @@ class NativeRun(SavedRun):
         self.check_single_model()
         if self.stages == 1:
             return [self]
-        views = map(self._seen_by, reversed(range(saved_by)))
-        by_files = {tuple(v._own.get(f"state/{n}.json") for n in self.entries): v for v in views}
-        return list(by_files.values())[::-1]
+        stages: dict[object, NativeRun] = {}
+        for view in map(self._seen_by, range(saved_by)):  # a stage's ranks read the same files
+            stages.setdefault(tuple(view._own.get(f"state/{n}.json") for n in self.entries), view)
+        return list(stages.values())
 
     def _has_all_of(self, entries: Mapping[str, Entry]) -> bool:
         modules = {name: each for name, each in entries.items() if name in self.modules}

@@ -13,8 +13,7 @@ from torch.utils import data
 
 from stepwell.data.seeding import Seeder, seed_of
 from stepwell.errors import TrainingError
-
-_IGNORED = -100  # the label that torch's losses leave out
+from stepwell.stepper.window import IGNORED
 
 
 @runtime_checkable
@@ -94,7 +93,7 @@ def _emptied(batch: Any) -> Any:
         labels = batch.get("labels")
         if "input_ids" in batch and isinstance(labels, Tensor) and labels.dtype == torch.int64:
             keys = batch.keys() & {"labels", "shift_labels"}
-            changed = {key: torch.full_like(batch[key], _IGNORED) for key in keys}
+            changed = {key: torch.full_like(batch[key], IGNORED) for key in keys}
         else:
             changed = {key: _emptied(value) for key, value in batch.items()}
         result = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)

@@ -14,7 +14,7 @@ from stepwell.compat.autograd import nodes_of
 from stepwell.errors import TrainingError
 from stepwell.kernels.uploads import is_capturing
 
-_IGNORED = -100  # the label that torch's losses leave out
+IGNORED = -100  # the label that torch's losses leave out
 
 Batch = TypeVar("Batch")
 Count = Callable[[Batch], SupportsFloat]
@@ -116,7 +116,7 @@ def _targets(labels: Tensor, inputs: object) -> int:
     """Labels that repeat the inputs are a causal model's, which shifts the first one out."""
     if is_capturing():
         raise TrainingError("a CUDA graph cannot count each batch's labels; give weight=")
-    counts = labels != _IGNORED
+    counts = labels != IGNORED
     if isinstance(inputs, Tensor) and inputs.shape == labels.shape and labels.dim() > 1:
         repeats = ((inputs.to(labels.device) == labels) | ~counts).all()
         return int(counts.sum() - repeats * counts[..., :1].sum())

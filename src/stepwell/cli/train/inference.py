@@ -26,9 +26,8 @@ def evaluate(stepper: Stepper, sequences: Sequences, batch_size: int) -> float:
     sums = torch.zeros(2, dtype=torch.float64)
     with torch.random.fork_rng(devices=[]):
         for batch in DataLoader(sequences, batch_size, collate_fn=collate):
-            loss = mean_loss(
-                stepper, batch
-            ).item()  # of an empty share too, as the ranks meet in it
+            # An empty share runs too, as the ranks meet in the forward pass.
+            loss = mean_loss(stepper, batch).item()
             if count := count_targets(batch):
                 sums += sums.new_tensor([loss * count, count])
     stepper.model.train()
