@@ -46,10 +46,6 @@ def link_requirements(name, extras, site, seen):
             link_requirements(needed.name, needed.extras, site, seen)
 
 
-def listing(*folders):
-    return [sorted(os.walk(folder)) for folder in folders]
-
-
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_works_with_its_own_dependencies_and_writes_nowhere_else(tmp_path, source):
     tree, env, home, work = (tmp_path / name for name in ("tree", "env", "home", "work"))
@@ -71,7 +67,7 @@ def test_it_works_with_its_own_dependencies_and_writes_nowhere_else(tmp_path, so
     link_requirements("stepwell", (), site, set())
 
     home.mkdir(), work.mkdir()
-    before = listing(site / "stepwell", home)
+    before = sorted(os.walk(site / "stepwell"))
     run("chmod", "-R", "a-w", site / "stepwell", home)  # which root ignores; hence the listing
     options = {"cwd": work, "env": {"HOME": str(home), "PATH": "", "HF_HUB_OFFLINE": "1"}}
     try:
@@ -82,6 +78,9 @@ def test_it_works_with_its_own_dependencies_and_writes_nowhere_else(tmp_path, so
             env / "bin/stepwell", "train", "--steps=2", "--sample-tokens=2", "--json", **options
         )
         assert json.loads(out)["step"] == 2
-        assert listing(site / "stepwell", home) == before
+        assert sorted(os.walk(site / "stepwell")) == before
+        kernels = home / ".cache/stepwell/kernels"
+        written = {path for path in home.rglob("*") if path.parent != kernels}
+        assert written <= {kernels, *kernels.parents}
     finally:
         run("chmod", "-R", "u+w", site / "stepwell", home)

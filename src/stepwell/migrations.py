@@ -1,12 +1,13 @@
 """Every older stored form, turned into today's.
 
-Each function takes a form of any age, and gives today's without changing its argument.
+A function gives today's form without changing its argument.
 """
 
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib import import_module
+from math import prod
 from types import ModuleType
 from typing import Any
 
@@ -63,6 +64,27 @@ def optimizer_pickle(state: Mapping[str, Any], defaults: Mapping[str, Any]) -> S
     guards = {"skipped_steps": state["_skipped_steps"]}
     rest = {key: value for key, value in state.items() if key != "_skipped_steps"}
     return {**rest, "defaults": own, "param_groups": groups, "guards": guards}
+
+
+def eight_bit_codes(packed: torch.Tensor, shape: Sequence[int], *, signed: bool) -> torch.Tensor:
+    """The same values under the same scales. Formats 1 and 2 gave any moment 4 bits.
+
+    A signed code is a sign and a size, whose step halves. An unsigned one counted whole octaves,
+    and now counts eighths.
+    """
+    columns = prod(shape[1:] or shape)  # a vector is one row
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(1)[:, :columns]
+    wide = (codes & 8) << 4 | (codes & 7) << 1 if signed else codes << 3
+    return wide.view(torch.int8).reshape(shape)
+
+
+def are_cast_codes(moment: torch.Tensor) -> bool:
+    """Whether floats are 8-bit codes that were cast. Formats 1 and 2 recorded no dtypes.
+
+    Codes are whole numbers, and a block's largest is near the end of their range.
+    """
+    first = moment.flatten()[:4096]
+    return bool((first == first.round()).all()) and 100 <= float(first.abs().max()) <= 128
 
 
 def master_copies_pickle(state: Mapping[str, Any]) -> State:

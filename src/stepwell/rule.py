@@ -59,7 +59,7 @@ class State:
     """A state tensor of the parameter's shape. These facts choose its low-bit format."""
 
     signed: bool = True
-    """False for an average of squares."""
+    """False for an average of squares, which keeps 8 bits at least."""
     beta: float = 0.0
     """The share of it that a step keeps. Above 0.96 its scales move less often, since rounding
     errors pile up in an average that forgets slowly."""
@@ -143,10 +143,10 @@ class Batch(Protocol):
         """Store what `function` returns. Call it once, and last."""
 
     def sum(self, function: Callable[..., Tensor], /, **inputs: Input) -> Tensor:
-        """The sum of `function` over each parameter, in double precision."""
+        """The sum of `function` over each parameter, in fp64 where the device has it."""
 
     def mean(self, function: Callable[..., Tensor], /, **inputs: Input) -> Tensor:
-        """The mean of `function` over each parameter, in double precision."""
+        """The mean of `function` over each parameter, in fp64 where the device has it."""
 
     def means(self, function: Callable[..., Tensor], /, **inputs: Input) -> tuple[Tensor, Tensor]:
         """The means over the last dimension, and over the one before it, for a `shaped` rule."""

@@ -19,6 +19,7 @@ from stepwell.kernels.decision import Limits, Slot, decide_on_device, decide_on_
 from stepwell.kernels.gpu import backend as gpu
 from stepwell.kernels.reference import ReferenceBackend
 from stepwell.kernels.trial import Tried
+from stepwell.kernels.uploads import addresses_of
 
 # Whole tiles and a part; an odd width; and some too small to pack.
 SHAPES = [(65, 64), (33, 125), (3, 5), (0, 4)]
@@ -105,6 +106,23 @@ def test_nan_is_not_hidden_and_names_its_tensor(device, dtype):
     with pytest.warns(stepwell.StepwellWarning, match="gradient of b"):
         assert (optimizer.step(), optimizer.skipped_steps) == (None, 1)
     assert math.isnan(optimizer.last_step.max_grad)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_gradients_of_any_size_and_alignment_are_measured_as_in_double(device, dtype):
+    """Each has a whole tile and a part. In the last ones, the tiles differ in size."""
+    info, base = torch.finfo(dtype), torch.randn(9000, dtype=torch.float64).clamp(-4, 4)
+    extremes = [max(info.tiny / 16, 1e-140), min(info.max / 4, 1e140)]
+    scales = [0, 1, *extremes, *([] if dtype == torch.float16 else [1e-20, 3e-10, 2e17, 1e19])]
+    grads = [base * scale for scale in scales]
+    grads += [base.index_fill(0, torch.tensor(8500), odd) for odd in (extremes[1], math.inf)]
+    grads = [grad.to(device, dtype) for grad in grads]
+    grads += [grads[1][1:], grads[3][1:]]
+    table = addresses_of(grads, grads[0].device)
+    sizes = gpu.TritonBackend().prepare_measure(grads, dtype)(grads, table)
+    wide = [grad.cpu().double() for grad in grads]
+    expected = [[math.fsum(each.square().tolist()), each.abs().max().item()] for each in wide]
+    torch.testing.assert_close(sizes.tolist(), expected, rtol=1e-13, atol=0)
 
 
 class Operations(TorchDispatchMode):

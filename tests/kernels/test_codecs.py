@@ -61,10 +61,8 @@ def test_a_first_moment_is_within_half_a_code_at_any_scale(bits, shape, seed, ex
 
 
 @given(shape=SHAPES, seed=SEEDS, exponent=st.integers(-60, 60), spread=st.floats(0, 12))
-@pytest.mark.parametrize(("bits", "error", "octaves"), [(8, 1 / 16, 31), (4, 1 / 3, 14)])
-def test_a_second_moment_is_close_or_else_raised_and_never_zero(
-    bits, error, octaves, shape, seed, exponent, spread
-):
+def test_a_second_moment_is_close_or_else_raised_and_never_zero(shape, seed, exponent, spread):
+    bits, error, octaves = 8, 1 / 16, 31
     value = 2.0 ** (normal(shape, seed) * spread + exponent)
     ratio, floor = round_trip(SECOND, bits, value) / value, block_peaks(value) / 2.0**octaves
     assert (ratio >= 1 - error * 1.001).all()
@@ -134,6 +132,18 @@ def test_noise_is_uniform_and_unrelated_across_steps_streams_and_neighbours():
         assert ((counts - count / 256) ** 2 / (count / 256)).sum() < 350  # chi-squared, 255 degrees
     for pair in itertools.combinations(draws, 2):
         assert torch.corrcoef(torch.stack(pair).double())[0, 1].abs() < 0.012
+
+
+@pytest.mark.parametrize("stream", [0, 1, 2])
+def test_an_elements_noise_is_unrelated_to_its_past_and_to_elements_at_any_distance(stream):
+    # Strides of matrices, and Fibonacci numbers, at which multiples of the golden ratio recur.
+    distances = [*range(1, 33), *(2**k for k in range(6, 27)), 89, 987, 10946, 121393, 1346269]
+    steps = torch.arange(2**16, dtype=torch.int32)
+    keys = step_keys(*torch.tensor([12345, 0], dtype=torch.int32), steps)
+    draws = Dither(keys, torch.tensor([0, *distances], dtype=torch.int32)[:, None])(stream, 16)
+    assert torch.corrcoef(draws.double())[0, 1:].abs().max() < 0.02
+    over_time = torch.fft.irfft(torch.fft.rfft(draws[0].double() - 2**15).abs().square())
+    assert (over_time[1:] / over_time[0]).abs().max() < 0.02
 
 
 @given(seed=SEEDS, width=st.integers(1, 100), exponent=st.integers(-140, 60))

@@ -80,14 +80,16 @@ def test_a_forked_child_steps_on_threads_and_gets_the_same_bits():
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="needs x86")
 def test_older_processors_get_the_same_bits():
     code = """
-        import stepwell, xxhash
+        import stepwell, torch, xxhash
         from support import DTYPES, parameters, raw_bytes, run
+        torch.backends.cpu.get_cpu_capability = lambda: {!r}  # the real one also changes randn
         params = [p for dtype in DTYPES for p in parameters(dtype)]
-        optimizer = run(stepwell.AdamW(params, max_grad_norm=1.0), range(5))
-        print(xxhash.xxh3_64_hexdigest(b"".join(raw_bytes(optimizer.master(p)) for p in params)))
+        packed = dict(params=parameters(torch.bfloat16, [(70, 100)]), state_bits=4, master_bits=24)
+        optimizer = run(stepwell.AdamW([dict(params=params), packed], max_grad_norm=1.0), range(5))
+        masters = map(optimizer.master, params + packed["params"])
+        print(xxhash.xxh3_64_hexdigest(b"".join(map(raw_bytes, masters))))
     """
-    older = [{"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ""} for name in ("haswell", "x86-64")]
-    assert [python(code, env=env) for env in older] == [python(code)] * 2
+    assert len({python(code.format(name)) for name in ("AVX512", "AVX2", "DEFAULT")}) == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

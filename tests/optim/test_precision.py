@@ -1,5 +1,7 @@
 """What low precision costs, and what it must not."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import TinyModel, assert_same_bits, parameters, run, snapshot
@@ -8,7 +10,7 @@ from torch import nn
 import stepwell
 
 
-@pytest.mark.parametrize(("state_bits", "master_bits", "most"), [(8, 24, 3.13), (4, 16, 1.15)])
+@pytest.mark.parametrize(("state_bits", "master_bits", "most"), [(8, 24, 3.13), (4, 16, 1.63)])
 def test_bytes_of_state_for_a_large_bf16_matrix(state_bits, master_bits, most):
     (param,) = parameters(torch.bfloat16, [(512, 1408)])
     optimizer = run(stepwell.AdamW([param], state_bits=state_bits, master_bits=master_bits), [0])
@@ -19,7 +21,8 @@ def test_bytes_of_state_for_a_large_bf16_matrix(state_bits, master_bits, most):
 def test_small_tensors_keep_fp32_state():
     params = parameters(shapes=[(4095,), (4096,)])
     optimizer = run(stepwell.AdamW(params, state_bits=4), [0])
-    assert [optimizer.state[p]["exp_avg_sq"].dtype for p in params] == [torch.float32, torch.uint8]
+    kinds = [[optimizer.state[p][name].dtype for name in ("exp_avg", "exp_avg_sq")] for p in params]
+    assert kinds == [[torch.float32, torch.float32], [torch.uint8, torch.int8]]
 
 
 @pytest.mark.parametrize("lr", [1e-4, 1e-6])
@@ -59,6 +62,32 @@ def test_updates_stay_bounded_beside_gradients_a_million_times_larger(state_bits
         optimizer.step()
         assert param.abs().max() < 5
         param.data.zero_()
+
+
+def neighbours_move(make, dtype, outlier):
+    """The mean move of the weights that share each block with one of larger gradients."""
+    optimizer, sizes = (
+        make([weight := nn.Parameter(torch.zeros(128, 32, dtype=dtype))]),
+        torch.ones(32),
+    )
+    sizes[0], generator = outlier, torch.Generator().manual_seed(0)
+    for _ in range(1500):
+        weight.grad = ((0.1 + torch.randn(128, 32, generator=generator)) * sizes).to(dtype)
+        optimizer.step()
+    return weight[:, 1:].mean().item()
+
+
+@pytest.mark.parametrize(("beta2", "outlier"), [(0.95, 1), (0.999, 1), (0.999, 1000)])
+def test_four_bit_adamw_moves_as_far_as_torchs_in_fp64(beta2, outlier):
+    options = {"betas": (0.9, beta2), "weight_decay": 0}
+    ours = neighbours_move(partial(stepwell.AdamW, state_bits=4, **options), torch.float32, outlier)
+    exact = neighbours_move(partial(torch.optim.AdamW, **options), torch.float64, outlier)
+    assert ours == pytest.approx(exact, rel=0.03)
+
+
+def test_an_outlier_does_not_freeze_its_neighbours_under_lion():
+    ours = neighbours_move(partial(stepwell.Lion, lr=1e-3, state_bits=4), torch.float32, 1000)
+    assert ours / neighbours_move(partial(stepwell.Lion, lr=1e-3), torch.float64, 1000) > 0.75
 
 
 @pytest.mark.parametrize("beta", [0.99, 0.999])
@@ -128,6 +157,6 @@ def test_a_recipes_optimizer_resumes_from_a_checkpoint_bit_for_bit(tmp_path, nam
     first.save(3)
     second.resume()
     assert_same_bits(*(snapshot(run(stepper.optimizer, range(3, 6))) for stepper in steppers))
-    assert torch.uint8 in {
+    assert (torch.int8 if name == "lion" else torch.uint8) in {
         t.dtype for state in snapshot(steppers[1].optimizer) for t in state.values()
     }

@@ -96,7 +96,11 @@ def _quotient(flags, first, second):
 
 
 def _extreme(keeping_nan, dropping_nan):
-    return lambda flags, *values: (keeping_nan if "NaN" in flags else dropping_nan)(*values)
+    def extreme(flags, *values):
+        result = (keeping_nan if "NaN" in flags else dropping_nan)(*values)
+        return result.clip(min=0) if "relu" in flags else result
+
+    return extreme
 
 
 for _name, _function, _flags in [
@@ -119,8 +123,8 @@ for _name, _function, _flags in [
 _elementwise("mul", _product, "rn ftz lo hi wide")
 _elementwise("fma", _fused, "rn ftz")
 _elementwise("div", _quotient, "rn full ftz")
-_elementwise("min", _extreme(np.minimum, np.fmin), "NaN")
-_elementwise("max", _extreme(np.maximum, np.fmax), "NaN")
+_elementwise("min", _extreme(np.minimum, np.fmin), "NaN relu")
+_elementwise("max", _extreme(np.maximum, np.fmax), "NaN relu")
 
 
 @_handles("mad", "lo wide")
@@ -158,6 +162,13 @@ def _extract_bits(threads, flags, kind, target, source, start, length):
     values = threads.read(source, kind)
     spare = 8 * values.itemsize - int(length)
     threads.write(target, values << (spare - int(start)) >> spare)
+
+
+@_handles("bfi")
+def _insert_bits(threads, flags, kind, target, field, into, start, length):
+    mask = dtype_of(kind).type((2 ** int(length) - 1) << int(start))
+    field, into = threads.read(field, kind), threads.read(into, kind)
+    threads.write(target, into & ~mask | field << int(start) & mask)
 
 
 @_handles("prmt")

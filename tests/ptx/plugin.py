@@ -7,10 +7,9 @@ import torch
 
 from ptx.machine import run
 from ptx.parser import parse
+from ptx.signature import type_of
 
 os.environ["TRITON_INTERPRET"] = "0"  # before Triton is imported
-
-_TYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.int64: "i64", torch.int32: "i32"}
 
 
 def pytest_configure():
@@ -20,7 +19,7 @@ def pytest_configure():
 
 
 def launch(kernel, programs, warps, *arguments):
-    code = compiled(kernel, tuple(map(_type, arguments)), warps)
+    code = compiled(kernel, tuple(map(type_of, arguments)), warps)
     values = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments]
     for program in range(programs):
         run(code, program, 32 * warps, values)
@@ -38,9 +37,3 @@ def compiled(kernel, types, warps):
     return parse(
         triton.compile(source, GPUTarget("cuda", 90, 32), compiler_options(warps)).asm["ptx"]
     )
-
-
-def _type(argument):
-    if isinstance(argument, torch.Tensor):
-        return f"*{_TYPES[argument.dtype]}"
-    return "fp64" if isinstance(argument, float) else "i32"

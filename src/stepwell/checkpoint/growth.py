@@ -1,6 +1,6 @@
 """A tensor that has gained rows since it was saved, and the optimizer's state for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from stepwell.runtime.groups import Group
 from stepwell.runtime.optimizer import Optimizer
 from stepwell.runtime.settings import Settings
 from stepwell.runtime.state.layout import layout_for
+
+Shape = tuple[int, ...]
 
 _FROM_WEIGHTS = frozenset({"master", "master_copy", "z", "p0", "ax"})
 """State that begins as a copy of the weight: ours, and that of schedulefree, Prodigy and ASGD."""
@@ -46,19 +48,18 @@ def grown_state(
 ) -> dict[str, Any] | None:
     """The new rows begin as a new parameter's would. None if the state does not go by rows."""
     now, from_weights, own = shape_of(param), set(_FROM_WEIGHTS), {}
-    packings = [Field(torch.uint8, per) for per in (BLOCK, 2, 1)]
-    shapes = {each.shape(earlier): each.shape(now) for each in packings}
+    shapes = _field_shapes(earlier, now)
     if isinstance(optimizer, Optimizer):
         settings = Settings.of(optimizer.rule, group)
         then, layout = (
             layout_for(settings, s, param.dtype, param.dtype, None) for s in (earlier, now)
         )
         from_weights |= {each.name for each in layout.program.moments if each.from_weights}
-        own = {
-            n: s for n, (_, s, _) in layout.tensors(now).items() if n not in layout.program.state
-        }
-        if own.keys() - then.tensors(earlier).keys():
+        before = {name: size for store, size in then.stores(earlier) for name in store.by_name}
+        after = {name: size for store, size in layout.stores(now) for name in store.by_name}
+        if after.keys() - before.keys():
             return None
+        own = {name: _field_shapes(before[name], size) for name, size in after.items()}
     else:  # Adafactor's factors
         shapes = {(1, *earlier[1:]): (1, *now[1:]), (*earlier[:-1], 1): (*now[:-1], 1)}
         shapes[tuple(earlier)] = tuple(now)
@@ -68,7 +69,7 @@ def grown_state(
             return None
         if not isinstance(value, LazyTensor) or not value.shape:
             continue
-        shape = own.get(key, shapes.get(tuple(value.shape)))
+        shape = own.get(key.removesuffix("_scale"), shapes).get(tuple(value.shape))
         if (
             shape is None
             or len(shape) != len(value.shape)
@@ -81,3 +82,9 @@ def grown_state(
             part = Part.block(value, shape, [0] * len(shape))
             result[key] = Assembled.of(shape, value.dtype, [part])
     return result
+
+
+def _field_shapes(earlier: Sequence[int], now: Sequence[int]) -> dict[Shape, Shape]:
+    """What each of a moment's tensors grows to, at whichever precision it was saved."""
+    packings = [Field(torch.uint8, per) for per in (BLOCK, 2, 1)]
+    return {each.shape(earlier): each.shape(now) for each in packings}

@@ -1,6 +1,7 @@
 """What gradient release, fp32 sums and the pointer checks need of autograd's inner workings."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -37,9 +38,18 @@ def materialized(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg()
 
 
-def raw_stream(device: torch.device) -> int:
-    """The current CUDA stream's handle. `torch.cuda.current_stream` takes 20 times as long."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
+@contextmanager
+def following_the_capture() -> Iterator[None]:
+    """Autograd nodes that an earlier loss keeps alive leave their stream for the capturing one.
+
+    Where torch cannot do that, they make the capture fail.
+    """
+    with ExitStack() as undo:
+        if "set_override_stale_capture_stream" in vars(torch.autograd.graph):
+            override = torch.autograd.graph.set_override_stale_capture_stream
+            undo.callback(override, torch._C._override_stale_capture_stream())
+            override(True)
+        yield
 
 
 def nodes_of(loss: Tensor) -> Iterator[Any]:

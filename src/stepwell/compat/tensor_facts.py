@@ -187,13 +187,13 @@ class _Native(NamedTuple):
     locate: Callable[..., int]
     items_place: int
     constants: tuple[int, int, int]
-    owners: object
-    """A function's address does not keep its code alive."""
+    getters: object
+    """Their table's address does not keep it alive."""
 
 
 @cache
 def _native() -> _Native:
-    import llvmlite.binding as llvm
+    from stepwell.jit.llvm import loaded  # loading LLVM is slow
 
     libraries = (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*")
     library = ctypes.CDLL(str(next(p for p in libraries if p.suffix in (".so", ".dylib", ".dll"))))
@@ -202,21 +202,15 @@ def _native() -> _Native:
         name = f"aoti_torch_{'' if fact is Fact.IS_CONTIGUOUS else 'get_'}{fact.name.lower()}"
         getters.append(ctypes.cast(library[name], ctypes.c_void_p).value or 0)
 
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(opt=1)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_SOURCE), machine)
-    engine.finalize_object()
+    address_of = loaded(_SOURCE, lambda: _SOURCE)
     read, locate = (  # as Python's own functions do, these keep the interpreter's lock
-        ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count)(
-            engine.get_function_address(name)
-        )
+        ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count)(address_of(name))
         for name, count in (("read", 7), ("locate", 6))
     )
     sample = torch.empty(0, device="cpu")
     places = _place(sample, id(Tensor)), _place(sample, sample._cdata)
     constants = getters.buffer_info()[0], *places
-    return _Native(read, locate, _place((sample,), id(sample)), constants, (engine, getters))
+    return _Native(read, locate, _place((sample,), id(sample)), constants, getters)
 
 
 def _place(holder: object, pointer: int) -> int:

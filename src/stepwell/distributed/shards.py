@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from stepwell.compat import fsdp1
+from stepwell.compat.devices import widest_float
 from stepwell.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -185,15 +186,33 @@ class Shard:
 
     def add_up(self, parts: Tensor) -> Tensor:
         """The sum of `parts` over the ranks that hold different blocks."""
-        total = parts.to(self.mesh.device_type).contiguous()
-        for index, _ in self._cutting:
-            dist.all_reduce(total, group=self.mesh.get_group(index))
-        return total.to(parts.device)
+        groups = [self.mesh.get_group(index) for index, _ in self._cutting]
+        return add_up(parts, groups, torch.device(self.mesh.device_type))
 
     @property
     def _cutting(self) -> list[tuple[int, Any]]:
         numbered = enumerate(self.placements)
         return [(i, p) for i, p in numbered if not p.is_replicate() and self.mesh.size(i) > 1]
+
+
+def gather(own: Tensor, groups: Sequence[dist.ProcessGroup], device: torch.device) -> Tensor:
+    """Every rank's tensor, stacked. It travels on `device`, and float64 does so as its bits."""
+    rows = (own.view(torch.int64) if own.dtype == torch.float64 else own).to(device)[None]
+    for group in reversed(groups):
+        part, rows = rows, rows.new_empty((group.size(), *rows.shape))
+        dist.all_gather(list(rows.unbind()), part.contiguous(), group=group)
+        rows = rows.flatten(0, 1)
+    return rows.to(own.device).view(own.dtype)
+
+
+def add_up(own: Tensor, groups: Sequence[dist.ProcessGroup], device: torch.device) -> Tensor:
+    """The sum of every rank's tensor, which may overwrite `own`. It travels on `device`."""
+    if own.dtype == torch.float64 != widest_float(device):
+        return gather(own, groups, device).sum(0)
+    total = own.to(device).contiguous()
+    for group in groups:
+        dist.all_reduce(total, group=group)
+    return total.to(own.device)
 
 
 def block_of(tensor: Tensor, shard: Shard | None) -> Tensor:

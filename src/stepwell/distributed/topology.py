@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stepwell.compat import fsdp1, fsdp2
 from stepwell.compat.groups import timeout_of
+from stepwell.distributed import shards
 from stepwell.distributed.groups import Group, SideGroup
 from stepwell.distributed.shards import FlatShard, is_dtensor, local, shard_of, world_size
 from stepwell.errors import TrainingError, listing
@@ -217,23 +218,15 @@ class Topology:
         vector. Where the run's group cannot carry that device, as with offloaded shards and NCCL,
         they go over the gloo side group.
         """
-        rows = vector.to(self._device or vector.device)[None]
-        if (handles := self.carriers(rows.device)) is None:
-            return self._gather_on_host(vector)
-        for handle in reversed(handles):
-            own, rows = rows, rows.new_empty((handle.size(), *rows.shape))
-            dist.all_gather(list(rows.unbind()), own.contiguous(), group=handle)
-            rows = rows.flatten(0, 1)
-        return rows.to(vector.device)
+        if (handles := self.carriers(device := self._device or vector.device)) is None:
+            return self.host_group.gather(vector.cpu()).to(vector.device)
+        return shards.gather(vector, handles, device)
 
     def add_up(self, vector: Tensor) -> Tensor:
         """The sum of every rank's `vector`. It travels as in `gather`."""
-        total = vector.to(self._device or vector.device, copy=True)
-        if (handles := self.carriers(total.device)) is None:
-            return self._gather_on_host(vector).sum(0)
-        for handle in handles:
-            dist.all_reduce(total, group=handle)
-        return total.to(vector.device)
+        if (handles := self.carriers(device := self._device or vector.device)) is None:
+            return self.gather(vector).sum(0)
+        return shards.add_up(vector.clone(), handles, device)
 
     def side_group(self, *, private: bool = False) -> SideGroup:
         """The run's gloo group, with the timeout of the run's own group.
@@ -273,9 +266,6 @@ class Topology:
         handles = [group.handle for group in self._span.groups]
         takes = all(f"{device.type}:" in dist.get_backend_config(each) for each in handles)
         return handles if takes else None
-
-    def _gather_on_host(self, vector: Tensor) -> Tensor:
-        return self.host_group.gather(vector.cpu()).to(vector.device)
 
     def _observe(self, part: Part) -> None:
         if isinstance(part, nn.Module):

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from stepwell.errors import OptimizerError, warn
+from stepwell.jit import disk_cache  # noqa: F401  (it notes when stepwell is imported)
 from stepwell.kernels.cpu import threads  # noqa: F401  (it must load before any fork)
 from stepwell.kernels.protocol import Backend
 from stepwell.kernels.reference import ReferenceBackend
@@ -36,16 +37,12 @@ def tried_triton_or_reference(device: torch.device) -> Backend:
     return ReferenceBackend()
 
 
-def has_fast_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
-
-
 def _numba(device: torch.device) -> Backend:
     if device.type != "cpu":
-        raise OptimizerError(f"Numba's kernels do not run on {device}; use backend='auto'")
-    from stepwell.kernels.cpu.backend import NumbaBackend  # importing Numba is slow
+        raise OptimizerError(f"the CPU's kernels do not run on {device}; use backend='auto'")
+    from stepwell.kernels.cpu.backend import CpuBackend  # loading LLVM is slow
 
-    return NumbaBackend()
+    return CpuBackend()
 
 
 def _triton(device: torch.device) -> Backend:

@@ -9,6 +9,7 @@ import ctypes
 import mmap
 import os
 import sys
+import weakref
 from collections.abc import Sequence
 from math import prod
 from types import TracebackType
@@ -69,12 +70,17 @@ class Slab:
         """
         if not (count := prod(size)):
             return torch.empty(tuple(size), dtype=dtype, device="cpu")
-        if self._mapping is None:
-            self._mapping = _Mapping(-1, self._capacity)
-        flat = torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=self.used)
-        self.used += -(-flat.nbytes // ALIGNMENT) * ALIGNMENT
-        if user.type == "cuda":
-            self._mapping.devices |= {user}
+        if user.type == "cuda" and torch.version.hip:
+            # ROCm's kernels may see memory that was pinned in place at another address.
+            flat = torch.zeros(count, dtype=dtype, device="cpu", pin_memory=True)
+            weakref.finalize(flat.untyped_storage(), torch.cuda.synchronize, user).atexit = False
+        else:
+            if self._mapping is None:
+                self._mapping = _Mapping(-1, self._capacity)
+            flat = torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=self.used)
+            self.used += -(-flat.nbytes // ALIGNMENT) * ALIGNMENT
+            if user.type == "cuda":
+                self._mapping.devices |= {user}
         return flat.as_strided(size, stride) if stride else flat.view(size)
 
     def __enter__(self) -> Self:
@@ -87,7 +93,9 @@ class Slab:
         if mapping is None or not mapping.devices or kind is not None:
             return
         runtime = torch.cuda.cudart()
-        if int(code := runtime.cudaHostRegister(mapping.address, self.used, _PORTABLE)):
+        with torch.cuda.device(min(mapping.devices, key=str)):  # the current one may be unused
+            code = runtime.cudaHostRegister(mapping.address, self.used, _PORTABLE)
+        if int(code):
             raise OptimizerError(
                 f"{self.used / 1e9:.1f} GB of host memory could not be pinned "
                 f"({runtime.cudaGetErrorString(code)}); free some, or use fewer state_bits"

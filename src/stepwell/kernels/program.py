@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepwell.compat.devices import widest_float
 from stepwell.kernels.graph import Graph, Leaf
 from stepwell.kernels.layout import is_walkable
 from stepwell.kernels.store import Moment, Store
@@ -196,11 +197,6 @@ class Pass:
         """Outputs for `count` parameters like `weight`."""
         dtype = self.program.weights.dtype
         if self.result.is_summed:
-            dtype = widest_float(weight.device)
+            dtype = torch.promote_types(dtype, widest_float(weight.device))
         shapes = self.result.shapes(weight.shape)
         return [weight.new_zeros((count, *shape), dtype=dtype) for shape in shapes]
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    """The dtype for sums and coefficients."""
-    return torch.float32 if device.type == "mps" else torch.float64

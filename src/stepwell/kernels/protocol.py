@@ -16,7 +16,10 @@ A gradient is None where a parameter has none in this step."""
 
 
 class Arguments(NamedTuple):
-    """What one launch gets besides the parameters' tensors. All of it is on their device."""
+    """What one launch gets besides the parameters' tensors.
+
+    The steps, keys and broadcasts are on their device, and the rest on its `table_device`.
+    """
 
     addresses: Tensor
     """The address of each gradient that was measured together with this batch's."""
@@ -43,7 +46,7 @@ class Arguments(NamedTuple):
     def moving(self) -> Tensor:
         """Whether each parameter is updated: it has a finite gradient, and the step is made."""
         usable = (self.addresses[self.rows] != 0) & (self.sizes[self.rows, 0] < math.inf)
-        return usable & (self.decision[Slot.SKIP] == 0)
+        return (usable & (self.decision[Slot.SKIP] == 0)).to(self.steps.device)
 
     def of(self, index: int, address: Tensor) -> "Arguments":
         """The arguments of one parameter, whose gradient is now at `address`."""

@@ -1,4 +1,4 @@
-"""The backend in plain torch. It runs on any device and never waits for it."""
+"""The backend in plain torch. It runs on any device, and waits only for one without float64."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.compat.devices import widened, widest_float
 from stepwell.kernels.decision import Limits, Slot, decide_on_device, decide_on_host
 from stepwell.kernels.graph import Graph, Leaf
 from stepwell.kernels.layout import in_memory_order, pieces
-from stepwell.kernels.program import Evaluated, Pass, Program, Result, widest_float
+from stepwell.kernels.program import Evaluated, Pass, Program, Result
 from stepwell.kernels.protocol import Arguments, Columns, Launch, Measure
 from stepwell.precision.fields import BLOCK, as_matrix, from_blocks, to_blocks
 from stepwell.precision.rounding import Dither, Noise, nearest, step_keys
@@ -20,7 +21,7 @@ _SUM_WIDTH = 4096
 
 class ReferenceBackend:
     def prepare_measure(self, grads: Sequence[Tensor], dtype: torch.dtype) -> Measure:
-        return lambda grads, table: torch.stack([_measure(grad, table.device) for grad in grads])
+        return _measure
 
     def decide(self, sizes: Tensor, limits: Limits) -> Tensor:
         return (decide_on_host if sizes.is_cpu else decide_on_device)(sizes, limits)
@@ -29,9 +30,9 @@ class ReferenceBackend:
         return _launch
 
 
-def coefficients(graph: Graph, arguments: Arguments) -> Tensor:
+def coefficients(graph: Graph, arguments: Arguments, dtype: torch.dtype) -> Tensor:
     """A row for each parameter, and a column for each of the graph's outputs."""
-    step = arguments.steps.to(widest_float(arguments.steps.device)) + 1
+    step = widened(arguments.steps) + 1
 
     def leaf(kind: Leaf, key: Any) -> Tensor:
         match kind:
@@ -46,7 +47,8 @@ def coefficients(graph: Graph, arguments: Arguments) -> Tensor:
         return step
 
     columns = [column.expand_as(step) for column in graph.evaluate(leaf)]
-    return torch.stack(columns, dim=1) if columns else step.new_empty(len(step), 0)
+    table = torch.stack(columns, dim=1) if columns else step.new_empty(len(step), 0)
+    return table.to(arguments.steps.device, dtype)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class _Inputs:
 
 
 def _launch(job: Pass, columns: Columns, arguments: Arguments) -> Sequence[Tensor]:
-    table = coefficients(job.coefficients, arguments).to(job.program.weights.dtype)
+    table = coefficients(job.coefficients, arguments, job.program.weights.dtype)
     seeds, starts = arguments.keys.unbind(1)
     keys = step_keys(seeds, starts, arguments.steps.int() + 1) if job.noisy else None
     moving, outputs = arguments.moving(), job.zeros(len(table), columns[1][0])
@@ -173,15 +175,29 @@ def _piece_size(tensor: Tensor) -> int:
     return 2**18 if tensor.is_cpu else 2**23
 
 
-def _measure(grad: Tensor | None, device: torch.device) -> Tensor:
-    dtype = widest_float(device)
-    squares = peak = torch.zeros((), dtype=dtype, device=device)
-    if grad is not None and grad.numel():
-        for (piece,) in pieces(in_memory_order([grad], like=grad), _piece_size(grad)):
-            magnitudes = piece.abs().to(dtype).flatten()
-            peak = peak.maximum(magnitudes.amax())
-            squares = squares + _sum(magnitudes.square_())
-    return torch.stack([squares, peak])
+def _measure(grads: Sequence[Tensor | None], addresses: Tensor) -> Tensor:
+    sizes = addresses.new_zeros((len(grads), 2), dtype=torch.float64)
+    parts = [
+        (row, _measure_piece(piece))
+        for row, grad in enumerate(grads)
+        if grad is not None and grad.numel()
+        for (piece,) in pieces(in_memory_order([grad], like=grad), _piece_size(grad))
+    ]
+    if parts:
+        rows, measured = zip(*parts, strict=True)
+        squares, peaks, units = widened(torch.stack(measured)).unbind(1)
+        for row, square, peak in zip(rows, squares * units.square(), peaks, strict=True):
+            sizes[row] = torch.stack([sizes[row, 0] + square, sizes[row, 1].maximum(peak)])
+    return sizes
+
+
+def _measure_piece(piece: Tensor) -> Tensor:
+    """Its sum of squares, its largest magnitude, and the unit in which it was squared."""
+    magnitudes = piece.abs().to(torch.promote_types(piece.dtype, widest_float(piece.device)))
+    unit = torch.ones_like(peak := magnitudes.amax())
+    if magnitudes.dtype == torch.float32:  # whose squares would overflow or vanish
+        magnitudes /= (unit := peak.clamp(2.0**-100, 2.0**100))
+    return torch.stack([_sum(magnitudes.flatten().square_()), peak, unit])
 
 
 def _sum(values: Tensor) -> Tensor:

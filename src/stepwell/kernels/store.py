@@ -17,6 +17,9 @@ SMALL = 4096
 """Tensors of fewer elements keep full precision: they cost little, and are often sensitive."""
 
 _SLOW_BETA = 0.96
+_UNSIGNED_BITS = 8
+"""The fewest for an average of squares. 16 codes cannot span the 20 octaves between a gradient
+and one 1,000 times larger, and dividing by the root of so coarse a value lengthens the steps."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class Moment:
 
     @classmethod
     def of(cls, name: str, state: State, bits: int) -> "Moment":
-        bits, slow = max(bits, state.min_bits), state.beta > _SLOW_BETA
+        bits = max(bits, state.min_bits, 0 if state.signed else _UNSIGNED_BITS)
+        slow = state.beta > _SLOW_BETA
         return cls(name, bits, state.signed, slow, state.divided_by, state.from_weights)
 
     @property
@@ -111,7 +115,7 @@ class Store:
     def _codec(self, moment: Moment) -> Codec:
         if moment.bits > 8:
             return BFloat16() if moment.bits == 16 else Whole(self.dtype)
-        return Companded(moment.bits, moment.slow) if moment.signed else Logarithmic(moment.bits)
+        return Companded(moment.bits, moment.slow) if moment.signed else Logarithmic()
 
     def _unit(self, moment: Moment, stored: Mapping[str, Tensor]) -> Tensor | None:
         """In blocks, a first moment is kept in units of about its second moment's root.

@@ -93,6 +93,9 @@ class Arithmetic(ABC):
     def where(self, condition: Self, other: Self | float) -> Self:
         return self._select(condition, self._lift(other))
 
+    def masked_fill(self, condition: Self, value: float) -> Self:
+        return self._constant(value)._select(condition, self)
+
     def sqrt(self) -> Self:
         return self._function("sqrt")
 

@@ -3,33 +3,35 @@
 import ctypes
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from stepwell.compat.devices import table_device
 from stepwell.compat.tensor_facts import EMPTY
 
 _CPU = torch.device("cpu")  # comparing with it is quicker than asking for a type
-_DTYPES = {"int64": torch.int64, "int32": torch.int32}
-
-_replayed: list[Tensor] = []
-"""Sources of copies that were captured. A graph reads them at every replay, and nothing tells when
-it is gone. Each is a few kilobytes."""
+_DTYPES = {"int64": torch.int64, "int32": torch.int32, "float64": torch.float64}
 
 
 def is_capturing(device: torch.device | None = None) -> bool:
-    """Whether a CUDA graph is being captured. With a `device`, only if that is a CUDA device."""
-    on_cuda = (
-        torch.cuda.is_initialized() if device is None else device != _CPU and device.type == "cuda"
-    )
-    return on_cuda and torch.cuda.is_current_stream_capturing()
+    """Whether a graph is being captured. With a `device`, only a CUDA graph that gets its work."""
+    if device is None:
+        return (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()) or (
+            torch.xpu.is_initialized() and torch.xpu.is_current_stream_capturing()
+        )
+    if device == _CPU or device.type != "cuda":
+        return False
+    with torch.cuda.device(device.index):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def uploaded(values: ArrayLike, device: torch.device) -> Tensor:
-    return _source(np.asarray(values), device).to(device, non_blocking=True)
+    """A table for tensors on `device`. `torch.tensor` would wait for the device."""
+    device = table_device(device)
+    return _source(values, device).to(device, non_blocking=True)
 
 
 def addresses_of(grads: Sequence[Tensor | None], device: torch.device) -> Tensor:
@@ -43,10 +45,8 @@ class AddressTable:
 
     def __init__(self, count: int, device: torch.device) -> None:
         self._held: array[int] | None = None
-        self._table = torch.zeros(count, dtype=torch.int64, device=device)
-        self._device, self._is_replayed = device, False
-        self._spare: Tensor | None = None
-        """Pinned memory for the next capture, during which CUDA may forbid allocating any."""
+        self._device, self._is_replayed = table_device(device), False
+        self._table = torch.zeros(count, dtype=torch.int64, device=self._device)
 
     def holding(self, addresses: "array[int]") -> Tensor:
         self._is_replayed |= is_capturing(self._device)  # a replay rewrites the table unseen
@@ -57,25 +57,16 @@ class AddressTable:
                     self._table.data_ptr(), addresses.buffer_info()[0], 8 * len(addresses)
                 )
             else:
-                self._upload(np.asarray(addresses))
+                self._table.copy_(_source(addresses, self._device), non_blocking=True)
             self._held = addresses
         return self._table
 
-    def _upload(self, addresses: NDArray[Any]) -> None:
-        spare = None
-        if is_capturing(self._device):
-            spare, self._spare = self._spare, None
-        elif self._spare is None and self._device.type == "cuda":
-            self._spare = _source(addresses, self._device)
-        self._table.copy_(_source(addresses, self._device, spare), non_blocking=True)
 
-
-def _source(values: NDArray[Any], device: torch.device, source: Tensor | None = None) -> Tensor:
-    """From pinned memory a copy is queued, and torch keeps that memory until the copy is done."""
-    dtype, pinned = _DTYPES[values.dtype.name], device.type == "cuda"
-    if source is None:
-        source = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=pinned)
+def _source(values: ArrayLike, device: torch.device) -> Tensor:
+    """From pinned memory a copy is queued. torch keeps that memory until the copy is done, or for
+    as long as a graph that has captured the copy."""
+    values = np.asarray(values)
+    dtype, pinned = _DTYPES[values.dtype.name], device != _CPU
+    source = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=pinned)
     ctypes.memmove(source.data_ptr(), values.tobytes(), values.nbytes)
-    if is_capturing(device):
-        _replayed.append(source)
     return source

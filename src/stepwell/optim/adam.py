@@ -29,7 +29,7 @@ def next_square(e: Element, grad: Tensor, beta2: float) -> Tensor:
     Rounding it to 0 would leave a first moment that is divided by eps alone, which may be tiny.
     """
     size, least = grad.abs(), (2 * torch.finfo(e.dtype).tiny / (1 - beta2)) ** 0.5
-    size = size.clamp(min=least).where(size > 0, size)
+    size = size.clamp(min=least).masked_fill(size == 0, 0)
     return beta2 * e["exp_avg_sq"] + (1 - beta2) * size * size
 
 
@@ -50,9 +50,9 @@ def adam_update(
     state = {"exp_avg": mean, "exp_avg_sq": square}
     if amsgrad:
         state["max_exp_avg_sq"] = square = square.maximum(e["max_exp_avg_sq"])
-    step_size = lr * (1 - beta1**e.step).reciprocal()
-    unbias = (1 - beta2**e.step).rsqrt()
-    return {"weight": weight - step_size * mean / (square.sqrt() * unbias + eps), **state}
+    bias = (1 - beta2**e.step).sqrt()
+    step_size = lr * bias / (1 - beta1**e.step)
+    return {"weight": weight - step_size * mean / (square.sqrt() + eps * bias), **state}
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ class LionRule(DecoupledRule):
     triton: Ignored = None
 
     def state(self) -> Mapping[str, State]:
-        return {"exp_avg": State(beta=self.betas[1])}
+        # Taking the sign turns rounding noise into shorter steps, which 4 bits would all but stop.
+        return {"exp_avg": State(beta=self.betas[1], min_bits=8)}
 
     def update(self, e: Element) -> Update:
         beta1, beta2 = self.betas

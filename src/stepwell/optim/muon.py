@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
+from stepwell.compat.devices import has_fast_bf16
 from stepwell.distributed.shards import shape_of
 from stepwell.errors import OptimizerError
-from stepwell.kernels.backends import has_fast_bf16
 from stepwell.optim.adam import adam_state, adam_update
 from stepwell.optim.common.matrices import Matrices, MatrixView, convolution_options, has_matrices
 from stepwell.rule import (

@@ -13,9 +13,6 @@ from stepwell.precision.rounding import Noise, float_bits, top_half
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 HIDDEN_NAMES = ("remainder", "master")
 
-_SIGN = -(2**31)
-_MAGNITUDE = 2**31 - 1
-
 
 class WeightFormat(Protocol):
     """A weight and the hidden state tensors that complete it. Hidden tensors start at zero.
@@ -89,10 +86,10 @@ class SplitMaster:
         weight = stored[0].to(torch.float32)
         if not self.hidden:
             return weight
-        bits, remainder = weight.view(torch.int32), stored[1].to(torch.int32) << (32 - self.bits)
-        # A stale negative remainder under a zeroed weight would otherwise wrap around to NaN.
-        magnitude = ((bits & _MAGNITUDE) + remainder).clamp(min=0)
-        return (magnitude | (bits & _SIGN)).view(torch.float32)
+        remainder = stored[1].to(torch.int32) << (32 - self.bits)
+        master = (weight.view(torch.int32) + remainder).view(torch.float32)
+        # A stale negative remainder under a zeroed weight wraps around to NaN.
+        return master.where(master == master, weight)
 
     def store(self, master: Tensor, noise: Noise) -> Sequence[Tensor]:
         bits, dropped = float_bits(master), 32 - self.bits

@@ -31,17 +31,23 @@ def nearest(stream: int, bits: int) -> int:
 
 @dataclass(frozen=True)
 class Dither:
-    """Uniform noise, from an int32 key and each element's int32 index in its parameter."""
+    """Uniform noise, from an int32 key and each element's int32 index in its parameter.
+
+    The key is well mixed, and alone makes an element's noise uniform and new at each step.
+    """
 
     key: Tensor
     index: Tensor
 
     @cached_property
     def _hash(self) -> Tensor:
-        return _mixed(self.index * _GOLDEN + self.key)
+        """A quadratic that takes every value once. Any two elements differ by a multiple of the
+        key, so their noises are unrelated."""
+        x = key_from(self.index, self.key)
+        return x * (x + x + 1)
 
     def __call__(self, stream: int, bits: int) -> Tensor:
-        return _top(self._hash * _int32(pow(0x846CA68B, stream + 1, 2**32)), bits)
+        return _top(self._hash * _int32(pow(0x846CA68B, stream, 2**32)), bits)
 
 
 def step_keys(parameter_keys: Tensor, starts: Tensor, steps: Tensor) -> Tensor:
@@ -49,12 +55,15 @@ def step_keys(parameter_keys: Tensor, starts: Tensor, steps: Tensor) -> Tensor:
 
     A shard that `starts` at some index of its parameter gets the noise that the whole has there.
     """
-    return _mixed(steps * _GOLDEN ^ parameter_keys) * _MIX + starts * _GOLDEN
+    keys = steps * _GOLDEN ^ parameter_keys
+    for _ in range(3):
+        keys = (keys ^ _top(keys, 16)) * _MIX
+    return key_from(starts, keys)
 
 
-def _mixed(x: Tensor) -> Tensor:
-    x = (x ^ _top(x, 16)) * _MIX
-    return x ^ _top(x, 17)
+def key_from(start: Tensor, key: Tensor) -> Tensor:
+    """The key that gives the same noise to indices that are counted from `start`."""
+    return start * _GOLDEN + key
 
 
 def _top(x: Tensor, bits: int) -> Tensor:

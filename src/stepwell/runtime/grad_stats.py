@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stepwell.compat.devices import widened
 from stepwell.distributed.topology import Topology
 from stepwell.kernels.backends import backend_for
 from stepwell.kernels.decision import Limits
+from stepwell.kernels.uploads import uploaded
 
 
 class Controls(NamedTuple):
@@ -64,9 +66,11 @@ class GradStats(NamedTuple):
             return self, controls
         table = self.sizes
         squares = table[:, 0] / replicas
-        loss = table.new_full((), math.nan) if controls.loss is None else controls.loss.to(table)
-        own = torch.stack([total(squares), table[:, 1].amax(), squares.argmax(), loss.reshape(())])
-        rows = topology.gather(own.double())
+        loss = table.new_full((), math.nan) if controls.loss is None else widened(controls.loss)
+        if loss.is_cpu:  # as on a pipeline's early stages. A copy would wait for the device
+            loss = table.new_full((), loss.item())
+        own = total(squares), table[:, 1].amax(), squares.argmax(), loss.to(table).reshape(())
+        rows = topology.gather(torch.stack(own))
         worst = rows[:, 2].gather(0, rows[:, 0].argmax(0, keepdim=True)).clamp(max=len(table) - 1)
         row = torch.stack([total(rows[:, 0]), rows[:, 1].amax()]).to(table)
         whole = torch.zeros_like(table).index_copy_(0, worst.long(), row[None])
@@ -103,7 +107,7 @@ def replicas_of(params: Sequence[Tensor], topology: Topology, device: torch.devi
     """How many ranks hold each parameter's values."""
     if topology.size == 1 or not params:
         return 1
-    return torch.tensor(list(map(topology.replicas, params)), dtype=torch.float32, device=device)
+    return uploaded(list(map(topology.replicas, params)), device)
 
 
 def total(values: Tensor) -> Tensor:

@@ -66,14 +66,14 @@ def measure(
         values = list(alike.values())
         addresses = addresses_of(values, device)
         if wanted is not None:
-            addresses = addresses.where(wanted(list(alike)).to(device), 0)
+            addresses = addresses.where(wanted(list(alike)).to(addresses.device), 0)
         parts.append(backend_for("auto", device).prepare_measure(values, dtype)(values, addresses))
     return GradStats.of([param for alike in kinds.values() for param in alike], parts)
 
 
 @torch.no_grad()
 def gradient_norm(params: Tensor | Iterable[Tensor], *, topology: Topology | None = None) -> Tensor:
-    """The L2 norm of all the gradients as one vector, summed in double precision."""
+    """The L2 norm of all the gradients as one vector, without overflow in their squares."""
     return _result(Slot.NORM, *examine(params, topology=topology))
 
 
@@ -110,7 +110,8 @@ def clip_grad_norm_(
 
 def _result(slot: Slot, found: Measurement, grads: list[Tensor]) -> Tensor:
     wide = any(grad.dtype == torch.float64 for grad in grads)
-    return found.decision[slot].to(torch.float64 if wide else torch.float32)
+    device = grads[0].device if grads else None
+    return found.decision[slot].to(device, torch.float64 if wide else torch.float32)
 
 
 def scale_(grads: Iterable[Tensor], factor: Tensor) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from stepwell.compat import step_wrappers
+from stepwell.compat.devices import table_device
 from stepwell.distributed.shards import local
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError, TrainingError
@@ -239,7 +240,8 @@ class GuardedOptimizer(torch.optim.Optimizer):
         return every is not None and (self.guards.steps + 1) % every == 0 and not is_capturing()
 
     def _device(self) -> torch.device:
-        return next((local(p).device for g in self.param_groups for p in g["params"]), _CPU)
+        devices = (local(param).device for group in self.param_groups for param in group["params"])
+        return table_device(next(devices, _CPU))
 
     def _restart(self, guards: Mapping[str, Any]) -> None:
         """Begin from a saved state of the guards, and forget the steps that were made here."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from stepwell.compat.devices import widened
 from stepwell.distributed.shards import local
 from stepwell.distributed.topology import Topology
 from stepwell.kernels.uploads import uploaded
@@ -60,7 +61,7 @@ class Monitor:
             self._add_moves(table[:, 1:], moves)
         if is_split and self._replicas is not None:
             shares = table / self._replicas.to(table.device)
-            table = topology.add_up(shares.double().flatten()).view_as(table)
+            table = topology.add_up(shares.flatten()).view_as(table)
         return Squares(
             self._names, self._places, HostCopy(table, live=live), True, moves is not None
         )
@@ -91,8 +92,7 @@ class Monitor:
         self._rows = {id(param): rows[name] for param, name in own.items()}
         if topology.is_split:
             replicas = {name: topology.replicas(param) for param, name in own.items()}
-            counts = [[replicas.get(name, 1.0)] for name in self._names]
-            self._replicas = torch.tensor(counts, dtype=torch.float32, device=device).view(-1, 1)
+            self._replicas = uploaded([replicas.get(n, 1.0) for n in self._names], device)[:, None]
 
     def _places_of(self, params: Sequence[Tensor]) -> list[int]:
         return list(map(self._rows.__getitem__, map(id, params)))
@@ -105,7 +105,7 @@ class Monitor:
         """An update reads no weight that it leaves alone, so those are read here."""
         if moves:
             places = self._places_on([p for each in moves for p in each.params], table.device)
-            table.index_add_(0, places, torch.cat([each.squares.to(table) for each in moves]))
+            table.index_add_(0, places, torch.cat([widened(m.squares).to(table) for m in moves]))
         unread = table[:, 0] == 0
         if unread.is_cpu and not unread.any():  # to ask a GPU would be to wait for it
             return

@@ -8,17 +8,18 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.accelerator import current_stream
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from stepwell.compat import autograd
+from stepwell.compat.devices import WITH_STREAMS
 from stepwell.compat.instances import instances_of
-from stepwell.distributed.shards import local, world_size
+from stepwell.distributed.shards import is_dtensor, local, world_size
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError
 from stepwell.kernels.decision import Slot
-from stepwell.kernels.program import widest_float
 from stepwell.runtime.grad_stats import (
     NO_CONTROLS,
     Controls,
@@ -48,8 +49,8 @@ class Bucket:
     ready: dict[int, Tensor] = field(default_factory=dict)
     """Those whose gradients wait, by id."""
     ready_bytes: int = 0
-    streams: set[int] = field(default_factory=set)
-    """The CUDA streams on which those gradients were made."""
+    streams: set[torch.Stream] = field(default_factory=set)
+    """The streams on which those gradients were made."""
 
 
 class Release:
@@ -125,8 +126,10 @@ class Release:
                 bucket.ready_bytes += size
                 self._waiting[bucket] = None
                 self._waiting_bytes += size
-            if bucket.device.type == "cuda":
-                bucket.streams.add(autograd.raw_stream(param.device))
+            if bucket.device.type in WITH_STREAMS:
+                bucket.streams.add(current_stream(bucket.device.index))
+            elif is_dtensor(param) and param.grad is not None and local(param.grad).is_pinned():
+                current_stream().synchronize()  # in torch 2.11, FSDP2 is still offloading it
             if len(bucket.ready) == bucket.count:
                 self._release(bucket)
             while self._waiting_bytes > self._limit:
@@ -195,15 +198,15 @@ class Release:
 
     def _release(self, bucket: Bucket) -> None:
         # torch orders a gradient only with the work on its own stream.
-        crosses = bool(bucket.streams) and bucket.streams != {autograd.raw_stream(bucket.device)}
+        crosses = bool(bucket.streams) and bucket.streams != {current_stream(bucket.device.index)}
         self._unfinished.add(self._backward)
         try:
             if crosses:
-                torch.cuda.synchronize(bucket.device)
+                torch.accelerator.synchronize(bucket.device)
             if (update := self._update()) is not None:
                 update(self, bucket)
             if crosses:
-                torch.cuda.synchronize(bucket.device)
+                torch.accelerator.synchronize(bucket.device)
             self._updated.update(bucket.ready)
             for param in bucket.ready.values():
                 param.grad = None
@@ -226,7 +229,7 @@ def _refuse_ddp(groups: Sequence[Group]) -> None:
 @cache
 def _proceed(device: torch.device) -> Tensor:
     numbers = [float(slot is Slot.FACTOR) for slot in Slot]
-    return torch.tensor(numbers, dtype=widest_float(device), device=device)
+    return torch.tensor(numbers, dtype=torch.float64, device=device)
 
 
 def _arrived(release: "weakref.ref[Release]", param: Tensor) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stepwell.compat.devices import table_device
 from stepwell.errors import OptimizerError, listing
 from stepwell.rule import Rule
 from stepwell.runtime.groups import Group
@@ -149,7 +150,8 @@ def _schema(kind: type[Rule]) -> tuple[list[Option], "itemgetter[Any]", int]:
 
 
 def _checked(option: Option, value: object, group: Group) -> Any:
-    if isinstance(value, Tensor) and option.name in _LIVE and group["capturable"]:
+    is_live = option.name in _LIVE and group["capturable"]
+    if is_live and isinstance(value, Tensor) and value.device == table_device(value.device):
         if value.numel() != 1 or not value.is_floating_point() or value.element_size() < 4:
             raise OptimizerError(
                 f"{option.name} is a {value.dtype} tensor of shape {list(value.shape)}; give one "

@@ -8,7 +8,8 @@ to a checkpoint, while torch's flattened state dicts need an entry for each key 
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from torch import Tensor
 from torch.optim.optimizer import StateDict
 
 from stepwell import migrations
+from stepwell.distributed.shards import local
 from stepwell.errors import OptimizerError, listing
+from stepwell.kernels.store import SMALL
 from stepwell.precision.masters import HIDDEN_NAMES
 from stepwell.rule import Rule
 from stepwell.runtime.groups import Group
@@ -27,6 +30,7 @@ from stepwell.runtime.state.layout import AVERAGE, NORM_AVERAGE, Layout, layout_
 
 _MARK = "stepwell:"
 _CARRIERS = "foreach", "backend", "stepwell"
+_CODES = {torch.int16: "int16", torch.int8: "int8", torch.uint8: "uint8"}
 
 _OPTIONAL = frozenset({"max_exp_avg_sq", "projection", "momentum_buffer", AVERAGE, NORM_AVERAGE})
 """State that an option switches on and off, and that can start afresh."""
@@ -37,12 +41,13 @@ _HARMLESS = frozenset({"step", "RMS", "y", "kahan_comp", *HIDDEN_NAMES})
 def pack(
     state_dict: StateDict, guards: Mapping[str, Any], added: Collection[str], carrier: str
 ) -> StateDict:
-    """With the guards, and each group's `added` options, as text under the group's `carrier`."""
+    """With the guards, and each group's `added` options and dtypes, as text under its `carrier`."""
     groups: list[Group] = []
     for group in state_dict["param_groups"]:
         moved = {key: as_plain(group[key]) for key in (*added, carrier) if key in group}
         moved |= {INITIAL: group[INITIAL]} if INITIAL in group else {}
-        record = json.dumps(moved if groups else {**moved, "guards": guards}, sort_keys=True)
+        notes = {"dtypes": _dtypes(state_dict, group), **({} if groups else {"guards": guards})}
+        record = json.dumps(moved | notes, sort_keys=True)
         groups.append({**group, **{key: {} for key in moved}, carrier: _MARK + record})
     return {**state_dict, "param_groups": groups}
 
@@ -57,9 +62,12 @@ def unpack(state_dict: Mapping[str, Any]) -> StateDict:
             if key in _CARRIERS and isinstance(value, str) and value.startswith(_MARK):
                 record = json.loads(value.removeprefix(_MARK))
                 result |= {"guards": record.pop("guards")} if "guards" in record else {}
+                _check_not_cast(record.pop("dtypes", {}), _dtypes(result, given))
                 group |= _with_tuples(record)
             elif not (isinstance(value, dict) and not value):
                 group[key] = value
+        if "state_bits" in given.keys() - group.keys():  # a checkpoint had no record to fill in
+            _check_not_cast(_cast_codes(result, given), _dtypes(result, given))
         result["param_groups"].append(group)
     return result
 
@@ -124,6 +132,41 @@ def load_uncast(optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any])
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for key, param in zip(keys, params, strict=True):
         _uncast(optimizer.state.get(param, {}), state_dict["state"].get(key, {}))
+
+
+def _dtypes(state_dict: Mapping[str, Any], group: Group) -> dict[str, list[str]]:
+    """By name, the dtypes of a group's codes and remainders, and "float" where codes could be."""
+    found = defaultdict[str, set[str]](set)
+    for name, tensor in _tensors(state_dict, group):
+        size = tensor.size().numel()  # FSDP1's ShardedTensor has no `numel`
+        if tensor.dtype in _CODES:
+            found[name].add(_CODES[tensor.dtype])
+        elif name not in HIDDEN_NAMES and size >= SMALL:
+            found[name].add("float")
+    return {name: sorted(dtypes) for name, dtypes in found.items()}
+
+
+def _cast_codes(state_dict: Mapping[str, Any], group: Group) -> dict[str, list[str]]:
+    parts = ((name, local(tensor)) for name, tensor in _tensors(state_dict, group))
+    floats = ((n, t) for n, t in parts if t.is_floating_point() and t.numel() > 1)
+    return {name: ["int8"] for name, tensor in floats if migrations.are_cast_codes(tensor)}
+
+
+def _tensors(state_dict: Mapping[str, Any], group: Group) -> Iterator[tuple[str, Tensor]]:
+    for state in map(state_dict["state"].get, group["params"]):
+        if isinstance(state, Mapping):
+            yield from ((str(name), t) for name, t in state.items() if isinstance(t, Tensor))
+
+
+def _check_not_cast(saved: Mapping[str, list[str]], found: Mapping[str, list[str]]) -> None:
+    for name in saved:
+        if found.get(name, saved[name]) != saved[name]:
+            raise OptimizerError(
+                f"{name} was saved as {listing(saved[name])} and has since been cast to "
+                f"{listing(found[name])}, which loses its values. torch.distributed.checkpoint "
+                "does that if state_bits or master_bits has changed; keep them as they were, or "
+                "give it planner=stepwell.LoadPlanner()"
+            )
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:

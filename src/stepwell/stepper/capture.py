@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from stepwell.compat.autograd import following_the_capture
 from stepwell.engines.base import Engine
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
@@ -41,22 +42,34 @@ class CapturedStep:
 
 
 def capture(
+    work: Callable[[], object],
     step: Callable[[], StepResult],
     engine: Engine,
     optimizer: torch.optim.Optimizer,
     recipe: Recipe,
     accumulation: Accumulation,
 ) -> CapturedStep:
-    """Nothing runs while it is captured, so every count is put back as it was."""
+    """`step` calls `work` and updates. Capturing makes no step, so every count is put back."""
     if problem := _why_not(engine, optimizer, recipe, accumulation):
         raise TrainingError(f"this step cannot be captured: {problem}")
     assert isinstance(optimizer, Optimizer)
     graph, tokens, batches = torch.cuda.CUDAGraph(), accumulation.tokens_seen, accumulation.batches
+    # torch's own stream for captures is on whichever device was current at the first of them.
+    device = parameters_of(optimizer)[0].device
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
     try:
-        with torch.cuda.graph(graph):
-            result = step()
+        with torch.cuda.stream(stream), following_the_capture():
+            if not optimizer.guard_options.gradient_release:  # under which `work` would update
+                _warm_up(work, engine.model, device)
+                accumulation.drop()
+                accumulation.tokens_seen, accumulation.batches = tokens, batches
+            # Other threads go on meanwhile, such as a loader's that pins memory.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                result = step()
         added = accumulation.tokens_seen - tokens, accumulation.batches - batches
     finally:
+        torch.cuda.current_stream(device).wait_stream(stream)
         optimizer.accept_interrupted_step()
         accumulation.drop()
         accumulation.tokens_seen, accumulation.batches = tokens, batches
@@ -64,13 +77,24 @@ def capture(
     return CapturedStep(graph, result, optimizer, accumulation, *added, tensors)
 
 
+def _warm_up(work: Callable[[], object], model: torch.nn.Module, device: torch.device) -> None:
+    """Libraries prepare for each stream at its first use, which a capture may forbid."""
+    kept = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        with torch.random.fork_rng([device], device_type=device.type):
+            work()
+    finally:
+        for buffer, values in kept:
+            buffer.detach().copy_(values)
+
+
 def _why_not(
     engine: Engine, optimizer: torch.optim.Optimizer, recipe: Recipe, accumulation: Accumulation
 ) -> str | None:
     if not isinstance(optimizer, Optimizer) or not optimizer.param_groups[0]["capturable"]:
         return "use one of stepwell's optimizers, with capturable: true"
-    if not all(param.is_cuda for param in parameters_of(optimizer)):
-        return "the parameters are not all on a CUDA device; move them, or call step()"
+    if [device.type for device in {param.device for param in parameters_of(optimizer)}] != ["cuda"]:
+        return "the parameters are not all on one CUDA device; move them, or call step()"
     if engine.ranks > 1:
         return "the ranks agree on each window on the host; call step()"
     if recipe.schedule.weight_decay_shape != "constant":

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from stepwell.compat.devices import table_device
 from stepwell.distributed.shards import local
 from stepwell.errors import TrainingError
 from stepwell.recipe.schema import Recipe
@@ -86,7 +87,7 @@ class Rates:
         self._written = [base * number("lr_scale", g.setdefault("lr_scale", 1.0)) for g in groups]
         for index, (group, rate) in enumerate(zip(groups, self._written, strict=True)):
             if self._native and group["capturable"] and not isinstance(group["lr"], Tensor):
-                device = next((local(param).device for param in group["params"]), None)
+                device = next((table_device(local(p).device) for p in group["params"]), None)
                 group["lr"] = torch.empty((), dtype=torch.float64, device=device)
             if not isinstance(lr := group["lr"], Tensor):
                 group["lr"] = rate

@@ -292,6 +292,7 @@ class Stepper(Generic[Driven]):
         """Capture `work` and a `step` in a CUDA graph. Each call of the result is one more step.
 
         The optimizer must be `capturable`, and must have made a step. Capturing itself makes none.
+        It calls `work` once more to warm up, and puts the buffers and torch's generators back.
         The steps that `monitor.every` picks call `work`, and do not use the graph.
 
         Args:
@@ -306,7 +307,9 @@ class Stepper(Generic[Driven]):
             controls = self._controls(self._accumulation.loss)
             return self._adjust_loss_scale(self._guarded.update(controls))
 
-        captured = capture(step, self._engine, self.optimizer, self.recipe, self._accumulation)
+        captured = capture(
+            work, step, self._engine, self.optimizer, self.recipe, self._accumulation
+        )
 
         def replay() -> StepReport:
             every = self._guarded.guard_options.monitor_every

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from stepwell.checkpoint.entries.base import Entry, Restore, Stateful, state_files
 from stepwell.checkpoint.format.tensors import Files
+from stepwell.compat.devices import WITH_STREAMS
 from stepwell.distributed.shards import is_dtensor
 from stepwell.errors import CheckpointError
 
@@ -70,11 +71,10 @@ class Generators:
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state(),
         }
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state_all()
-            state["cuda_device"] = torch.cuda.current_device()
-        if torch.xpu.is_initialized():
-            state["xpu"] = torch.xpu.get_rng_state_all()
+        for kind in WITH_STREAMS:
+            if (module := torch.get_device_module(kind)).is_initialized():
+                state[kind] = module.get_rng_state_all()
+                state[f"{kind}_device"] = module.current_device()
         if torch.backends.mps.is_available():
             state["mps"] = [torch.mps.get_rng_state()]
         return state
@@ -83,7 +83,7 @@ class Generators:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
-        for kind in state.keys() & {"cuda", "xpu", "mps"}:
+        for kind in state.keys() & {*WITH_STREAMS, "mps"}:
             module = torch.get_device_module(kind)
             count, own = module.device_count(), state.get(f"{kind}_device")
             states = dict(enumerate(state[kind]))

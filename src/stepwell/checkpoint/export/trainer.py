@@ -224,7 +224,8 @@ def _generators(state: Mapping[str, Any], *, is_distributed: bool) -> dict[str, 
     legacy = numpy["bit_generator"], inner["key"], inner["pos"], numpy["has_gauss"], numpy["gauss"]
     result = {"python": state["python"], "numpy": legacy, "cpu": state["torch"]}
     if "cuda" in state:
-        result["cuda"] = state["cuda"] if is_distributed else state["cuda"][0]
+        own = state["cuda"][state.get("cuda_device", 0)]
+        result["cuda"] = state["cuda"] if is_distributed else own
     return result
 
 

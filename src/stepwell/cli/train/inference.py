@@ -1,7 +1,6 @@
 """The model's loss, on a batch and on held-out text, and a sample of what it writes."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -31,8 +30,7 @@ def evaluate(stepper: Stepper, sequences: Sequences, batch_size: int) -> float:
             if count := count_targets(batch):
                 sums += sums.new_tensor([loss * count, count])
     stepper.model.train()
-    if dist.is_available() and dist.is_initialized():
-        dist.all_reduce(sums := sums.to(next(stepper.model.parameters()).device))
+    sums = stepper.topology.add_up(sums)
     return float(sums[0] / sums[1])
 
 

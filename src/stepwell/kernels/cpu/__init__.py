@@ -1,1 +1,1 @@
-"""The Numba backend: vectorised kernels, compiled on first use."""
+"""The backend called "numba": vectorised kernels, compiled on first use by Numba's llvmlite."""

@@ -23,7 +23,7 @@ _PER_THREAD = 2**15
 """The fewest elements that are worth waking a thread for."""
 
 
-class NumbaBackend(CompiledBackend):
+class CpuBackend(CompiledBackend):
     staged_elements = 2**20
 
     def decide(self, sizes: Tensor, limits: Limits) -> Tensor:

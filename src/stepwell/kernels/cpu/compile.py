@@ -1,21 +1,21 @@
-"""Turning the code for one chunk into a kernel, with Numba.
+"""Turning the code for one chunk into a kernel.
 
 A kernel is a C function of one address, that of a job: a cursor, the number of chunks, and the
 addresses of the table of chunks and of the `Tables`, all as integers. Every thread is given the
 same job, and takes the next chunk from its cursor.
 """
 
+import ctypes
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-import numba
 import torch
-from numba.extending import intrinsic
+from llvmlite import ir
 
-from stepwell.kernels.cpu.loops import I64, Chunk, Table
+from stepwell.jit.llvm import loaded
+from stepwell.kernels.cpu.loops import Chunk, Table
+from stepwell.kernels.cpu.stages import I64, Builder
 from stepwell.kernels.cpu.threads import Kernel
-
-_compiled: list[object] = []  # a function pointer does not keep its code alive
 
 
 class Tables(NamedTuple):
@@ -39,31 +39,27 @@ class Tables(NamedTuple):
     numbers: Any
 
 
-def compile_kernel(emit_chunk: Callable[[Chunk, Any, Tables], None]) -> Kernel:
-    """`emit_chunk` is given a chunk, its number and the tables."""
+def compile_kernel(work: object, emit_chunk: Callable[[Chunk, Any, Tables], None]) -> Kernel:
+    """`emit_chunk` is given a chunk, its number and the tables, unless `work` is in the cache."""
+    address = loaded(work, lambda: _module(emit_chunk))("kernel")
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64)(address)
 
-    def emit_loop(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        job = Table(builder, arguments[0], torch.int64, 3 + len(Tables._fields))
-        _, count, chunks, *tables = job.read(I64(0))
-        claim, work, done = (builder.append_basic_block() for _ in range(3))
-        builder.branch(claim)
-        builder.position_at_end(claim)
-        number = builder.atomic_rmw("add", job.cells(I64(0))[0], I64(1), "monotonic")
-        builder.cbranch(builder.icmp_signed("<", number, count), work, done)
-        builder.position_at_end(work)
-        chunk = Chunk(builder, *Table(builder, chunks, torch.int64, 6).read(number))
-        emit_chunk(chunk, number, Tables(*tables))
-        builder.branch(claim)
-        builder.position_at_end(done)
 
-    @intrinsic
-    def loop(typing: Any, job: Any) -> Any:
-        return numba.void(job), emit_loop
-
-    def kernel(job: int) -> None:
-        loop(job)  # type: ignore[call-arg]
-
-    # Nothing is cached on disk: compiling is quick, and needs no folder to be writable.
-    compiled = numba.cfunc(numba.void(numba.int64))(kernel)
-    _compiled.append(compiled)
-    return cast(Kernel, compiled.ctypes)
+def _module(emit_chunk: Callable[[Chunk, Any, Tables], None]) -> str:
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "kernel")
+    builder = Builder(function.append_basic_block())
+    job = Table(builder, function.args[0], torch.int64, 3 + len(Tables._fields))
+    _, count, chunks, *tables = job.read(I64(0))
+    claim, work, done = (builder.append_basic_block() for _ in range(3))
+    builder.branch(claim)
+    builder.position_at_end(claim)
+    number = builder.atomic_rmw("add", job.cells(I64(0))[0], I64(1), "monotonic")
+    builder.cbranch(builder.icmp_signed("<", number, count), work, done)
+    builder.position_at_end(work)
+    chunk = Chunk(builder, *Table(builder, chunks, torch.int64, 6).read(number))
+    emit_chunk(chunk, number, Tables(*tables))
+    builder.branch(claim)
+    builder.position_at_end(done)
+    builder.ret_void()
+    return str(module)

@@ -1,22 +1,14 @@
 """fp16 conversions on the bits, for x86 processors without the F16C instructions.
 
-There LLVM would call a runtime library that Numba does not link.
+There LLVM would call a runtime library that the process may not have.
 """
 
-from functools import cache
 from typing import TypeVar, cast
 
 import torch
-from numba.core.registry import cpu_target
 from torch import Tensor
 
 Values = TypeVar("Values")
-
-
-@cache
-def in_hardware() -> bool:
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return not triple.startswith("x86") or "+f16c" in features
 
 
 def widen(values: Values) -> Values:

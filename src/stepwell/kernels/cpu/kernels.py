@@ -11,47 +11,61 @@ from torch import Tensor
 
 from stepwell.kernels.cpu.compile import Tables, compile_kernel
 from stepwell.kernels.cpu.lanes import Lanes
-from stepwell.kernels.cpu.loops import I64, Accumulator, Chunk, Table, Window
+from stepwell.kernels.cpu.loops import Accumulator, Chunk, Table, Window
+from stepwell.kernels.cpu.stages import I64
 from stepwell.kernels.cpu.threads import Kernel
 from stepwell.kernels.decision import Slot
 from stepwell.kernels.graph import Leaf
 from stepwell.kernels.program import Evaluated, Extent, Pass, Result
 from stepwell.kernels.traced import BITS
 from stepwell.precision.fields import BLOCK, Field
-from stepwell.precision.rounding import Dither, Noise, nearest, step_keys
+from stepwell.precision.rounding import Dither, Noise, key_from, nearest, step_keys
 
 
 @cache
 def measure_kernel(dtype: torch.dtype) -> Kernel:
-    """A chunk's results are its sum of squares and its largest magnitude."""
+    """A chunk's results are its sum of squares and its largest magnitude.
+
+    Sums in fp32 would be a little faster, but their rounding depends on where a shard begins, and
+    would reach the clip's factor. A sharded run would then lose the bits of an unsharded one.
+    """
 
     def emit(chunk: Chunk, number: Any, tables: Tables) -> None:
         builder = chunk.builder
         (address,) = Table(builder, tables.grads, torch.int64).read(chunk.tensor)
-        squares, peak = (
-            Accumulator(builder, torch.float64),
-            Accumulator(builder, BITS[dtype.itemsize]),
-        )
+        peak = Accumulator(builder, BITS[dtype.itemsize])
+        sums = [Accumulator(builder, torch.float64, BLOCK // 2) for _ in range(2)]
 
         def body(window: Window) -> None:
+            window.prefetch(address, Field(dtype))
             grad = window.load(address, Field(dtype))
-            peak.lanes = peak.lanes.maximum(grad.magnitude_bits())
-            squares.lanes = squares.lanes.plus_square(grad)
+            peak.merge(Lanes.maximum, grad.magnitude_bits())
+            for total, half in zip(sums, _halves(grad), strict=True):
+                total.merge(Lanes.plus_square, half)
 
         with builder.if_then(builder.icmp_signed("!=", address, I64(0))):
-            chunk.sweep(I64(0), body, streams=4)
-        results = squares.lanes.reduce(operator.add), peak.lanes.amax().view(dtype)
+            chunk.sweep(I64(0), body)
+        results = (
+            (sums[0].lanes + sums[1].lanes).reduce(operator.add),
+            peak.lanes.amax().view(dtype),
+        )
         Table(builder, tables.results, torch.float64, 2).write(number, *results)
 
-    return compile_kernel(emit)
+    return compile_kernel(("measure", dtype), emit)
+
+
+def _halves(grad: Lanes) -> tuple[Lanes, Lanes]:
+    """The lanes in two lots. Those of bf16 become fp32 with no shuffle, if every other is taken."""
+    if grad.dtype != torch.bfloat16:
+        return grad.halves()
+    pairs = grad.view(torch.int32)
+    return (pairs << 16).view(torch.float32), (pairs & -(2**16)).view(torch.float32)
 
 
 @cache
 def pass_kernel(job: Pass) -> Kernel:
     """A chunk's result is its totals, or its column sums. Row sums and values go to the output."""
-    return compile_kernel(
-        lambda chunk, number, tables: _PassCode(job, chunk, number, tables).emit()
-    )
+    return compile_kernel(job, lambda *place: _PassCode(job, *place).emit())
 
 
 class _PassCode:
@@ -77,7 +91,7 @@ class _PassCode:
         if job.noisy:
             key, start = table(tables.keys, torch.int32, 2).read_lanes(tensor)
             numbers: list[Any] = [key, start, self._step.to(torch.int32)]
-            self._key = cast(Lanes, step_keys(*numbers)).repeated(BLOCK)
+            self._key = step_keys(*numbers)
 
     def emit(self) -> None:
         builder = self._chunk.builder
@@ -111,7 +125,7 @@ class _PassCode:
             total = Accumulator(chunk.builder, torch.float64)
 
             def add(window: Window) -> None:
-                total.lanes += self._evaluate(window).values[0].to(torch.float64)
+                total.merge(operator.add, self._evaluate(window).values[0].to(torch.float64))
 
             chunk.each_row(lambda row: chunk.sweep(row, add))
             results = self._table(self._tables.results, torch.float64)
@@ -133,15 +147,15 @@ class _PassCode:
 
         def store(window: Window) -> None:
             fields, terms = self._evaluate(window)
+            for index in (0, *fields):
+                window.prefetch(self._fields[index], program.fields[index])
             for index, lanes in fields.items():
                 window.store(self._fields[index], lanes)
             for total, lanes in zip(sums, terms, strict=True):
-                for start in range(0, lanes.width, BLOCK):
-                    total.lanes += lanes.picked(list(range(start, start + BLOCK)))
+                total.merge(operator.add, lanes)
 
-        # Two blocks share the waits for their maxima. A shaped rule's rows may be too short.
-        size = BLOCK * (2 if program.blocked and not program.shaped else 1)
-        chunk.each_row(lambda row: chunk.sweep(row, store, size=size))
+        chunk.builder.ends_at_quotients = program.weight_dtype == torch.bfloat16  # to be split
+        chunk.each_row(lambda row: chunk.sweep(row, store))
         if sums:
             totals = (each.lanes.to(torch.float64).reduce(operator.add) for each in sums)
             self._table(self._tables.results, torch.float64, count).write(self._number, *totals)
@@ -151,7 +165,7 @@ class _PassCode:
 
         def add(window: Window) -> None:
             value, down = self._evaluate(window).values[0], replace(window, row=self._number)
-            along.lanes += value
+            along.merge(operator.add, value)
             down.store(column_sums, down.load(column_sums, Field(self._dtype)) + value)
 
         self._chunk.sweep(row, add)
@@ -175,5 +189,6 @@ class _PassCode:
 
         noise: Noise = nearest
         if self._key is not None:
-            noise = Dither(cast(Tensor, self._key), cast(Tensor, window.index))
+            key = key_from(cast(Tensor, window.start), self._key)
+            noise = Dither(key, cast(Tensor, window.index))
         return self._job.elements.evaluate(tensors, leaf, noise, window.padded)

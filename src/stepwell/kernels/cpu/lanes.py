@@ -1,24 +1,23 @@
 """A SIMD register, traced into LLVM code.
 
-Left to Numba's own typing, a rule's code would widen its integers to 64 bits, lack fp16, and be
-vectorised or not as LLVM saw fit. Nothing here allows reordering or inexact fused multiply-adds, so
-a kernel gives the same bits on every processor.
+Nothing here allows reordering or inexact fused multiply-adds, so a kernel gives the same bits on
+every processor.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from llvmlite import ir
-from llvmlite.ir import IRBuilder as Builder
-from numba.core import cgutils
 
+from stepwell.jit.llvm import target
 from stepwell.kernels.cpu import half
+from stepwell.kernels.cpu.stages import Builder
 from stepwell.kernels.traced import Traced
-from stepwell.precision.fields import BLOCK
 
 _ON_FLOATS = {"+": Builder.fadd, "-": Builder.fsub, "*": Builder.fmul, "/": Builder.fdiv}
 _ON_INTEGERS = {
@@ -44,7 +43,13 @@ ELEMENTS: dict[torch.dtype, Any] = {
 def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
     """Call one of LLVM's intrinsic functions."""
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    return builder.call(builder.module.declare_intrinsic(name, fnty=signature), arguments)
+
+
+@cache
+def indices(*lanes: int) -> Any:
+    """Writing a vector out takes longer than any instruction, and a constant keeps its text."""
+    return ir.VectorType(ir.IntType(32), len(lanes))(list(lanes))
 
 
 def mangled(vector: Any) -> str:
@@ -68,7 +73,7 @@ class Lanes(Traced):
 
     @classmethod
     def of(cls, builder: Any, number: float, dtype: torch.dtype, width: int) -> Lanes:
-        return cls(builder, ir.VectorType(ELEMENTS[dtype], width)([number] * width), dtype)
+        return cls(builder, ir.VectorType(ELEMENTS[dtype], width)(number), dtype)
 
     @property
     def first(self) -> Any:
@@ -84,8 +89,11 @@ class Lanes(Traced):
         return int(self.value.type.count)
 
     def amax(self, dim: int = -1, keepdim: bool = True) -> Lanes:
-        """A single lane for each block, which broadcasts."""
-        return self.reduce(Lanes.maximum, self.width // BLOCK)
+        """A single lane, which broadcasts."""
+        return self.reduce(Lanes.maximum).moved(self.builder.next_stage())
+
+    def moved(self, stage: Builder) -> Lanes:
+        return Lanes(stage, stage.taken(self.value, self.builder), self.dtype)
 
     def view(self, dtype: torch.dtype) -> Lanes:
         vector = ir.VectorType(ELEMENTS[dtype], self.width * self.dtype.itemsize // dtype.itemsize)
@@ -99,41 +107,44 @@ class Lanes(Traced):
         name = f"llvm.fmuladd.{mangled(vector)}"
         return self._new(call(self.builder, name, vector, wide.value, wide.value, self.value))
 
-    def reduce(self, merge: Callable[[Lanes, Lanes], Lanes], parts: int = 1) -> Lanes:
-        """The lanes of each of `parts` stretches merged into one, half with half."""
-        if not (middle := self.width // parts // 2):
-            return self
-        low, high = (
-            self.picked([lane for lane in range(self.width) if lane // middle % 2 == side])
-            for side in (0, 1)
-        )
-        return merge(low, high).reduce(merge, parts)
+    def reduce(self, merge: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+        """The lanes merged into one, half with half."""
+        return self if self.width == 1 else merge(*self.halves()).reduce(merge)
 
-    def picked(self, lanes: list[int]) -> Lanes:
-        indices = ir.VectorType(ir.IntType(32), len(lanes))(lanes)
-        return self._new(self.builder.shuffle_vector(self.value, self.value, indices))
+    def halves(self) -> tuple[Lanes, Lanes]:
+        middle = self.width // 2
+        return self.picked(range(middle)), self.picked(range(middle, self.width))
+
+    def picked(self, lanes: Sequence[int]) -> Lanes:
+        return self._new(self.builder.shuffle_vector(self.value, self.value, indices(*lanes)))
 
     def _constant(self, value: float) -> Lanes:
         return Lanes.of(self.builder, value, self.dtype, self.width)
 
     def _arithmetic(self, operator: str, other: Lanes) -> Lanes:
+        builder, operands = _together(self, other)
         if operator == "**":
-            return self._intrinsic("pow", *_broadcast(self, other))
+            return Lanes(builder, _intrinsic(builder, "pow", *operands), self.dtype)
         instruction = (_ON_FLOATS if self.dtype.is_floating_point else _ON_INTEGERS)[operator]
-        return self._new(instruction(self.builder, *_broadcast(self, other)))
+        result = Lanes(builder, instruction(builder, *operands), self.dtype)
+        if operator == "/" and builder.ends_at_quotients:
+            return result.moved(builder.next_stage())
+        return result
 
     def _comparison(self, operator: str, other: Lanes) -> Lanes:
         compare = Builder.fcmp_ordered if self.dtype.is_floating_point else Builder.icmp_signed
-        return self._new(compare(self.builder, operator, *_broadcast(self, other)), torch.bool)
+        builder, operands = _together(self, other)
+        return Lanes(builder, compare(builder, operator, *operands), torch.bool)
 
     def _select(self, condition: Lanes, other: Lanes) -> Lanes:
-        return self._new(self.builder.select(*_broadcast(condition, self, other)))
+        builder, operands = _together(condition, self, other)
+        return Lanes(builder, builder.select(*operands), self.dtype)
 
     def _converted(self, dtype: torch.dtype) -> Lanes:
         builder, vector = self.builder, ir.VectorType(ELEMENTS[dtype], self.width)
         wider = dtype.itemsize > self.dtype.itemsize
         if torch.float16 in (self.dtype, dtype):
-            if not half.in_hardware():
+            if not target().converts_fp16:
                 return half.widen(self) if wider else half.narrow(self)
             halves = ir.VectorType(ir.HalfType(), self.width)
             if wider:
@@ -153,18 +164,16 @@ class Lanes(Traced):
 
     def _function(self, name: str) -> Lanes:
         """`exp` and `log`, like `pow`, are the C library's, called for one lane at a time."""
-        return self._intrinsic("fabs" if name == "abs" else name, self.value)
-
-    def _intrinsic(self, name: str, *values: Any) -> Lanes:
-        vector = values[0].type
-        return self._new(call(self.builder, f"llvm.{name}.{mangled(vector)}", vector, *values))
+        return self._new(_intrinsic(self.builder, "fabs" if name == "abs" else name, self.value))
 
 
-def _broadcast(*operands: Lanes) -> list[Any]:
-    """Their values, with each lane of the narrower ones repeated to the width of the others."""
-    width = max(lanes.width for lanes in operands)
+def _intrinsic(builder: Builder, name: str, *values: Any) -> Any:
+    vector = values[0].type
+    return call(builder, f"llvm.{name}.{mangled(vector)}", vector, *values)
 
-    def widened(lanes: Lanes) -> Lanes:
-        return lanes.picked([lane * lanes.width // width for lane in range(width)])
 
-    return [(lanes if lanes.width == width else widened(lanes)).value for lanes in operands]
+def _together(*operands: Lanes) -> tuple[Builder, list[Any]]:
+    """The latest of their stages, and their values there, with a single lane repeated to fit."""
+    stage = max((lanes.builder for lanes in operands), key=lambda builder: builder.depth)
+    width, moved = max(lanes.width for lanes in operands), [each.moved(stage) for each in operands]
+    return stage, [(each if each.width == width else each.repeated(width)).value for each in moved]

@@ -1,17 +1,20 @@
 """Vector loops and tables over raw memory."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 
-from stepwell.kernels.cpu.lanes import ELEMENTS, Lanes, call, mangled
+from stepwell.kernels.cpu.lanes import ELEMENTS, Lanes, call, indices, mangled
+from stepwell.kernels.cpu.stages import I64, STRIP
 from stepwell.precision.fields import BLOCK, Field
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I32 = ir.IntType(32)
+
+_CACHE_LINE, _BLOCKS_AHEAD = 64, 32
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Window:
-    """`size` elements of a matrix of `width` columns. At a row's end, only `left` are there.
+    """A block of a matrix of `width` columns. At a row's end, only `left` elements are there.
 
     A block is the same on every processor, so sums are always taken in the same order.
     """
@@ -51,13 +54,16 @@ class Window:
     row: Any
     column: Any
     left: Any = None
-    size: int = BLOCK
-    """Whole blocks; one, where there is a `left`."""
+
+    @property
+    def start(self) -> Lanes:
+        """The first element's place in the matrix, wrapped to 32 bits."""
+        return self._splat(self._offset(1), 1)
 
     @property
     def index(self) -> Lanes:
-        """Each element's place in the matrix, wrapped to 32 bits."""
-        return self._lane(self.size) + self._splat(self._offset(1), self.size)
+        """Each element's place in the block."""
+        return self._lane(BLOCK)
 
     def load(self, address: Any, field: Field) -> Lanes:
         """Lanes past the end read as zero."""
@@ -68,14 +74,25 @@ class Window:
         value = call(builder, name, vector, pointer, I32(1), mask.value, vector(None))
         return Lanes(builder, value, field.dtype)
 
+    def prefetch(self, address: Any, field: Field) -> None:
+        """Ask for a later block. The processor's own guesses do not keep up with many tensors."""
+        if self.left is not None or field.per == BLOCK:
+            return
+        builder, size = self.builder, BLOCK // field.per * field.dtype.itemsize
+        here = builder.bitcast(self._pointer(address, field)[0], ir.IntType(8).as_pointer())
+        for line in range(0, size, _CACHE_LINE):
+            later = builder.gep(here, [I64(_BLOCKS_AHEAD * size + line)])
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), later, I32(0), I32(3), I32(1))
+
     def store(self, address: Any, lanes: Lanes) -> None:
-        field = Field(lanes.dtype, self.size // lanes.width)
-        pointer, vector = self._pointer(address, field)
+        builder, field = lanes.builder, Field(lanes.dtype, BLOCK // lanes.width)
+        here = replace(self, builder=builder, column=builder.taken(self.column, self.builder))
+        pointer, vector = here._pointer(address, field)
         if (mask := self._mask(field.per)) is None:
-            self.builder.store(lanes.value, pointer, align=1)
+            builder.store(lanes.value, pointer, align=1)
         else:
             name = f"llvm.masked.store.{mangled(vector)}.p0"
-            call(self.builder, name, ir.VoidType(), lanes.value, pointer, I32(1), mask.value)
+            call(builder, name, ir.VoidType(), lanes.value, pointer, I32(1), mask.value)
 
     def padded(self, lanes: Lanes) -> Lanes:
         """`lanes`, with zeros past the end."""
@@ -88,7 +105,7 @@ class Window:
 
     def _pointer(self, address: Any, field: Field) -> tuple[Any, Any]:
         builder, element = self.builder, ELEMENTS[field.dtype]
-        vector = ir.VectorType(element, self.size // field.per)
+        vector = ir.VectorType(element, BLOCK // field.per)
         first = builder.gep(
             builder.inttoptr(address, element.as_pointer()), [self._offset(field.per)]
         )
@@ -100,7 +117,7 @@ class Window:
         return self._lane(BLOCK // per) * per < self._splat(self.left, BLOCK // per)
 
     def _lane(self, count: int) -> Lanes:
-        return Lanes(self.builder, ir.VectorType(I32, count)(list(range(count))), torch.int32)
+        return Lanes(self.builder, indices(*range(count)), torch.int32)
 
     def _splat(self, value: Any, count: int) -> Lanes:
         return Lanes.splat(self.builder, self.builder.trunc(value, I32), torch.int32, count)
@@ -119,42 +136,55 @@ class Chunk:
     stop: Any
 
     def each_row(self, body: Callable[[Any], None]) -> None:
-        with cgutils.for_range_slice(self.builder, self.top, self.bottom, I64(1)) as (row, _):
+        with _counting(self.builder, self.top, self.bottom, 1) as row:
             body(row)
 
-    def sweep(
-        self, row: Any, body: Callable[[Window], None], streams: int = 1, size: int = BLOCK
-    ) -> None:
-        """Emit `body` for each `size` elements of a row, and then for each block of the rest.
-
-        With several `streams`, that many stretches are walked abreast: a core reads faster from a
-        few places at once than from one.
-        """
+    def sweep(self, row: Any, body: Callable[[Window], None]) -> None:
+        """Emit `body` for the whole blocks of a row, and again for a last one that is cut short."""
         builder, start, stop = self.builder, self.start, self.stop
-        turns = builder.udiv(builder.sub(stop, start), I64(size * streams))
-        stretch = builder.mul(turns, I64(size))
-        end = builder.add(start, stretch)
-        with cgutils.for_range_slice(builder, start, end, I64(size)) as (first, _):
-            for stream in range(streams):
-                column = builder.add(first, builder.mul(stretch, I64(stream)))
-                body(Window(builder, self.width, row, column, size=size))
-        rest = builder.add(start, builder.mul(stretch, I64(streams)))
-        with cgutils.for_range_slice(builder, rest, stop, I64(BLOCK)) as (column, _):
-            body(Window(builder, self.width, row, column, builder.sub(stop, column)))
+        left = builder.urem(builder.sub(stop, start), I64(BLOCK))
+        end = builder.sub(stop, left)
+        with _counting(builder, start, end, STRIP * BLOCK) as first:
+            blocks = builder.udiv(builder.sub(end, first), I64(BLOCK))
+            with builder.strip(call(builder, "llvm.umin.i64", I64, blocks, I64(STRIP))):
+                column = builder.add(first, builder.mul(builder.turn, I64(BLOCK)))
+                body(Window(builder, self.width, row, column))
+        with builder.if_then(builder.icmp_signed(">", left, I64(0))):
+            body(Window(builder, self.width, row, end, left))
+
+
+@contextmanager
+def _counting(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+    """A loop over `range(start, stop, step)`."""
+    before = builder.block
+    test, body, done = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    index = builder.phi(I64)
+    index.add_incoming(start, before)
+    builder.cbranch(builder.icmp_signed("<", index, stop), body, done)
+    builder.position_at_end(body)
+    yield index
+    index.add_incoming(builder.add(index, I64(step)), builder.block)
+    builder.branch(test)
+    builder.position_at_end(done)
 
 
 class Accumulator:
     """Lanes that last from one turn of a loop to the next. They start at zero."""
 
-    def __init__(self, builder: Any, dtype: torch.dtype) -> None:
+    def __init__(self, builder: Any, dtype: torch.dtype, width: int = BLOCK) -> None:
         self._builder, self._dtype = builder, dtype
-        vector = ir.VectorType(ELEMENTS[dtype], BLOCK)
-        self._slot = cgutils.alloca_once_value(builder, vector(None))
+        vector = ir.VectorType(ELEMENTS[dtype], width)
+        self._slot = builder.on_stack(vector)
+        builder.store(vector(None), self._slot)
 
     @property
     def lanes(self) -> Lanes:
         return Lanes(self._builder, self._builder.load(self._slot), self._dtype)
 
-    @lanes.setter
-    def lanes(self, lanes: Lanes) -> None:
-        self._builder.store(lanes.value, self._slot)
+    def merge(self, how: Callable[[Lanes, Lanes], Lanes], other: Lanes) -> None:
+        """Become `how(lanes, other)`, in the stage that has made `other`."""
+        builder = other.builder
+        merged = how(Lanes(builder, builder.load(self._slot), self._dtype), other)
+        builder.store(merged.value, self._slot)

@@ -2,8 +2,7 @@
 
 After a backward pass torch's OpenMP threads spin for some milliseconds, and threads of our own
 would fight them for the cores. So kernels run on those very threads. Plain threads serve where
-there is no OpenMP, and after a fork, which its threads do not survive. Numba's own pools ignore
-`torch.set_num_threads`.
+there is no OpenMP, and after a fork, which its threads do not survive.
 """
 
 import ctypes

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -60,13 +61,21 @@ class TritonBackend(CompiledBackend):
         return _Launch(program, columns, shapes)
 
 
-def compiler_options(warps: int) -> dict[str, Any]:
-    """Tiles fuse multiply-adds themselves, so every branch and version of Triton rounds alike."""
-    return {"num_warps": warps, "enable_fp_fusion": False}
+def compiler_options(warps: int, warp_size: int = 32) -> dict[str, Any]:
+    """For a program of `warps` times 32 threads, where AMD's wavefronts may have 64.
+
+    Tiles fuse multiply-adds themselves, so every branch and version of Triton rounds alike.
+    """
+    return {"num_warps": warps * 32 // warp_size, "enable_fp_fusion": False}
 
 
-def launch(kernel: Any, programs: int, warps: int, *arguments: object) -> None:
-    kernel[(programs,)](*arguments, **compiler_options(warps))
+def launch(kernel: Any, programs: int, warps: int, table: Tensor, *arguments: object) -> None:
+    kernel[(programs,)](table, *arguments, **compiler_options(warps, _warp_size(table.device)))
+
+
+@cache
+def _warp_size(device: torch.device) -> int:
+    return 32 if device.type == "cpu" else int(torch.cuda.get_device_properties(device).warp_size)
 
 
 class _Grid:
@@ -147,7 +156,8 @@ class _Launch:
                 coefficients_kernel(job),
                 -(-self._count // ROWS),
                 ROWS // 32,
-                *(self._targets, *tables, *arguments[:6], self._count, int(arguments.advance)),
+                self._targets,
+                *(*tables, *arguments[:6], self._count, int(arguments.advance)),
                 *(*arguments.inputs, *arguments.numbers),
             )
             self._grid.run(

@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     elements: int
     """In a program's tile."""
     warps: int
+    """Of 32 threads each, on any device."""
     lanes: int = BLOCK
 
     @property
@@ -99,7 +100,7 @@ class Frame(ABC):
         return self._load(f"{self._pointer(address, field.dtype)} + {start} + {rest}", field)
 
     def load_by_row(self, address: str, dtype: torch.dtype) -> Tile:
-        pointers = f"{_as_pointer(address, dtype)} + {self._top} + {self._down}"
+        pointers = f"{as_pointer(address, dtype)} + {self._top} + {self._down}"
         return self._load(pointers, Field(dtype, BLOCK))
 
     def load_by_column(self, address: str, dtype: torch.dtype) -> Tile:
@@ -136,18 +137,29 @@ class _Whole(Frame):
         """Where two tensors give a thread different neighbours, Triton moves values between
         threads. So 8-bit and 4-bit codes are taken eight at a time, as bf16 is."""
         size = 4 if dtype == torch.uint8 else min(16, 8 * dtype.itemsize)
-        return f"tl.multiple_of({_as_pointer(address, dtype)}, {size})"
+        return f"tl.multiple_of({as_pointer(address, dtype)}, {size})"
 
     def _mask(self, per: int) -> None:
         return None
 
+    @property
+    def index(self) -> Tile:
+        """A thread's first index is hidden from the compiler, which would otherwise set the low
+        bits for each neighbour and multiply again, where adding a constant will do."""
+        if not self._source.takes_ptx:
+            return super().index
+        start, rest = self._offsets(1)
+        first = f"({start}).to(tl.int32) + ({rest} & -8)"
+        hidden = self._source.ptx("mov.b32 $0, $1;", "=r,r", torch.int32, first)
+        return hidden + self._source.tile(f"{rest} & 7", torch.int32)
+
     def store(self, address: str, field: Field, tile: Tile) -> None:
         """Each thread of a block stores the block's scale, so that none waits to hand it over."""
-        if field.per != BLOCK or not self._source.has_assembly:
+        if field.per != BLOCK or not self._source.takes_ptx:
             return super().store(address, field, tile)
-        pointers = f"{address} + 2 * ({' + '.join(self._offsets(BLOCK))})"
+        pointers = " + ".join([self._pointer(address, field.dtype), *self._offsets(BLOCK)])
         text = "st.global.b16 [$1], $2; mov.b16 $0, $2;"
-        self._source.assembly(text, "=h,l,h", field.dtype, pointers, tile)
+        self._source.ptx(text, "=h,l,h", field.dtype, f"({pointers}).to(tl.int64)", tile)
 
 
 class _Masked(Frame):
@@ -158,7 +170,7 @@ class _Masked(Frame):
         return start, f"({blocks} + {self._lanes(per)})"
 
     def _pointer(self, address: str, dtype: torch.dtype) -> str:
-        return _as_pointer(address, dtype)
+        return as_pointer(address, dtype)
 
     def _mask(self, per: int) -> str:
         """Each block's number of values is worked out once, so an element takes one comparison."""
@@ -169,7 +181,7 @@ class _Masked(Frame):
         return f"({self._lanes(per)} < tl.where({in_tensor}, {count}, 0))"
 
 
-def _as_pointer(address: str, dtype: torch.dtype) -> str:
+def as_pointer(address: str, dtype: torch.dtype) -> str:
     return f"{address}.to(tl.pointer_type({TYPES[dtype]}))"
 
 

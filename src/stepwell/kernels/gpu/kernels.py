@@ -6,25 +6,30 @@ width. `grads` and `fields` are tables of addresses; a tensor whose gradient's i
 `results` has a row for each program: a sum, and a largest magnitude or a second sum.
 """
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, reduce
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from stepwell.kernels.gpu.frames import Frame, Tiling, frames, locate
+from stepwell.kernels.gpu.frames import Frame, Tiling, as_pointer, frames, locate
 from stepwell.kernels.gpu.tiles import Source, Tile, constant
 from stepwell.kernels.graph import Leaf
 from stepwell.kernels.program import Elementwise, Evaluated, Extent, Program, Result
 from stepwell.precision.fields import BLOCK, NARROW_WIDTHS, Field
 from stepwell.precision.rounding import Dither, Noise, nearest
 
-MEASURE_TILING = Tiling(8192, warps=8)
+MEASURE_TILING = Tiling(8192, warps=4)
 """Measuring reads one tensor, so it needs larger tiles to keep as many bytes in flight."""
 
-_MAGNITUDE = 2**63 - 1
+_PARTS = 8
+"""So many squares are added in fp32, and those sums in double."""
+_SQUARED_IN_FP32 = 2.0**-32, 2.0**60
+"""If a tile's largest magnitude is in this range, no sum overflows and no square that counts is
+flushed to zero."""
 _GRID = ["owners", "base", "geometry", "grads", "results"]
 
 
@@ -38,19 +43,56 @@ def tiling_for(program: Program, width: int) -> Tiling:
 
 @cache
 def measure_kernel(dtype: torch.dtype) -> Any:
-    source = Source()
+    """Most cards are slow in double, so it is kept for tiles whose squares fp32 cannot hold."""
+    source, size = Source(), MEASURE_TILING.elements
     locate(source, MEASURE_TILING)
     address = source.name("tl.load(grads + tensor)")
-    source.line("peak = tl.zeros((), tl.int64)")  # a magnitude's bits, so that NaN wins
-    around = _results(source, second="peak.to(tl.float64, bitcast=True)")
-    with around, source.block(f"if {address} != 0"):
-        for frame in frames(source, [address], MEASURE_TILING):
-            grad = frame.load(address, Field(dtype)).to(torch.promote_types(dtype, torch.float32))
-            bits = grad.magnitude_bits()
-            peak = source.tile(f"tl.max({bits})", bits.dtype).view(grad.dtype).to(torch.float64)
-            source.line(f"total += tl.sum({grad.to(torch.float64).square()})")
-            source.line(f"peak = tl.maximum(peak, {peak.view(torch.int64)} & {_MAGNITUDE})")
+    source.line(f"count = tl.minimum(width - first * {BLOCK}, {size}).to(tl.int32)")
+
+    def measure(wide: torch.dtype, *, masked: bool) -> None:
+        pointer, parts = as_pointer(address, dtype), []
+        pointer = source.name(pointer if masked else f"tl.multiple_of({pointer}, 16)")
+        for offset in range(0, size, size // _PARTS):
+            places = source.name(f"{offset} + tl.arange(0, {size // _PARTS})[None, :]")
+            mask = f", {places} < count, 0" if masked else ""
+            part = source.tile(f"tl.load({pointer} + first * {BLOCK} + {places}{mask})", dtype)
+            parts.append(part.to(wide))
+        bits = reduce(Tile.maximum, map(Tile.magnitude_bits, parts))  # as bits, NaN wins
+        peak = source.tile(f"tl.max({bits})", bits.dtype).view(wide)
+        source.line(f"total = tl.sum({_squares(parts, short=dtype.itemsize == 2)})")
+        source.line(f"second = {peak.to(torch.float64)}")
+
+    with _results(source), source.block(f"if {address} != 0"):
+        with source.block(f"if ({address} & 15 == 0) & (count == {size})"):
+            measure(torch.promote_types(dtype, torch.float32), masked=False)
+        with source.block("else"):
+            measure(torch.promote_types(dtype, torch.float32), masked=True)
+        if dtype != torch.float64:
+            least, most = _SQUARED_IN_FP32
+            with source.block(f"if ((second > 0) & (second < {least})) | (second > {most})"):
+                measure(torch.float64, masked=True)
     return source.compiled("measure", _GRID)
+
+
+def _squares(parts: Sequence[Tile], *, short: bool) -> Tile:
+    """The elementwise sum of squares, in double. `short` values have exact squares in fp32.
+
+    Sums in fp32 carry their rounding errors along (Dekker's product and Knuth's sum). Otherwise
+    the clip factor would depend on a gradient's alignment, and on how it is divided among ranks.
+    """
+    if parts[0].dtype == torch.float64:
+        return reduce(operator.add, map(Tile.square, parts))
+    squares, errors = [part.square().unfused() for part in parts], []
+    for part, square in () if short else zip(parts, squares, strict=True):
+        high = (part.view(torch.int32) & -(2**12)).view(torch.float32)
+        low = part - high
+        errors.append(high * high - square + (high + high) * low + low * low)
+    total = squares[0]
+    for square in squares[1:]:
+        before, total = total, total + square
+        added = total - before
+        errors.append((before - (total - added)) + (square - added))
+    return total.to(torch.float64) + reduce(operator.add, errors).to(torch.float64)
 
 
 @cache
@@ -116,10 +158,10 @@ def _evaluate(
 
 
 @contextmanager
-def _results(source: Source, second: str = "second") -> Iterator[None]:
+def _results(source: Source) -> Iterator[None]:
     """Starts the sums `total` and `second`, and stores the program's two results at the end."""
     source.line("total = tl.zeros((), tl.float64)")
     source.line("second = tl.zeros((), tl.float64)")
     yield
     source.line("tl.store(results + 2 * number, total)")
-    source.line(f"tl.store(results + 2 * number + 1, {second})")
+    source.line("tl.store(results + 2 * number + 1, second)")

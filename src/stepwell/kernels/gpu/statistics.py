@@ -122,7 +122,7 @@ def coefficients_kernel(job: Pass) -> Any:
         finite = loaded("sizes + 2 * (first + rows)", torch.float64) < math.inf
         made = _number(source, f"tl.load(decision + {Slot.SKIP.value})") == 0
         target = target.where(finite & made, 0)
-        counted = f"live & ({target} != 0) & (advance != 0)"
+        counted = f"live & ({target} != 0) & (tl.full((1, 1), advance, tl.int32) != 0)"
         source.line(f"tl.store(steps + rows, {count + 1}, mask={counted})")
     source.line(f"tl.store(targets + rows, {target}, mask=live)")
 

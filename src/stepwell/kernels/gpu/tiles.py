@@ -29,6 +29,13 @@ TYPES = {
     torch.uint8: "tl.uint8",
 }
 
+# Left to itself, the compiler spends twice as many instructions on these.
+_WIDEN_PAIR = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+_SECOND_BYTES = (
+    "{ .reg .b32 low, high; prmt.b32 low, $1, $2, 0x51; prmt.b32 high, $3, $4, 0x51; "
+    "prmt.b32 $0, low, high, 0x5410; }"
+)
+
 _serial_numbers = count()
 
 
@@ -40,7 +47,8 @@ class Source:
     """
 
     def __init__(self, *, lean: bool = False) -> None:
-        self.has_assembly = not triton.knobs.runtime.interpret
+        self.takes_ptx = torch.version.hip is None and not triton.knobs.runtime.interpret
+        """ROCm's devices are "cuda" too, but their compiler ends the process when it meets PTX."""
         self.lean = lean
         self.lines: list[str] = []
         self._depth = 1
@@ -52,10 +60,13 @@ class Source:
         self.line(f"{(name := f'v{len(self.lines)}')} = {expression}")
         return name
 
-    def assembly(self, text: str, constraints: str, dtype: torch.dtype, *operands: object) -> str:
-        """One PTX instruction for each element. Triton's interpreter cannot run it."""
+    def ptx(
+        self, text: str, constraints: str, dtype: torch.dtype, *operands: object, pack: int = 1
+    ) -> Tile:
+        """Inline assembly for every `pack` elements of a thread. Only if `takes_ptx`."""
         arguments = f"{text!r}, {constraints!r}, [{', '.join(map(str, operands))}], {TYPES[dtype]}"
-        return self.name(f"tl.inline_asm_elementwise({arguments}, {'st.' not in text}, 1)")
+        pure = "st." not in text
+        return self.tile(f"tl.inline_asm_elementwise({arguments}, {pure}, {pack})", dtype)
 
     def tile(self, expression: str, dtype: torch.dtype) -> Tile:
         return Tile(self, self.name(expression), dtype)
@@ -94,15 +105,36 @@ class Tile(Traced):
     dtype: torch.dtype
     factors: tuple[Tile, Tile] | None = None
     """If it is a product of floats, which a sum then fuses with."""
+    unshifted: Tile | None = None
+    """If it is an int32 shifted down by a byte, which narrowing then fuses with."""
 
     def __str__(self) -> str:
         return self.name
+
+    def __rshift__(self, other: int) -> Tile:
+        is_byte = (self.dtype, other) == (torch.int32, 8)
+        return replace(super().__rshift__(other), unshifted=self if is_byte else None)
+
+    def unfused(self) -> Tile:
+        """A product that is rounded before any sum takes it."""
+        return replace(self, factors=None)
 
     def reciprocal(self) -> Tile:
         """Triton's `/` is approximate, but a scale that is a power of two must invert exactly."""
         if self.dtype != torch.float32:
             return 1 / self
-        return self._new(f"tl.div_rn({self._constant(1)}, {self})")
+        if not self.source.takes_ptx:
+            return self._new(f"tl.div_rn({self._constant(1)}, {self})")
+        rough = self._rough_reciprocal()
+        return rough * (1 - self * rough) + rough  # Newton's step. Scales are far from extreme.
+
+    def to(self, dtype: torch.dtype) -> Tile:
+        source = self.source
+        if source.takes_ptx and (self.dtype, dtype) == (torch.bfloat16, torch.float32):
+            return source.ptx(_WIDEN_PAIR, "=&r,=r,r", torch.int32, self, pack=2).view(dtype)
+        if source.takes_ptx and self.unshifted is not None and dtype == torch.int8:
+            return source.ptx(_SECOND_BYTES, "=r,r,r,r,r", dtype, self.unshifted, pack=4)
+        return super().to(dtype)
 
     def amax(self, dim: int = -1, keepdim: bool = True) -> Tile:
         return self._new(f"tl.max({self}, 1, keep_dims=True).to({TYPES[self.dtype]})")
@@ -131,7 +163,8 @@ class Tile(Traced):
         if operator == "**":
             return self._power(other)
         if operator == "/" and self.source.lean and self.dtype == torch.float32:
-            return self * other._rough_reciprocal()
+            # The reciprocal is kept finite, so that 0 over a denormal is 0.
+            return self * other._rough_reciprocal().clamp(max=torch.finfo(self.dtype).max)
         if operator in "+-" and (factors := other.factors or self.factors):
             (first, second), rest = factors, self if other.factors else other
             if operator == "-":
@@ -142,15 +175,10 @@ class Tile(Traced):
         return replace(result, factors=(self, other)) if is_product else result
 
     def _rough_reciprocal(self) -> Tile:
-        """Within a last place, in two instructions. Triton's `/` spends six more on extremes.
-
-        A divisor above 2**126 gives 0. The result is kept finite, so 0 over a denormal is 0.
-        """
-        if self.source.has_assembly:
-            name = self.source.assembly("rcp.approx.ftz.f32 $0, $1;", "=f,f", self.dtype, self)
-        else:
-            name = self.reciprocal().name
-        return Tile(self.source, name, self.dtype).clamp(max=torch.finfo(self.dtype).max)
+        """Within a last place, and 0 above 2**126. Triton's `/` spends six more on extremes."""
+        if not self.source.takes_ptx:
+            return self.reciprocal()
+        return self.source.ptx("rcp.approx.ftz.f32 $0, $1;", "=f,f", self.dtype, self)
 
     def _power(self, exponent: Tile) -> Tile:
         """Triton's interpreter has no `pow`."""

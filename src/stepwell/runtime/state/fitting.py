@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from stepwell import migrations
 from stepwell.compat import autograd
 from stepwell.distributed.shards import Shard, block_of, local, shard_of, whole
 from stepwell.kernels.pinned import Slab
 from stepwell.kernels.store import Store
-from stepwell.precision.fields import field_shard
+from stepwell.precision.fields import Field, field_shard
 from stepwell.precision.masters import resized_remainder
 from stepwell.runtime.checks import check_state
 from stepwell.runtime.state.layout import Layout
@@ -40,6 +42,7 @@ def as_read(value: Any) -> Any:
 
 def misfit(layout: Layout, state: Mapping[str, Any]) -> str | None:
     """Why `state` cannot be made to fit, as the end of a sentence about the parameter."""
+    state = _migrated(layout, state)
     shapes = {name: tuple(layout.shape) for name in layout.program.weights.hidden if name in state}
     for store, shape in layout.stores(layout.shape):
         if found := _as_found(store, state):
@@ -59,7 +62,7 @@ def fitted(
     layout: Layout, state: Mapping[str, Any], param: Tensor, slab: Slab, *, copy: bool
 ) -> StateDict:
     """`state` as `layout` has it, begun afresh where it lacks something. `slab` is for offload."""
-    state = {name: as_read(value) for name, value in state.items()}
+    state = {name: as_read(value) for name, value in _migrated(layout, state).items()}
     if (shard := layout.shard) is None:
         return _fitted(layout, {k: _whole(v) for k, v in state.items()}, param, slab, copy=copy)
     own = {*layout.program.weights.hidden, *layout.program.store.by_name}
@@ -95,6 +98,7 @@ def master_of(layout: Layout, state: Mapping[str, Any], part: Tensor) -> Tensor:
 def unpacked(layout: Layout, state: Mapping[str, Any], device: torch.device) -> dict[str, Tensor]:
     """Copies of this rank's part of each moment and statistic that `state` has, unpacked."""
     values: dict[str, Tensor] = {}
+    state = {name: as_read(value) for name, value in _migrated(layout, state).items()}
     for store, shape in layout.stores(layout.block):
         if (found := _as_found(store, state)) is not None:
             fields = {name: local(state[name]).to(device, copy=True) for name in found.fields}
@@ -106,10 +110,35 @@ def as_in_torch(layout: Layout, state: Mapping[str, Any], param: Tensor) -> Stat
     """The count and the rule's own moments, unpacked, as torch's optimizers keep them."""
     values = unpacked(layout, state, local(param).device)
     result = {"step": torch.as_tensor(state["step"]).to("cpu", copy=True)}
-    for name in values.keys() & layout.moment_names:
+    for name in sorted(values.keys() & layout.moment_names):  # in the same order on every rank
         shard = layout.shard if name in layout.program.state else None
         result[name] = values[name] if shard is None else shard.wrap(values[name])
     return result
+
+
+def _migrated(layout: Layout, state: Mapping[str, Any]) -> StateDict:
+    """`state` with its 4-bit codes widened, where the layout has more bits. Those are `Unread`."""
+    result = dict(state)
+    for store, shape in layout.stores(layout.shape):
+        shard = layout.shard if store is layout.program.store else None
+        packed = torch.uint8, Field(torch.uint8, per=2).shape(shape)
+        for moment in store.moments:
+            saved = state.get(moment.name)
+            if (
+                moment.bits > 4
+                and isinstance(saved, Tensor)
+                and (saved.dtype, saved.shape) == packed
+            ):
+                read = partial(_widened, saved, shape, shard, signed=moment.signed)
+                result[moment.name] = Unread(torch.Size(shape), torch.int8, read)
+    return result
+
+
+def _widened(saved: Tensor, shape: tuple[int, ...], shard: Shard | None, *, signed: bool) -> Tensor:
+    codes = as_read(saved)
+    if shard and (cut := shard_of(codes)) and cut == field_shard(shard, codes.shape):
+        return shard.wrap(migrations.eight_bit_codes(local(codes), shard.shape, signed=signed))
+    return migrations.eight_bit_codes(whole(codes), shape, signed=signed)
 
 
 def _fitted(

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.compat.devices import has_fast_bf16, table_device, widened, widest_float
 from stepwell.distributed.shards import local
 from stepwell.distributed.topology import Topology
 from stepwell.errors import OptimizerError
-from stepwell.kernels.backends import backend_for, has_fast_bf16
+from stepwell.kernels.backends import backend_for
 from stepwell.kernels.decision import Slot
-from stepwell.kernels.program import Extent, InputKind, Pass, Result, widest_float
+from stepwell.kernels.program import Extent, InputKind, Pass, Result
 from stepwell.kernels.protocol import Arguments, Columns
 from stepwell.kernels.reference import coefficients
 from stepwell.kernels.uploads import addresses_of
@@ -127,8 +128,8 @@ class ParamBatch:
         if len(columns) > fields + 1:
             statistics = zip(self._names[fields - 2 :], columns[fields:], strict=True)
             self._small_state = {**dict(statistics), **self._scalars}
-        if decision.device != self.device:
-            decision = decision.to(self.device, sizes.dtype)
+        if decision.device != sizes.device:
+            decision = decision.to(sizes.device)
         self.arguments = Arguments(
             addresses, sizes, first, decision, steps, self._keys, self._numbers, (), (), True
         )
@@ -189,7 +190,7 @@ class ParamBatch:
         if rough and exact == torch.float32 and has_fast_bf16(device):
             dtype = torch.bfloat16
         graph = gradient_factor(self.rule, layout.program, self._wrapping)
-        factors, limit = coefficients(graph, self.arguments).to(exact), self.arguments.numbers[0]
+        factors, limit = coefficients(graph, self.arguments, exact), self.arguments.numbers[0]
         matrices = matrices.to(device, dtype).expand(len(factors), -1, -1)
         size = len(matrices), matrices.shape[1], layout.block[not transposed]
         products = matrices.new_zeros(size, dtype=exact)
@@ -244,7 +245,7 @@ class ParamBatch:
         self.rule = settings.rule.for_shape(self.layout.shape)
         self._options = RuleOptions.of(self.rule)
         for tensor in self._options.tensors:
-            if tensor.device != self.device:
+            if tensor.device != table_device(self.device):
                 raise OptimizerError(
                     f"capturable=True reads a tensor option where the weights are, on "
                     f"{self.device}, but one is on {tensor.device}; move it, or give a float"
@@ -256,9 +257,9 @@ class ParamBatch:
         arguments, shard = self.arguments, self.layout.shard
         squares = arguments.sizes[arguments.rows, 0].clone()
         norms = (squares if shard is None or self.own_rows else shard.add_up(squares)).sqrt()
-        multiple, usual = self._settings.extras.adaptive_clip, self.read(NORM_AVERAGE).to(norms)
+        multiple, usual = self._settings.extras.adaptive_clip, widened(self.read(NORM_AVERAGE))
         norms *= arguments.decision[Slot.FACTOR]
-        factors, usual = adaptive_clip(norms, usual, self.step, multiple or math.inf)
+        factors, usual = adaptive_clip(norms, usual, widened(self.step), multiple or math.inf)
         self.write(NORM_AVERAGE, usual)
         self.arguments = arguments._replace(inputs=[factors])
 
@@ -327,7 +328,7 @@ class ParamBatch:
                 f"the input {name} has shape {list(value.shape)}; give one number, one for each "
                 f"of the {count} parameters, or a BroadcastInput"
             )
-        inputs.append(value := value.to(device, widest_float(device)).contiguous())
+        inputs.append(value := widened(value).to(table_device(device)).contiguous())
         return InputKind(value.dtype, per_parameter=value.dim() == 1)
 
     def _as_matrices(self, values: Tensor) -> tuple[Extent, Tensor]:

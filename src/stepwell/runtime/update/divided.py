@@ -8,11 +8,11 @@ from array import array
 from collections.abc import Sequence
 from itertools import compress
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from stepwell.distributed.rows import gather_rows
+from stepwell.distributed.shards import add_up
 from stepwell.kernels.protocol import Measure
 from stepwell.kernels.uploads import AddressTable
 from stepwell.runtime.update.batch import ParamBatch
@@ -48,12 +48,11 @@ class DividedWork:
 
     def measure(self, measure: Measure, rows: slice) -> Tensor:
         """The sizes of these gradients. Each is added only to zeros, and so keeps its bits."""
+        device = self._params[rows.start].device
         if rows.start not in self._tables:
-            device = self._params[rows.start].device
             self._tables[rows.start] = AddressTable(rows.stop - rows.start, device)
         sizes = measure(self._grads[rows], self._tables[rows.start].holding(self._addresses[rows]))
-        dist.all_reduce(sizes, group=self._mesh.get_group())
-        return sizes
+        return add_up(sizes, [self._mesh.get_group()], device)
 
     def gather(self, addresses: "array[int]") -> None:
         """After the update: every rank gets the new weights, of those that had a gradient."""

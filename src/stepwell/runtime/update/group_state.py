@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stepwell.compat.devices import widened
 from stepwell.distributed.shards import shard_of
 from stepwell.distributed.topology import Topology
 from stepwell.kernels.decision import Slot
-from stepwell.kernels.program import widest_float
+from stepwell.kernels.uploads import uploaded
 from stepwell.rule import Rule
 from stepwell.runtime.grad_stats import total
 from stepwell.runtime.groups import Group
@@ -54,7 +55,7 @@ def advance_groups(
     for batch in batches if type(settings[0].rule).sums is not Rule.sums else ():
         batch.group_state, batch.next_group_state = before[batch.group], {}
         for name, values in batch.rule.sums(batch).items():
-            part = total(values / _copies(batch, topology, values)).to(decision)
+            part = total(widened(values) / _copies(batch, topology)).to(decision)
             sums[name] = sums[name] + part if name in sums else part
     if type(settings[0].rule).sums is not Rule.sums:
         if topology.is_split:
@@ -75,9 +76,9 @@ def advance_groups(
 
 
 def _copied(group: Group, settings: Settings, decision: Tensor) -> dict[str, Tensor]:
-    dtype, device = widest_float(decision.device), decision.device
+    device = decision.device
     return {
-        name: torch.as_tensor(group.get(name, first), dtype=dtype, device=device).clone()
+        name: torch.as_tensor(group.get(name, first), dtype=torch.float64, device=device).clone()
         for name, first in settings.rule.group_state().items()
     }
 
@@ -86,16 +87,15 @@ def _is_like(old: object, new: Tensor) -> bool:
     return isinstance(old, Tensor) and (old.dtype, old.device) == (new.dtype, new.device)
 
 
-def _copies(batch: ParamBatch, topology: Topology, values: Tensor) -> Tensor | int:
+def _copies(batch: ParamBatch, topology: Topology) -> Tensor | int:
     """How many ranks have each parameter's sum. That of a DTensor is over all its shards."""
     if not topology.is_split:
         return 1
     shards = (
         torch.Size(s.cuts.values()).numel() if (s := shard_of(p)) else 1 for p in batch.params
     )
-    return values.new_tensor(
-        [topology.replicas(p) * n for p, n in zip(batch.params, shards, strict=True)]
-    )
+    copies = [topology.replicas(p) * n for p, n in zip(batch.params, shards, strict=True)]
+    return uploaded(copies, batch.device)
 
 
 def _over_ranks(sums: dict[str, Tensor], topology: Topology, decision: Tensor) -> dict[str, Tensor]:

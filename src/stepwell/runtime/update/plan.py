@@ -175,7 +175,7 @@ class UpdatePlan:
 
     def measure(self) -> GradStats:
         """This rank's gradients, in one pass."""
-        if self.batches and is_capturing(self.batches[0].device):
+        if self.batches and is_capturing():
             self._capture()
         self._tables = tables = []
         for rows, table, measure in self._meters:
@@ -256,6 +256,12 @@ class UpdatePlan:
         return True
 
     def _capture(self) -> None:
+        if missed := [batch.device for batch in self.batches if not is_capturing(batch.device)]:
+            raise OptimizerError(
+                f"the graph that is being captured would miss the update on {missed[0]}; step "
+                "outside it, or for a CUDA device, pass stream=torch.cuda.Stream(device) to "
+                "torch.cuda.graph"
+            )
         if self._is_current is None:
             raise OptimizerError("a CUDA graph is being captured; pass capturable=True")
         _captured_flags.append(self._is_current)

@@ -1,0 +1,1 @@
+"""Compiling for this processor, once for all processes."""
