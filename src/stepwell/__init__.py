@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from stepwell.logs.wandb import WandbLogger
     from stepwell.recipe.planning import RunPlan, plan_run
     from stepwell.recipe.schema import Recipe
+    from stepwell.runtime.state.load_planner import LoadPlanner
     from stepwell.stepper.report import StepReport
     from stepwell.stepper.scheduler import Scheduler
     from stepwell.stepper.stepper import Stepper
@@ -81,6 +82,7 @@ _LAZY = {
     "Best": "checkpoint.policy",
     "RollBack": "checkpoint.roll_back",
     "DataLoader": "data.loader",
+    "LoadPlanner": "runtime.state.load_planner",
     "read_log": "checkpoint.tools",
     "RunLog": "logs.reading",
     "Logger": "logs.protocol",
@@ -116,6 +118,7 @@ __all__ = [
     "Hub",
     "JSONLinesLogger",
     "Lion",
+    "LoadPlanner",
     "LogEvent",
     "Logger",
     "MasterCopies",
