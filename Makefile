@@ -6,12 +6,14 @@ READY := $(VENV)/.ready
 MINIO := $(VENV)/minio/bin/minio
 S3FS := $(VENV)/s3fs
 LOWEST := $(VENV)/lowest
+NEWEST := $(VENV)/newest
 VERL := $(VENV)/verl
 HOSTS := torchtitan axolotl sentence_transformers
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test test-all test-versions $(HOSTS:%=test-%) ptx minio lint docs format bench gpu
+.PHONY: setup demo test test-all test-versions test-newest $(HOSTS:%=test-%)
+.PHONY: ptx minio lint docs format bench gpu gpu-pack
 
 setup: $(READY)
 
@@ -53,6 +55,22 @@ $(LOWEST)/.ready: pyproject.toml constraints.txt constraints-lowest.txt | $(TRAI
 		pytest hypothesis omegaconf torchdata "moto[s3]" flask flask-cors
 	touch $@
 
+# The newest torch and Triton. PyPI has torch only with several GB of CUDA, and conda-forge without.
+$(NEWEST)/.ready: pyproject.toml constraints-newest.txt | $(TRAINS)
+	@command -v $(CONDA) >/dev/null || { echo "This torch comes from conda-forge: install micromamba, or give CONDA=conda"; exit 1; }
+	rm -rf $(NEWEST)
+	$(CONDA) create --quiet --yes --prefix $(abspath $(NEWEST)) --override-channels --channel conda-forge \
+		python=3.13 pip "pytorch=$$(sed -n 's/^torch==//p' constraints-newest.txt)=cpu*"
+	$(NEWEST)/bin/python -m pip install --quiet --constraint constraints-newest.txt \
+		--editable ".[triton]" pytest pytest-xdist hypothesis transformers torchdata bitsandbytes \
+		torch-optimi came-pytorch apollo-torch prodigyopt schedulefree pytorch-optimizer
+	touch $@
+
+test-newest: $(NEWEST)/.ready
+	OMP_WAIT_POLICY=passive $(NEWEST)/bin/pytest --numprocesses 2 --dist loadfile -m "not slow" \
+		tests/gpu tests/kernels tests/optim tests/stepper tests/checkpoint/test_resume.py \
+		tests/checkpoint/test_background.py tests/checkpoint/test_compatibility.py
+
 # verl pins an older transformers than the main environment has.
 $(VERL)/.ready: pyproject.toml constraints.txt | $(TRAINS)
 	$(PYTHON) -m venv --clear $(VERL)
@@ -73,7 +91,7 @@ $(HOSTS:%=test-%): test-%: $(VENV)/%/.ready
 	PYTHONPATH=$(abspath $(<D))$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/pytest \
 		--disable-plugin-autoload tests/integrations/test_$*.py
 
-test-versions: $(LOWEST)/.ready $(VERL)/.ready $(HOSTS:%=test-%)
+test-versions: $(LOWEST)/.ready $(VERL)/.ready $(HOSTS:%=test-%) test-newest
 	$(LOWEST)/bin/pytest -m "not slow" tests/integrations tests/recipe/test_loading.py \
 		tests/dialects/test_detection.py tests/cli/test_checkpoints.py tests/cli/test_data.py \
 		tests/cli/test_tokens.py tests/cli/test_chat.py
@@ -101,9 +119,11 @@ format: $(READY)
 bench: $(READY) minio $(S3FS)
 	$(BIN)/python -m benchmarks
 
-# Installs nothing: it runs this tree on the Python at hand, which needs a CUDA build of torch,
-# Triton, the core dependencies, pytest and hypothesis.
+# Installs nothing: it runs this tree on the Python at hand, which needs a GPU build of torch and
+# Triton. All else comes from `make gpu-pack`, or else from that Python.
 gpu:
-	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu: torch sees no GPU; choose another Python with PYTHON=...')"
-	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m pytest -q tests/gpu -m "not cross_compile"; tests=$$?; \
-	PYTHONPATH=$(CURDIR)/src $(PYTHON) -m benchmarks.gpu && exit $$tests
+	$(PYTHON) tests/gpu/card.py run
+
+# For a machine with no network, whose Python is FOR: `make gpu-pack FOR=3.12` fills .gpu-pack/.
+gpu-pack:
+	$(PYTHON) tests/gpu/card.py pack "$(FOR)"
