@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import stepwell
-from benchmarks.harness import machine, table
+from benchmarks.harness import table
 
 LAYERS, WIDTH = 8, 1024
 
@@ -62,6 +62,11 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for size in sizes:
             torch.multiprocessing.spawn(on_rank, (size, f"{folder}/store{size}", queue), size)
-    print(machine("torch"), "\n")
-    header = ["Ranks", "MiB, in shards", "Its plan", "MiB, whole", "Its plan"]
+    header = [
+        "Ranks",
+        "MiB, in shards",
+        "`plan`",
+        "MiB, with `accumulation.sharded: false`",
+        "`plan`",
+    ]
     table(header, [queue.get() for _ in sizes])

@@ -1,4 +1,4 @@
-"""Saving and resuming 1 GB of state on MinIO, beside torch.distributed.checkpoint over s3fs."""
+"""Saving and resuming the 52M model on MinIO, beside torch.distributed.checkpoint over s3fs."""
 
 import argparse
 import os
@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import stepwell
-from benchmarks.harness import Timing, llama_shapes, machine, parameters, peak_growth, table
+from benchmarks.harness import Timing, llama_shapes, parameters, peak_growth, table
 from tests import stores
 
 
@@ -88,7 +88,7 @@ def spread(timing: Timing) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="0 leaves out the timings")
-    parser.add_argument("--layers", type=int, default=22)
+    parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--no-costs", action="store_true", help="leave out bytes and memory")
     parser.add_argument("--s3fs", default=Path(sys.prefix) / "s3fs", help="where it is installed")
     parser.add_argument("--peak", nargs=2, help=argparse.SUPPRESS)
@@ -100,31 +100,31 @@ def main() -> None:
     if options.peak:
         storage = stores.s3_options(options.peak[1])
         checkpoints = stepwell.Checkpoints(options.peak[0], state, storage_options=storage)
-        return print(peak_growth(checkpoints.resume))
+        print(peak_growth(checkpoints.resume))
+        return
 
-    size, rows = sum(tensor.nbytes for tensor in tensors_of(state).values()), []
-    print(f"{machine('torch', 'obstore', 's3fs')}\n{size / 1e9:.2f} GB, {options.rounds} rounds\n")
     with stores.minio(".") as port:
         if options.rounds:
             times = timings(state, stores.new_url(), port, options.rounds)
-            table(["Way", "s, median (range)"], [(n, spread(t)) for n, t in times.items()])
-            saved, *dcp_saves, resumed, loaded = (each.median for each in times.values())
-            rows += [
-                [
-                    "A save, over the faster dcp.save",
-                    f"{saved / min(dcp_saves):.2f}x",
-                    "at most 1x",
-                ],
-                ["A resume, over dcp.load", f"{resumed / loaded:.2f}x", "at most 1x"],
+            saved, *dcp_saves, resumed, loaded = times.values()
+            faster = min(dcp_saves, key=lambda timing: timing.median)
+            contests = [
+                ("A save, hashed and pruned", saved, "`dcp.save`", faster),
+                ("A resume, hashed", resumed, "`dcp.load`", loaded),
             ]
+            table(
+                ["On MinIO", "s (range)", "Peer", "Its s", "Speed"],
+                [
+                    [name, spread(ours), peer, spread(its), f"{its.median / ours.median:.1f}x"]
+                    for name, ours, peer, its in contests
+                ],
+            )
         if not options.no_costs:
             fetched, peak = costs(state, port, options.layers)
-            added = f"{peak / 1e6:.0f} MB, or {peak / size:.1%}"
-            rows += [
-                ["Bytes that a resume fetches", f"{fetched:.3f}x", "at most 1.1x"],
-                ["Memory that it adds, with its fixed buffers", added, "at most 10% beyond them"],
-            ]
-    return table(["Figure", "Measured", "Target"], rows)
+            table(
+                ["Bytes that a resume fetches, over the checkpoint's", "Memory that it adds, MB"],
+                [[f"{fetched:.3f}x", f"{peak / 1e6:.0f}"]],
+            )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Saving, resuming and exporting 1 GB of state, beside `torch.save`."""
+"""Saving, resuming and exporting the 52M model's state, beside `torch.save`."""
 
 import os
 import random
@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import stepwell
-from benchmarks.harness import Timing, llama_shapes, machine, parameters, table, timing_options
+from benchmarks.harness import Timing, llama_shapes, parameters, table, timing_options
 
 PEAK = """
 import sys, torch, stepwell
@@ -27,14 +27,14 @@ print(peak_growth(lambda: stepwell.export_checkpoint(*sys.argv[1:], dtype=torch.
 
 
 def trained() -> tuple[nn.Module, stepwell.Stepper]:
-    model = nn.ParameterList(parameters(llama_shapes(layers=22), torch.float32))
+    model = nn.ParameterList(parameters(llama_shapes(), torch.float32))
     stepper = stepwell.Stepper(model, {})
     stepper.step()
     return model, stepper
 
 
 def main() -> None:
-    options = timing_options(__doc__, rounds=15)
+    options = timing_options(__doc__, rounds=7)
     model, stepper = trained()
     state = {"model": model, "stepper": stepper}
     tensors = [*model.state_dict().values()]
@@ -72,17 +72,15 @@ def main() -> None:
         command = [sys.executable, "-c", PEAK, folder / "blocking", folder / "export"]
         resume, export = map(int, subprocess.check_output(command, env=exact).split())
 
-    times = {name: Timing(each[1:]) for name, each in seconds.items()}
-    saved, torchs = (each.median for each in times.values())
-    print(f"{machine('torch')}\n{size / 1e9:.2f} GB, {options.rounds} rounds\n")
-    table(["Way", "ms, median (quartiles)"], times.items())
+    ours, torchs = (Timing(each[1:]) for each in seconds.values())
+    speed = f"{torchs.median / ours.median:.2f}x"
     table(
-        ["Figure", "Measured", "Target"],
-        [
-            ["A blocking save, over torch.save", f"{saved / torchs:.2f}x", "at most 1x"],
-            ["Memory that a resume adds, of the state", f"{resume / size:.1%}", "at most 10%"],
-            ["Memory that an export adds", f"{export / 1e6:.0f} MB", "one shard"],
-        ],
+        [f"{size / 1e9:.2f} GB on disk", "ms", "Peer", "Its ms", "Speed"],
+        [["A blocking save, hashed and pruned", ours, "`torch.save` and fsync", torchs, speed]],
+    )
+    table(
+        ["Memory that a resume adds, MB", "That an export adds, MB"],
+        [[f"{resume / 1e6:.0f}", f"{export / 1e6:.0f}"]],
     )
 
 

@@ -1,4 +1,4 @@
-"""The peak memory of `stepwell train`, on some data and on ten times as much.
+"""The peak memory of `stepwell train`, on some data and on several times as much.
 
 Each figure is a process of its own, which reads and tokenises the data into an empty cache, trains
 the default model for five steps and saves it. The peak is Linux's VmHWM: the most resident memory,
@@ -14,16 +14,20 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.harness import table
 from stepwell.cli.train.corpus import builtin_documents
 
 FILES = {"text": "a.txt", "jsonl": "a.jsonl", "csv": "a.csv", "parquet": "a.parquet"}
 FILES["chat"] = "chat.jsonl"
+LABELS = {"text": "Plain text", "jsonl": "JSON Lines", "csv": "CSV", "parquet": "Parquet"}
+LABELS["chat"] = "Chat records in JSON Lines"
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 COMMAND = """
 import atexit, pathlib
@@ -44,8 +48,8 @@ def documents(megabytes: float) -> Iterator[str]:
 
 def write(kind: str, path: Path, texts: Iterator[str]) -> None:
     if kind == "parquet":  # as one row group, which is the hardest to read in parts
-        table = pa.table({"text": list(texts)})
-        pq.write_table(table, path, row_group_size=len(table))
+        rows = pa.table({"text": list(texts)})
+        pq.write_table(rows, path, row_group_size=len(rows))
         return
     with path.open("w", encoding="utf-8", newline="") as file:
         if kind == "csv":
@@ -69,6 +73,7 @@ def peak(kind: str, megabytes: float) -> float:
         write(kind, Path(folder, FILES[kind]), documents(megabytes))
         Path(folder, "t.jinja").write_text(TEMPLATE)
         options = f"--data {FILES[kind]} --chat-template t.jinja --steps 5 --sample-tokens 0"
+        options += " --seq-len 128"  # or the activations of whole conversations would set the peak
         done = subprocess.run(
             [sys.executable, "-c", COMMAND, "train", *options.split(), "--device", "cpu"],
             cwd=folder,
@@ -83,16 +88,20 @@ def peak(kind: str, megabytes: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, default=10, help="the smaller size")
-    parser.add_argument("--kinds", nargs="+", choices=list(FILES), default=list(FILES))
-    arguments = parser.parse_args()
-    small = arguments.megabytes
+    parser.add_argument("--megabytes", type=float, nargs=2, default=[10, 50])
+    parser.add_argument("--kinds", nargs="+", choices=FILES, default=["chat", "parquet", "text"])
+    options = parser.parse_args()
+    small, large = options.megabytes
     peak("text", 0.1)  # compiles the kernels, which would add to the first peak
-    print(f"| Data | Peak on {small:g} MB | Peak on {10 * small:g} MB | Growth |")
-    print("| --- | --- | --- | --- |")
-    for kind in arguments.kinds:
-        low, high = peak(kind, small), peak(kind, 10 * small)
-        print(f"| {kind} | {low:.0f} MB | {high:.0f} MB | {high / low - 1:+.1%} |", flush=True)
+    with ThreadPoolExecutor(2) as pool:
+        highs, lows = (
+            [pool.submit(peak, kind, size) for kind in options.kinds] for size in (large, small)
+        )
+    rows = []
+    for kind, *peaks in zip(options.kinds, lows, highs, strict=True):
+        low, high = (each.result() for each in peaks)
+        rows.append([LABELS[kind], f"{low:.0f}", f"{high:.0f}", f"{high / low - 1:+.1%}"])
+    table(["Data", f"MB, on {small:g} MB", f"MB, on {large:g} MB", "Growth"], rows)
 
 
 if __name__ == "__main__":

@@ -1,47 +1,54 @@
-"""How far low-bit AdamW moves weights over a long run, beside fp64, and which moment is the cause.
+"""How far low-bit AdamW moves weights over a long run, as a share of the distance in fp64.
 
-Gradients are normal with a mean of 0.1 and a deviation of 1, and do not depend on the weights.
+Gradients do not depend on the weights. Unless a row says otherwise, they are normal with a mean of
+0.1 and a deviation of 1. An outlier is one element in every block of 32 whose gradients are larger.
 """
 
 import argparse
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 import stepwell
 from benchmarks.harness import table
-from stepwell.optim.adam import AdamWRule
 
-SIDE, BLOCK = 64, 32
+BLOCKS, BLOCK = 128, 32
 OUTLIERS = 1, 1e2, 1e3, 1e4
+BETA2S = 0.95, 0.98, 0.99, 0.999, 0.9999
+BITS = 8, 4
 
 
-@dataclass(frozen=True)
-class PartlyPackedRule(AdamWRule):
-    whole: str = ""
-    """The moment that keeps 32 bits."""
-
-    def state(self) -> Mapping[str, stepwell.State]:
-        states = super().state().items()
-        return {n: replace(s, min_bits=32) if n == self.whole else s for n, s in states}
+def normal() -> Tensor:
+    return 0.1 + torch.randn(BLOCKS, BLOCK)
 
 
-class PartlyPacked(stepwell.Optimizer):
-    rule = PartlyPackedRule
+GRADIENTS: dict[str, Callable[[], Tensor]] = {
+    "Normal": normal,
+    "Heavy-tailed: times a log-normal": lambda: normal() * torch.randn(BLOCKS, BLOCK).exp(),
+    "Sparse: 1% of steps": lambda: normal() * (torch.rand(BLOCKS, BLOCK) < 0.01),
+    "Constant": lambda: torch.linspace(0.5, 1.5, BLOCKS * BLOCK).view(BLOCK, BLOCKS).T,
+}
 
 
-def distances(steps: int, dtype: torch.dtype, **options: object) -> Tensor:
-    """For each size of outlier, one in every block, the mean move of the other weights."""
-    weight = nn.Parameter(torch.zeros(len(OUTLIERS), SIDE * SIDE // BLOCK, BLOCK, dtype=dtype))
-    optimizer, sizes = PartlyPacked([weight], weight_decay=0, **options), torch.ones_like(weight)
+def shares(steps: int, beta2: float, draw: Callable[[], Tensor]) -> list[Tensor]:
+    """For each of `BITS` and each size of outlier, the mean move of the other weights."""
+    sizes = torch.ones(len(OUTLIERS), BLOCKS, BLOCK)
     sizes[..., 0] = torch.tensor(OUTLIERS)[:, None]
-    generator = torch.Generator().manual_seed(0)
+    options = {"betas": (0.9, beta2), "weight_decay": 0}
+    exact = nn.Parameter(torch.zeros_like(sizes, dtype=torch.float64))
+    weights = [nn.Parameter(torch.zeros_like(sizes)) for _ in BITS]
+    groups = [{"params": [w], "state_bits": bits} for w, bits in zip(weights, BITS, strict=True)]
+    ours, reference = stepwell.AdamW(groups, **options), torch.optim.AdamW([exact], **options)
+    torch.manual_seed(0)
     for _ in range(steps):
-        weight.grad = (0.1 + torch.randn(weight.shape[1:], generator=generator)) * sizes
-        optimizer.step()
-    return weight.detach()[..., 1:].double().mean((1, 2))
+        grad = draw() * sizes
+        for weight in (exact, *weights):
+            weight.grad = grad.to(weight.dtype)
+        ours.step()
+        reference.step()
+    wanted, *moves = (w.detach()[..., 1:].double().mean((1, 2)) for w in (exact, *weights))
+    return [move / wanted for move in moves]
 
 
 def main() -> None:
@@ -49,20 +56,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20_000)
     steps, rows = parser.parse_args().steps, []
     torch.set_num_threads(1)
-    ways = {
-        "8 bits": {"state_bits": 8},
-        "4 bits": {"state_bits": 4},
-        "4 bits, first moment only": {"state_bits": 4, "whole": "exp_avg_sq"},
-        "4 bits, second moment only": {"state_bits": 4, "whole": "exp_avg"},
-    }
-    for beta2, names in ((0.999, list(ways)), (0.95, ["4 bits"])):
-        exact = distances(steps, torch.float64, betas=(0.9, beta2))
-        for name in names:
-            ratios = distances(steps, torch.float32, betas=(0.9, beta2), **ways[name]) / exact
-            rows.append([name, beta2, *(f"{ratio:.3f}" for ratio in ratios)])
-    table(
-        ["State", "beta2", "No outlier", *(f"One of {size:,.0f}x" for size in OUTLIERS[1:])], rows
-    )
+    for name, draw in GRADIENTS.items():
+        for beta2 in BETA2S if draw is normal else (0.999,):
+            for bits, ratios in zip(BITS, shares(steps, beta2, draw), strict=True):
+                rows.append([bits, name, beta2, *(f"{ratio:.3f}" for ratio in ratios)])
+    outliers = (f"One of {size:,.0f}x" for size in OUTLIERS[1:])
+    rows.sort(key=lambda row: row[0])
+    table(["`state_bits`", "Gradients", "beta2", "No outlier", *outliers], rows)
 
 
 if __name__ == "__main__":

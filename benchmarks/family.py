@@ -11,21 +11,16 @@ import stepwell
 from benchmarks.harness import (
     clip_then_step,
     llama_shapes,
-    machine,
     parameters,
     side_by_side,
     table,
 )
 
 Build = Callable[[list[Tensor]], torch.optim.Optimizer]
-PEERS = (
-    *("bitsandbytes", "torch-optimi", "came-pytorch", "apollo-torch", "prodigyopt"),
-    *("transformers", "schedulefree", "pytorch-optimizer"),
-)
 
 
-def contests() -> list[tuple[str, Build, str, Build, str]]:
-    """Our optimizer, its peer, and the target for the ratio of their times."""
+def contests() -> list[tuple[str, Build, str, Build]]:
+    """Our optimizer and its peer, each after its name."""
     os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes looks for kernels on the Hub as it loads
     import apollo_torch
     import bitsandbytes
@@ -51,9 +46,9 @@ def contests() -> list[tuple[str, Build, str, Build, str]]:
             ]
         )
 
-    def apollos(name: str, **keys: object) -> tuple[str, Build, str, Build, str]:
+    def apollos(name: str, **keys: object) -> tuple[str, Build, str, Build]:
         pair = ours(stepwell.Apollo), peer(apollo_torch.APOLLOAdamW)
-        return name, apollo(pair[0], **keys), "apollo-torch", apollo(pair[1], **keys), "1.5x"
+        return name, apollo(pair[0], **keys), "apollo-torch", apollo(pair[1], **keys)
 
     def hidden_layers(build: Build) -> Build:
         """All that torch's Muon is meant for: the matrices, without the embedding."""
@@ -74,66 +69,43 @@ def contests() -> list[tuple[str, Build, str, Build, str]]:
 
     bnb, fixed = bitsandbytes.optim, {"relative_step": False, "scale_parameter": False}
     return [
-        (
-            "AdamW, 8-bit",
-            ours(stepwell.AdamW, state_bits=8),
-            "bitsandbytes",
-            peer(bnb.AdamW8bit),
-            "10x",
-        ),
-        (
-            "Lion, 8-bit",
-            ours(stepwell.Lion, state_bits=8),
-            "bitsandbytes",
-            peer(bnb.Lion8bit),
-            "8x",
-        ),
+        ("AdamW, 8-bit", ours(stepwell.AdamW, state_bits=8), "bitsandbytes", peer(bnb.AdamW8bit)),
+        ("Lion, 8-bit", ours(stepwell.Lion, state_bits=8), "bitsandbytes", peer(bnb.Lion8bit)),
         (
             "StableAdamW",
             ours(stepwell.StableAdamW),
             "optimi",
             peer(optimi.StableAdamW, triton=False),
-            "3x",
         ),
-        ("CAME", ours(stepwell.CAME), "came-pytorch", peer(came_pytorch.CAME), "3x"),
+        ("CAME", ours(stepwell.CAME), "came-pytorch", peer(came_pytorch.CAME)),
         apollos("Apollo, rank 256", rank=256, scale_type="channel", scale=1),
         apollos("APOLLO-Mini", rank=1, scale_type="tensor", scale=128),
-        (
-            "Prodigy",
-            ours(stepwell.Prodigy),
-            "prodigyopt",
-            peer(prodigyopt.Prodigy),
-            "2x",
-        ),
+        ("Prodigy", ours(stepwell.Prodigy), "prodigyopt", peer(prodigyopt.Prodigy)),
         (
             "Adafactor",
             ours(stepwell.Adafactor, **fixed),
             "transformers",
             peer(transformers.optimization.Adafactor, **fixed),
-            "2x",
         ),
-        ("AdEMAMix", ours(stepwell.AdEMAMix), "bitsandbytes", peer(bnb.AdEMAMix), "2x"),
-        ("Schedule-free", ours(stepwell.ScheduleFreeAdamW), "schedulefree", schedule_free, "2x"),
+        ("AdEMAMix", ours(stepwell.AdEMAMix), "bitsandbytes", peer(bnb.AdEMAMix)),
+        ("Schedule-free", ours(stepwell.ScheduleFreeAdamW), "schedulefree", schedule_free),
         (
-            "AdamW with ema_decay",
+            "AdamW with `ema_decay`",
             ours(stepwell.AdamW, ema_decay=0.999),
-            "stepwell, then _foreach_lerp_",
+            "stepwell, then `_foreach_lerp_`",
             then_lerp,
-            "1x",
         ),
         (
             "Muon",
             hidden_layers(ours(stepwell.Muon)),
             "torch",
             hidden_layers(peer(torch.optim.Muon)),
-            "1x",
         ),
         (
             "NorMuon",
             hidden_layers(ours(stepwell.NorMuon)),
             "pytorch-optimizer",
             hidden_layers(peer(pytorch_optimizer.NorMuon)),
-            "2x",
         ),
     ]
 
@@ -141,7 +113,7 @@ def contests() -> list[tuple[str, Build, str, Build, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the rows to measure")
     options = parser.parse_args()
@@ -149,7 +121,7 @@ def main() -> None:
     shapes, rows, every = llama_shapes(options.layers), [], contests()
     if unknown := set(options.only or ()) - {name for name, *_ in every}:
         parser.error(f"no row is called {min(unknown)!r}")
-    for name, ours, peer_name, peer, target in every:
+    for name, ours, peer_name, peer in every:
         if options.only and name not in options.only:
             continue
         rival = peer(parameters(shapes, torch.float32))
@@ -160,9 +132,8 @@ def main() -> None:
         # Without bf16 instructions, one step of a peer's Muon can take minutes.
         rounds = min(options.rounds, 3) if name.endswith("Muon") else options.rounds
         mine, theirs = side_by_side(ways, rounds).values()
-        rows.append([name, mine, peer_name, theirs, f"{theirs.median / mine.median:.1f}x", target])
-    print(machine("torch", *PEERS), "\n")
-    table(["Optimizer", "ms", "Peer", "Its ms", "Ratio", "Target"], rows)
+        rows.append([name, mine, peer_name, theirs, f"{theirs.median / mine.median:.1f}x"])
+    table(["Optimizer", "ms", "Peer", "Its ms", "Speed"], rows)
     if options.only:
         return
 
@@ -175,7 +146,10 @@ def main() -> None:
         ).step
         for state, master in [(32, 32), (16, 32), (8, 24), (4, 16)]
     }
-    table(["AdamW on bf16 weights", "ms"], side_by_side(ways, options.rounds).items())
+    table(
+        ["AdamW on bf16 weights, state/master bits", "ms"],
+        side_by_side(ways, options.rounds).items(),
+    )
 
 
 if __name__ == "__main__":

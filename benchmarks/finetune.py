@@ -20,11 +20,11 @@ import transformers
 import yaml
 
 import stepwell
-from benchmarks.harness import machine, table
+from benchmarks.harness import table
 from stepwell.cli.train.corpus import builtin_documents
 from stepwell.cli.train.tokens import Packed, collate, count_targets, tokenise
 
-MODEL, STEPS, BATCH, LENGTH = "HuggingFaceTB/SmolLM2-135M", 40, 2, 128
+MODEL, STEPS, BATCH, LENGTH = "HuggingFaceTB/SmolLM2-135M", 20, 2, 128
 SETTINGS = {"learning_rate": 2e-5, "lr_scheduler_type": "cosine", "warmup_ratio": 0.1}
 """Those of open-r1's GRPO demo config."""
 
@@ -135,7 +135,6 @@ def main() -> None:
         out = folder / "stock"
         peak = peak_bytes(["-m", "benchmarks.finetune", "--config", config, "--stock", out])
         rows.append(["Stock Trainer, fp32", *figures(out, out / f"checkpoint-{STEPS}", peak)])
-    print(machine("torch", "transformers"), "\n")
     return table(["Run", "Held-out loss", "Tokens/s", "Peak memory, GB", "Checkpoint, GB"], rows)
 
 

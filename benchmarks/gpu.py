@@ -54,7 +54,7 @@ def ways() -> dict[str, Way]:
         "stepwell fp32": Way(FP32, ours(), 32, fused, "1.3x, 85%; LoRA 2x"),
         "stepwell 32/32": Way(BF16, ours(), 28, copies, "2.5x, 85%"),
         "stepwell 8/24": Way(BF16, ours(state_bits=8, master_bits=24), 14.25, fused, "over 1x"),
-        "stepwell 4/16": Way(BF16, ours(state_bits=4, master_bits=16), 10.25, fused),
+        "stepwell 4/16": Way(BF16, ours(state_bits=4, master_bits=16), 11.25, fused),
         "stepwell 32/32, offloaded": Way(BF16, ours(state_device="cpu"), None, fused, "70%", 10),
         "stepwell 8/24, offloaded": Way(
             BF16, ours(state_bits=8, master_bits=24, state_device="cpu"), None, fused, "70%", 3.125

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 Shape = tuple[int, ...]
+RESULTS = Path("runs/bench")
 
 
 def llama_shapes(
@@ -43,6 +44,10 @@ def clip_then_step(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
         optimizer.step()
 
     return step
+
+
+def fused(shapes: list[Shape]) -> Callable[[], None]:
+    return clip_then_step(torch.optim.AdamW(parameters(shapes, torch.float32), fused=True))
 
 
 def master_copies(
@@ -86,7 +91,7 @@ class Timing:
         return statistics.median(self.seconds)
 
     def __str__(self) -> str:
-        low, _, high = statistics.quantiles(self.seconds, n=4)
+        low, _, high = statistics.quantiles(self.seconds, n=4, method="inclusive")
         median, low, high = (
             f"{each * 1e3:.{1 if self.median >= 0.01 else 2 if self.median >= 0.001 else 3}f}"
             for each in (self.median, low, high)
@@ -124,12 +129,14 @@ def machine(*packages: str) -> str:
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     processor = names[0] if names else platform.processor()
     capability = torch.backends.cpu.get_cpu_capability()
-    versions = ", ".join(f"{name} {version(name)}" for name in packages)
+    versions = ", ".join(
+        [f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in packages)]
+    )
     return f"{processor} ({capability}), {torch.get_num_threads()} threads; {versions}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print Markdown, as the manual has it."""
+    """Print Markdown. A benchmark's tables are what the manual publishes of it."""
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")
     print()

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 import stepwell
 from benchmarks.harness import (
     clip_then_step,
-    machine,
     parameters,
     side_by_side,
     table,
@@ -112,24 +111,17 @@ def main() -> None:
         [with_gradients(build, shapes, missing) for build in (ours, fused)]
         for shapes, missing in ((SMALL, 0), (EXPERTS, 0.2))
     )
+    released, kept = training(release=True), training(release=False)
     contests = [
-        ("Ten tensors of 64x64 and 64", *small, "fused AdamW", 1, "2x"),
-        ("600 experts' tensors, a fifth idle", *experts, "fused AdamW", 4, "2x"),
-        ("A whole Stepper loop", stepper_loop(), plain_loop(), "a plain loop", 1, "1x"),
-        (
-            "150 layers, released",
-            training(release=True),
-            training(release=False),
-            "kept",
-            4,
-            "0.7x",
-        ),
+        ("Ten tensors of 64x64 and 64", *small, "Fused AdamW", 1),
+        ("600 tensors of 2,048, another fifth idle at each step", *experts, "Fused AdamW", 4),
+        ("A whole `Stepper` loop", stepper_loop(), plain_loop(), "A plain loop", 1),
+        ("A whole loop with gradient release", released, kept, "stepwell without release", 4),
     ]
-    for name, own, other, peer, fewer, target in contests:
+    for name, own, other, peer, fewer in contests:
         mine, theirs = side_by_side({"ours": own, "peer": other}, rounds // fewer).values()
-        rows.append([name, mine, peer, theirs, f"{theirs.median / mine.median:.2f}x", target])
-    print(machine("torch", "numba"), "\n")
-    table(["stepwell's case", "ms", "Peer", "Its ms", "Ratio", "Target"], rows)
+        rows.append([name, mine, peer, theirs, f"{theirs.median / mine.median:.2f}x"])
+    table(["Case", "ms", "Peer", "Its ms", "Speed"], rows)
 
 
 if __name__ == "__main__":

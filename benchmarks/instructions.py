@@ -21,6 +21,8 @@ from stepwell.kernels.gpu import backend, frames, kernels
 from stepwell.kernels.gpu.tiles import Source
 from stepwell.kernels.program import Pass
 
+H100 = GPUTarget("cuda", 90, 32)
+TYPES = {"base": "i32", "owners": "*i32", "noise_keys": "*i32", "coefficients": "*fp32"}
 PRECISIONS = {
     "fp32": (torch.float32, 32, 32),
     "bf16, 32/32": (torch.bfloat16, 32, 32),
@@ -36,22 +38,17 @@ def passes_of(work: Callable[[], object]) -> list[Pass]:
     return list(dict.fromkeys(call.args[0] for call in launch.call_args_list))
 
 
-def compiled(
-    kernel: Any, arch: int, warps: int, results: str = "*fp64", floats: str = "*fp64"
-) -> Any:
-    types = {"base": "i32", "owners": "*i32", "noise_keys": "*i32", "results": results}
-    types |= dict.fromkeys(["geometry", "grads", "fields"], "*i64")
-    signature = {argument: types.get(argument, floats) for argument in kernel.arg_names}
-    options = backend.compiler_options(warps)
-    return triton.compile(ASTSource(kernel, signature), GPUTarget("cuda", arch, 32), options)
+def compiled(kernel: Any, target: GPUTarget, warps: int, types: Sequence[str]) -> Any:
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)))
+    return triton.compile(source, target, backend.compiler_options(warps, target.warp_size))
 
 
 def inspected(kernel: Any, warps: int) -> tuple[int, list[str]]:
     """Its registers, and its machine instructions up to the last exit."""
+    types = [TYPES.get(argument, "*i64") for argument in kernel.arg_names]
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "kernel.cubin").write_bytes(
-            compiled(kernel, 90, warps, "*i64", "*fp32").asm["cubin"]
-        )
+        path = Path(folder) / "kernel.cubin"
+        path.write_bytes(compiled(kernel, H100, warps, types).asm["cubin"])
         usage, code = (
             subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, path], text=True)
             for flag in ("-res-usage", "-sass")

@@ -8,9 +8,11 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from multiprocessing import Pipe
+from multiprocessing import Pipe, get_context
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +20,10 @@ import xxhash
 from torch import nn
 
 import stepwell
+from benchmarks.harness import table
 from tests import stores
+
+Row = list[object]
 
 
 class Run:
@@ -68,7 +73,7 @@ def received(pipe: Connection) -> Iterator[int]:
             yield pipe.recv()
 
 
-def kill(count: int, root: str, scratch: str, **options: Any) -> str:
+def kill(count: int, root: str, scratch: str, **options: Any) -> Row:
     """Only the children use the store, since obstore does not survive a fork."""
     generator, found, committed, torn, span = random.Random(0), {}, 0, 0, 0.0
     for turn in range(count + 1):
@@ -91,10 +96,16 @@ def kill(count: int, root: str, scratch: str, **options: Any) -> str:
             raise SystemExit("the run ended by itself")
         committed, torn = max([step, *received(ours)]), torn + bool(notes)
     check_exact(found, scratch)
-    return f"{count} kills, of which {torn} left a save unfinished, over {max(found)} steps"
+    return [count, torn, max(found), "all exact"]
 
 
-def interrupt(count: int, root: str, scratch: str) -> str:
+def kill_on_minio(count: int, root: str, scratch: str) -> Row:
+    Path(root).mkdir()
+    with stores.minio(root) as port:
+        return kill(count, stores.new_url(), scratch, storage_options=stores.s3_options(port))
+
+
+def interrupt(count: int, root: str, scratch: str) -> Row:
     """Ctrl-C within `save` or `wait`, an emergency save, and a resume by other objects."""
     generator, found, span = random.Random(0), {}, 0.01
     signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -121,7 +132,7 @@ def interrupt(count: int, root: str, scratch: str) -> str:
                         raise SystemExit(f"the emergency save of step {step} is lost") from None
                     found[step] = other.digest()
     check_exact(found, scratch)
-    return f"{count} interrupts, each with an emergency save, over {max(found)} steps"
+    return [count, "", max(found), "all exact"]
 
 
 def main() -> None:
@@ -131,18 +142,23 @@ def main() -> None:
     parser.add_argument("--interrupts", type=int, default=1000, help="on disk")
     options = parser.parse_args()
     torch.set_num_threads(1)  # torch's threads do not survive a fork
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
+    trials = {
+        "SIGKILL, on disk": (kill, options.kills),
+        "SIGKILL, on MinIO": (kill_on_minio, options.bucket_kills),
+        "Ctrl-C and an emergency save, on disk": (interrupt, options.interrupts),
+    }
+    with (
+        tempfile.TemporaryDirectory(dir=".") as scratch,
+        ProcessPoolExecutor(len(trials), get_context("fork")) as pool,
+    ):
         Run(scratch).step()  # so that no child has to compile
-        if options.kills:
-            print(f"On disk, {kill(options.kills, f'{scratch}/kills', scratch)}: all exact")
-        if options.bucket_kills:
-            with stores.minio(scratch) as port:
-                url, storage = stores.new_url(), stores.s3_options(port)
-                result = kill(options.bucket_kills, url, scratch, storage_options=storage)
-            print(f"On MinIO, {result}: all exact")
-        if options.interrupts:
-            result = interrupt(options.interrupts, f"{scratch}/interrupts", scratch)
-            print(f"On disk, {result}: all exact")
+        futures = {
+            name: pool.submit(trial, count, f"{scratch}/{trial.__name__}", scratch)
+            for name, (trial, count) in trials.items()
+            if count
+        }
+        rows = [[name, *future.result()] for name, future in futures.items()]
+    table(["Stopped by", "Times", "Left a save unfinished", "Steps", "Resumes"], rows)
 
 
 if __name__ == "__main__":

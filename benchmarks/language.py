@@ -1,4 +1,4 @@
-"""The small byte-level language model and the text that the quality benchmark trains it on."""
+"""The small byte-level language model and the text that the benchmarks of loss train it on."""
 
 import ast
 import sysconfig
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-WIDTH, LAYERS, HEADS, LENGTH, EXPERTS = 128, 2, 4, 64, 4
+WIDTH, LAYERS, HEADS, LENGTH = 128, 2, 4, 64
 
 
 @cache
@@ -27,34 +27,13 @@ def corpus() -> tuple[Tensor, Tensor]:
     return torch.tensor(training), torch.tensor(held_out)
 
 
-class Experts(nn.Module):
-    """Stacked as in transformers. Each token gets two, but all run, which is faster here."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.router = nn.Linear(WIDTH, EXPERTS, bias=False)
-        self.up, self.down = (
-            nn.Parameter(torch.empty(EXPERTS, rows, columns).uniform_(-1, 1) / columns**0.5)
-            for rows, columns in ((2 * WIDTH, WIDTH), (WIDTH, 2 * WIDTH))
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        scores = self.router(x)
-        best, chosen = scores.topk(2)
-        shares = torch.zeros_like(scores).scatter(-1, chosen, best.softmax(-1))
-        hidden = nn.functional.gelu(torch.einsum("btw,ehw->bteh", x, self.up))
-        return torch.einsum("bteh,ewh->btw", hidden * shares[..., None], self.down)
-
-
 class Block(nn.Module):
-    def __init__(self, experts: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.mlp = (
-            Experts()
-            if experts
-            else nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+        self.mlp = nn.Sequential(
+            nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,10 +44,10 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, experts: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.tokens, self.places = nn.Embedding(256, WIDTH), nn.Embedding(LENGTH, WIDTH)
-        self.blocks = nn.Sequential(*(Block(experts) for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
         self.head = nn.Linear(WIDTH, 256, bias=False)
         for table_ in (self.tokens, self.places):
             nn.init.normal_(table_.weight, std=0.1)

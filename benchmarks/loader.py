@@ -11,7 +11,7 @@ from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import stepwell
-from benchmarks.harness import machine, side_by_side, table, timing_options
+from benchmarks.harness import side_by_side, table, timing_options
 
 BATCH, LARGE = 32, 10_000_000
 
@@ -60,7 +60,7 @@ def throughput(rounds: int) -> None:
             ways = {key: partial(deque, each, 0) for key, each in loaders.items()}
             ours, theirs = side_by_side(ways, rounds).values()
             rows.append([name, workers, ours, theirs, f"{theirs.median / ours.median:.2f}x"])
-    table(["An epoch of", "Workers", "ms", "torch's", "Speed"], rows)
+    table(["An epoch of", "Workers", "ms", "torch's ms", "Speed"], rows)
 
 
 def resuming(rounds: int) -> None:
@@ -91,7 +91,7 @@ def resuming(rounds: int) -> None:
     for name, builders in ways.items():
         firsts = {str(at): lambda b=b: next(iter(b())) for at, b in enumerate(builders)}
         rows.append([name, *side_by_side(firsts, rounds).values()])
-    table(["ms to the first batch", "At the start", "At 90%"], rows)
+    table(["ms to the first batch of 10 million samples", "At the start", "Resumed at 90%"], rows)
 
 
 def memory() -> None:
@@ -106,12 +106,11 @@ def memory() -> None:
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     growth = (peaks[1] - peaks[0]) / (LARGE - LARGE // 10)
-    print(f"From 1 to 10 million samples, its peak memory grows by {growth:.1f} bytes a sample.")
+    table(["Samples", "Peak memory, bytes a sample"], [["1 to 10 million", f"{growth:.1f}"]])
 
 
 def main() -> None:
-    rounds = timing_options(__doc__, 15).rounds
-    print(machine("torch", "torchdata", "accelerate"), end="\n\n")
+    rounds = timing_options(__doc__, 9).rounds
     throughput(rounds)
     resuming(rounds // 3)
     memory()

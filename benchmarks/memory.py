@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import stepwell
 from benchmarks.harness import table
 
-PRECISIONS = {(32, 32): "10", (16, 32): "", (8, 24): "3.13", (4, 16): "1.15"}
+PRECISIONS = (32, 32), (16, 32), (8, 24), (4, 16)
 
 
 def state_bytes(model: nn.Module, state_bits: int, master_bits: int) -> float:
@@ -32,14 +32,14 @@ def main() -> None:
     )
     llama = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     rows = []
-    for (state_bits, master_bits), target in PRECISIONS.items():
-        row = [f"{state_bits}/{master_bits}", target]
+    for state_bits, master_bits in PRECISIONS:
+        row = [f"{state_bits}/{master_bits}"]
         for model in (matrix, llama):
             state = state_bytes(model, state_bits, master_bits)
             row += [f"{state:.3f}", f"{state + 4:.2f} / {state + 2:.2f}"]
         rows.append(row)
     whole = "with weight and gradient / released"
-    table(["Bits", "Target", "Large matrix: state", whole, "52M Llama: state", whole], rows)
+    table(["Bits", "Large matrix: state", whole, "52M Llama: state", whole], rows)
 
 
 if __name__ == "__main__":

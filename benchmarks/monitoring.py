@@ -13,7 +13,7 @@ from torch import nn
 
 import stepwell
 from benchmarks import host, language
-from benchmarks.harness import Shape, llama_shapes, machine, parameters, side_by_side, table
+from benchmarks.harness import Shape, llama_shapes, parameters, side_by_side, table
 
 Step = Callable[[], object]
 
@@ -77,14 +77,13 @@ def costs(rounds: int) -> None:
         "52M in fp32, the update alone": (lambda: stepper_step(large, torch.float32, (32, 32)), 1),
         "52M in bf16": (lambda: stepper_step(large, torch.bfloat16, (32, 32)), 1),
         "52M in bf16 at 8/24": (lambda: stepper_step(large, torch.bfloat16, (8, 24)), 1),
-        "Five Linear(64, 64), a whole loop": (whole_loop, 30),
+        "Five `Linear(64, 64)`, a whole loop": (whole_loop, 30),
     }
     for name, (build, more) in cases.items():
         none, gradients, everything = side_by_side(build(), rounds * more).values()
         shares = 1 - none.median / gradients.median, 1 - gradients.median / everything.median
         rows.append([name, none, gradients, everything, *(f"{each:.1%}" for each in shares)])
-    print(machine("torch", "numba"), "\n")
-    names = "Gradient norms' share (target 2%)", "The others' share (target 15%)"
+    names = "Gradient norms' share", "The others' share"
     table(["Case", "ms, no norms", "With the gradients'", "Monitored", *names], rows)
 
 

@@ -6,7 +6,6 @@ from torch import Tensor
 import stepwell
 from benchmarks.harness import (
     llama_shapes,
-    machine,
     parameters,
     side_by_side,
     table,
@@ -32,11 +31,10 @@ def on_rank(rank: int, rounds: int) -> None:
     if not rank:
         repeated = times.pop("repeated")
         rows = [
-            [name, each, repeated, f"{repeated.median / each.median:.2f}x", "1.6x"]
+            [name, each, repeated, f"{repeated.median / each.median:.2f}x"]
             for name, each in times.items()
         ]
-        print(machine("torch"), "\n")
-        table(["Muon", "ms", "Repeated, ms", "Speed", "Target"], rows)
+        table(["Muon with one owner for each matrix", "ms", "Without owners, ms", "Speed"], rows)
 
 
 if __name__ == "__main__":

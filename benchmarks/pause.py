@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import stepwell
-from benchmarks.harness import Timing, llama_shapes, machine, parameters, table, timing_options
+from benchmarks.harness import Timing, llama_shapes, parameters, table, timing_options
 
 Finish = Callable[[], object]
 
@@ -44,7 +44,7 @@ def main() -> None:
         def async_save() -> Finish:
             return dcp.async_save(plain, checkpoint_id=Path(folder, "dcp")).result
 
-        ways = {"A plain copy": copy, "stepwell": save, "dcp.async_save": async_save}
+        ways = {"A plain copy": copy, "stepwell": save, "`dcp.async_save`": async_save}
         marks: dict[str, list[list[float]]] = {name: [] for name in ways}
         for turn in range(options.rounds + 1):
             for name, way in random.Random(turn).sample(list(ways.items()), len(ways)):
@@ -59,13 +59,14 @@ def main() -> None:
                 own.append(time.perf_counter() - start)
     times = {n: [Timing(list(each)) for each in zip(*m[1:], strict=True)] for n, m in marks.items()}
     size = sum(tensor.nbytes for tensor in tensors)
-    print(f"{machine('torch')}\n{size / 1e9:.2f} GB, {options.rounds} rounds\n")
-    header = ["ms, median (quartiles)", "The pause", "With ten updates", "And until it is written"]
-    table(header, [[name, *each] for name, each in times.items()])
-    copied, paused, _ = (each[0].median for each in times.values())
+    copied = times["A plain copy"][0].median
+    header = "The pause, ms", "Over a plain copy", "With ten updates, ms", "Until it is written, ms"
     table(
-        ["Figure", "Measured", "Target"],
-        [["The pause, over a plain copy", f"{paused / copied:.2f}x", "at most 0.35x"]],
+        [f"{size / 1e9:.2f} GB in the background", *header],
+        [
+            [name, pause, f"{pause.median / copied:.2f}x", *rest]
+            for name, (pause, *rest) in times.items()
+        ],
     )
 
 

@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import stepwell
-from benchmarks.harness import Shape, llama_shapes, machine, table
+from benchmarks.harness import Shape, llama_shapes, table
 from stepwell.checkpoint.entries.state import entries_of, topology_of
 from stepwell.checkpoint.format.shards import shard_file
 from stepwell.checkpoint.format.tensors import serialised
@@ -206,18 +206,17 @@ def real(size: int, rounds: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="*", default=[8, 64, 1024])
+    parser.add_argument("--sizes", type=int, nargs="*", default=[8, 512])
     parser.add_argument("--real", type=int, nargs="*", default=[2, 16])
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    print(machine("torch"), "\n")
     if options.real:
         cpu = [real(size, options.rounds) for size in options.real]
         rows = zip(("Rank 0", "Any other rank"), zip(*cpu, strict=True), strict=True)
         table(
-            ["A save's CPU time, ms", *(f"{size} ranks" for size in options.real), "Growth"],
-            [[name, *(f"{t:.0f}" for t in ts), f"{ts[-1] / ts[0]:.2f}x"] for name, ts in rows],
+            ["A save's CPU time, ms", *(f"{size} ranks" for size in options.real)],
+            [[name, *(f"{t:.0f}" for t in ts)] for name, ts in rows],
         )
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         results = list(pool.map(simulated, options.sizes))
@@ -232,8 +231,8 @@ def main() -> None:
     }
     sums = {name: [sum(r[key] for key in keys) for r in results] for name, keys in figures.items()}
     table(
-        ["Simulated, ms", *(f"{size:,} ranks" for size in options.sizes), "Growth"],
-        [[n, *(f"{t:,.1f}" for t in ts), f"{ts[-1] / ts[0]:.2f}x"] for n, ts in sums.items() if ts],
+        ["Simulated, ms", *(f"{size:,} ranks" for size in options.sizes)],
+        [[n, *(f"{t:,.1f}" for t in ts)] for n, ts in sums.items() if ts],
     )
 
 

@@ -18,7 +18,6 @@ from benchmarks.harness import (
     Shape,
     clip_then_step,
     llama_shapes,
-    machine,
     parameters,
     side_by_side,
     table,
@@ -27,7 +26,6 @@ from stepwell.distributed.shards import local
 
 Step = Callable[[], object]
 COUNTS = 2, 4, 8
-TARGETS = {torch.float32: 1.2, torch.bfloat16: 2.0}
 LABELS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
 
@@ -76,15 +74,15 @@ def deepspeed_zero_1(shapes: list[Shape], dtype: torch.dtype) -> tuple[Step, Ste
 
 def speed(shapes: list[Shape], rounds: int) -> None:
     peers = {
-        "ZeroRedundancyOptimizer, fp32": zero_redundancy(shapes, bucket_view=False),
-        "ZeroRedundancyOptimizer with bucket views, fp32": zero_redundancy(
+        "`ZeroRedundancyOptimizer`, fp32": zero_redundancy(shapes, bucket_view=False),
+        "`ZeroRedundancyOptimizer` with bucket views, fp32": zero_redundancy(
             shapes, bucket_view=True
         ),
     }
     ways = dict(peers)
     for dtype, label in LABELS.items():
         ours = stepwell.AdamW(parameters(shapes, dtype), max_grad_norm=1.0, shard_state=True)
-        ways[f"shard_state, {label}"] = ours.step
+        ways[f"`shard_state`, {label}"] = ours.step
     for dtype, label in LABELS.items():
         ways[f"untimed {label}"], ways[f"DeepSpeed ZeRO-1, {label}"] = deepspeed_zero_1(
             shapes, dtype
@@ -93,11 +91,8 @@ def speed(shapes: list[Shape], rounds: int) -> None:
     if dist.get_rank():
         return
     peer = min(times[name].median for name in peers)
-    print(machine("torch", "deepspeed"), "\n")
-    table(["Way", "ms, median (quartiles)"], times.items())
-    ours = {f"shard_state, {LABELS[dtype]}": target for dtype, target in TARGETS.items()}
-    rows = [[n, times[n], f"{peer / times[n].median:.2f}x", f"{x}x"] for n, x in ours.items()]
-    table(["Beside the faster ZeroRedundancyOptimizer", "ms", "Speed", "Target"], rows)
+    rows = [[name, each, f"{peer / each.median:.2f}x"] for name, each in times.items()]
+    table(["Way", "ms", "Speed"], rows)
 
 
 def state_bytes(shapes: list[Shape], group: dist.ProcessGroup | None) -> int:
@@ -121,20 +116,13 @@ def memory(shapes: list[Shape], rounds: int) -> None:
     if rank:
         return
     whole, weights = state_bytes(shapes, None), sum(torch.Size(each).numel() for each in shapes)
-    rows = [
-        [
-            count,
-            f"{held / 1e6:.1f}",
-            f"{held / whole * count:.4f}",
-            f"{4 + held / weights:.2f}",
-            f"{6 + 12 / count:.2f}",
-        ]
-        for count, held in zip((1, *COUNTS), (whole, *fullest.tolist()), strict=True)
-    ]
-    header = ["Ranks", "State on the fullest, MB", "Times 1/ranks of the whole"]
+    counts, held = (1, *COUNTS), (whole, *fullest.tolist())
     table(
-        [*header, "Bytes a parameter, with bf16 weights and gradients", "Megatron's 6 + 12/ranks"],
-        rows,
+        ["Bytes a parameter, on so many ranks", *map(str, counts)],
+        [
+            ["`shard_state`", *(f"{4 + each / weights:.2f}" for each in held)],
+            ["Megatron's formula, 6 + 12/ranks", *(f"{6 + 12 / count:.2f}" for count in counts)],
+        ],
     )
 
 

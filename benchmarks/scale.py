@@ -1,4 +1,4 @@
-"""AdamW with clipping at the edges: beside DeepSpeed, at 8 bits, on tiny tensors, and at 500M."""
+"""AdamW with clipping at the edges: beside DeepSpeed, on tiny tensors, and at 500M."""
 
 import os
 import sys
@@ -11,8 +11,8 @@ import stepwell
 from benchmarks.harness import (
     Shape,
     clip_then_step,
+    fused,
     llama_shapes,
-    machine,
     parameters,
     side_by_side,
     table,
@@ -23,14 +23,8 @@ LORA: list[Shape] = [(8, 1024), (1024, 8)] * 1000
 LARGE = llama_shapes(layers=16, hidden=1536, mlp=4224, vocabulary=26_000)
 
 
-def ours(
-    shapes: list[Shape], dtype: torch.dtype = torch.float32, **options: int
-) -> Callable[[], None]:
-    return stepwell.AdamW(parameters(shapes, dtype), max_grad_norm=1.0, **options).step
-
-
-def fused(shapes: list[Shape]) -> Callable[[], None]:
-    return clip_then_step(torch.optim.AdamW(parameters(shapes, torch.float32), fused=True))
+def ours(shapes: list[Shape], dtype: torch.dtype = torch.float32) -> Callable[[], None]:
+    return stepwell.AdamW(parameters(shapes, dtype), max_grad_norm=1.0).step
 
 
 def deepspeeds() -> Callable[[], None]:
@@ -59,27 +53,19 @@ def main() -> None:
     rounds, usual, rows = timing_options(__doc__, rounds=30).rounds, llama_shapes(), []
     sizes = [sum(torch.Size(shape).numel() for shape in shapes) for shapes in (usual, LARGE)]
     contests = [
-        ("fp32", lambda: ours(usual), "DeepSpeedCPUAdam", deepspeeds, 1, "1.3x"),
-        (
-            "bf16 at 8/24",
-            lambda: ours(usual, torch.bfloat16, state_bits=8, master_bits=24),
-            *("fused AdamW, fp32", lambda: fused(usual), 1, "1x"),
-        ),
-        ("2,000 of 8,192", lambda: ours(LORA), "fused AdamW", lambda: fused(LORA), 1, "2x"),
+        ("fp32", lambda: ours(usual), "DeepSpeedCPUAdam", deepspeeds, 1),
+        ("2,000 of 8,192", lambda: ours(LORA), "fused AdamW", lambda: fused(LORA), 1),
         (
             f"{sizes[1] / 1e6:.0f}M in bf16, by parameter",
             lambda: ours(LARGE, torch.bfloat16),
-            *("stepwell, 52M", lambda: ours(usual, torch.bfloat16), sizes[1] / sizes[0], "0.87x"),
+            *("stepwell, 52M", lambda: ours(usual, torch.bfloat16), sizes[1] / sizes[0]),
         ),
-        ("Denormal moments", denormal, "stepwell, normal ones", lambda: ours(usual), 1, "1x"),
+        ("Denormal moments", denormal, "stepwell, normal ones", lambda: ours(usual), 1),
     ]
-    for name, build, peer, build_peer, work, target in contests:
+    for name, build, peer, build_peer, work in contests:
         mine, theirs = side_by_side({"ours": build(), "peer": build_peer()}, rounds).values()
-        rows.append(
-            [name, mine, peer, theirs, f"{work * theirs.median / mine.median:.2f}x", target]
-        )
-    print(machine("torch", "deepspeed"), "\n")
-    table(["stepwell's case", "ms", "Peer", "Its ms", "Ratio", "Target"], rows)
+        rows.append([name, mine, peer, theirs, f"{work * theirs.median / mine.median:.2f}x"])
+    table(["Case", "ms", "Peer", "Its ms", "Speed"], rows)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ import stepwell
 from benchmarks.harness import (
     clip_then_step,
     llama_shapes,
-    machine,
     parameters,
     side_by_side,
     table,
@@ -36,25 +35,16 @@ def sharded() -> list[Tensor]:
 
 
 def on_rank(rank: int, rounds: int) -> None:
-    ours = stepwell.AdamW(params := sharded(), max_grad_norm=1.0)
+    ours = stepwell.AdamW(sharded(), max_grad_norm=1.0)
     ways = {
         "stepwell": ours.step,
         "clip_grad_norm_, fused AdamW": clip_then_step(torch.optim.AdamW(sharded(), fused=True)),
     }
-    times = side_by_side(ways, rounds)
-    held = sum(
-        state[k].to_local().nbytes for state in ours.state.values() for k in state.keys() - {"step"}
-    )
+    mine, theirs = side_by_side(ways, rounds).values()
     if not rank:
-        mine, theirs = (each.median for each in times.values())
-        print(machine("torch"), "\n")
-        table(["Way", "ms, median (quartiles)"], times.items())
-        share = held / sum(8 * param.numel() for param in params)
-        rows = [
-            ["Speed", f"{theirs / mine:.2f}x", "1.3x"],
-            ["State on a rank", f"{share:.3f}", "1/2"],
-        ]
-        table(["Figure", "Measured", "Target"], rows)
+        row = ["FSDP2", mine, "Fused AdamW, same shards", theirs]
+        speed = f"{theirs.median / mine.median:.2f}x"
+        table(["On two ranks", "ms", "Peer", "Its ms", "Speed"], [[*row, speed]])
 
 
 def _joined(rank: int, store: str, work: Callable[[int, int], None], rounds: int) -> None:

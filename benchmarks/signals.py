@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stepwell
 from benchmarks import host
-from benchmarks.harness import machine, side_by_side, table
+from benchmarks.harness import side_by_side, table
 
 STEPS = 64
 """In a round. The ranks compare notes at least once in so many."""
@@ -38,12 +38,11 @@ def on_rank(rank: int, folder: str, rounds: int) -> None:
         ways = {"without": lambda: steps(None), "with": lambda: steps(watching)}
         without, watched = side_by_side(ways, rounds).values()
     if not rank:
-        print(machine("torch"), "\n")
         shares = watched.median / without.median - 1
         call = sum(inside[-rounds * STEPS :]) / sum(watched.seconds)
         times = [f"{1e6 * each.median / STEPS:.0f}" for each in (without, watched)]
         table(
-            ["µs a step, without", "With save_if_due", "More (target 2%)", "Share inside the call"],
+            ["µs a step, without", "With `save_if_due`", "More", "Share inside the call"],
             [[*times, f"{shares:.1%}", f"{call:.1%}"]],
         )
         print(end="", flush=True)
@@ -53,7 +52,7 @@ def on_rank(rank: int, folder: str, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=60)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(on_rank, (folder, parser.parse_args().rounds), 2)

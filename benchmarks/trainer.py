@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.harness import Timing, machine, table, timing_options
+from benchmarks.harness import Timing, table, timing_options
 from stepwell.integrations.transformers import Trainer
 
-MODEL, EVERY, SAVES = "HuggingFaceTB/SmolLM2-135M", 4, 4
+MODEL, EVERY, SAVES = "HuggingFaceTB/SmolLM2-135M", 4, 3
 
 
 class Clock(transformers.TrainerCallback):
@@ -36,7 +36,7 @@ def run(kind: type[transformers.Trainer], **options: Any) -> Clock:
     with tempfile.TemporaryDirectory(dir=".") as folder:
         arguments = transformers.TrainingArguments(
             folder,
-            max_steps=EVERY * (SAVES + 1) + 1,
+            max_steps=EVERY * SAVES + 1,
             save_steps=EVERY,
             save_total_limit=1,
             per_device_train_batch_size=2,
@@ -68,13 +68,19 @@ def main() -> None:
             first[name].append(pauses[0])
             later[name] += pauses[1:]
             cycles[name] += [clock.ends[b - 1] - clock.ends[a - 1] for a, b in pairwise(saved)]
-    print(machine("transformers"))
+    stock = Timing(later["The stock Trainer"]).median
+    header = "The first pause, ms", "Later pauses, ms", f"A save and {EVERY} steps, ms"
     table(
-        ["ms, median (quartiles)", "The first pause", "Later pauses", f"A save and {EVERY} steps"],
-        [[name, *(Timing(each[name]) for each in (first, later, cycles))] for name in ways],
+        ["Trainer", *header, "Later pauses over the stock ones"],
+        [
+            [
+                name,
+                *(Timing(each[name]) for each in (first, later, cycles)),
+                f"{Timing(later[name]).median / stock:.3f}x",
+            ]
+            for name in ways
+        ],
     )
-    stock, ours = (Timing(later[name]).median for name in ways)
-    print(f"\nThe pause is {ours / stock:.3f}x the stock Trainer's.")
 
 
 if __name__ == "__main__":
