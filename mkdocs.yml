@@ -79,6 +79,7 @@ nav:
       - topology.md
       - gpu.md
   - Reference:
+      - errors.md
       - cli.md
       - reference.md
       - checkpoint-format.md

@@ -1,3 +1,4 @@
+import ast
 import re
 from pathlib import Path
 
@@ -47,3 +48,16 @@ def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     program = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     assert "assert " in program
     exec(compile(program, str(page), "exec"), {"__name__": __name__})
+
+
+def test_the_page_of_errors_quotes_real_messages():
+    texts = "\n".join(
+        str(node.value)
+        for file in ROOT.glob("src/**/*.py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)
+    )
+    page = (ROOT / "docs/errors.md").read_text(encoding="utf-8")
+    quotes = re.findall(r"^\| `(.*?)` \|", page, re.MULTILINE)
+    assert quotes
+    assert [quote for quote in quotes if quote not in texts] == []
