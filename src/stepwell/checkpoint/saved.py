@@ -15,11 +15,11 @@ from stepwell.checkpoint.stores.paths import ChangedError, DamagedError, Locatio
 from stepwell.checkpoint.stores.snapshot import Check
 from stepwell.distributed.ranks import Ranks
 from stepwell.errors import listing
-from stepwell.precision.masters import unless_stale, weight_format
+from stepwell.precision.masters import HIDDEN_NAMES, unless_stale, weight_format
 
 T = TypeVar("T")
 State = Mapping[str, Any]
-HIDDEN = "remainder", "master", "master_copy"
+HIDDEN = *HIDDEN_NAMES, "master_copy"
 """The keys under which an optimizer's state has the rest of a 16-bit weight."""
 
 

@@ -23,6 +23,7 @@ from stepwell.compat import fsdp1
 from stepwell.distributed.shards import FlatShard
 from stepwell.distributed.topology import Topology
 from stepwell.errors import CheckpointError
+from stepwell.precision.masters import HIDDEN_NAMES
 from stepwell.runtime.groups import parameters_of
 from stepwell.runtime.named import Names, group_names
 from stepwell.runtime.optimizer import Optimizer
@@ -304,7 +305,7 @@ def _decoded(
             f"{type(optimizer).__name__}'s state fits only the FSDP1 shards that it was saved "
             "from; shard the model as it was, or start a new run with weights_only=True"
         )
-    hidden = "step", "remainder", "master"
+    hidden = "step", *HIDDEN_NAMES
     keys = [k for k, v in state.items() if isinstance(v, LazyTensor) and k not in hidden]
 
     @cache
